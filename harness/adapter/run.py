@@ -1,0 +1,106 @@
+"""One agent's run, for agents in this process: a turn as Verifiers' server takes it, without the HTTP."""
+
+import time
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.clients.train import tool_to_wire
+from verifiers.v1.dialects import ChatDialect
+from verifiers.v1.dialects.chat import message_to_wire
+from verifiers.v1.graph import PendingTurn
+from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
+from verifiers.v1.session import RolloutSession
+
+from harness.adapter.policy import CONTEXT_FULL, PolicyClient
+from harness.adapter.toolsets import Tool
+from harness.rollout.activity import waiting_for
+
+
+def opening_messages(data: vf.TaskData) -> list[dict[str, Any]]:
+    system = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
+    if isinstance(data.prompt, str):
+        return [*system, {"role": "user", "content": data.prompt}]
+    return [*system, *map(message_to_wire, data.prompt or ())]
+
+
+class InProcessAgent(vf.Harness[Any]):
+    """An agent that takes its turns through `AgentRun`, and so can use toolsets in this process."""
+
+    APPENDS_SYSTEM_PROMPT = SUPPORTS_MCP = SUPPORTS_RESUME = SUPPORTS_TOOL_INTERCEPTION = True
+    EXECUTES_CODE = NEEDS_CONTAINER = False
+
+    def own_tools(self) -> list[vf.Tool]:
+        return []
+
+
+class AgentRun:
+    def __init__(self, session: RolloutSession, client: vf.Client) -> None:
+        self.session, self.client = session, client
+        self.tools: list[Tool] = []
+        self._history: vf.Messages = []
+        self._nodes: list[int] = []
+
+    async def take_turn(self, new: vf.Messages, tools: list[vf.Tool]) -> vf.AssistantMessage | None:
+        """Add `new` to the conversation, for the model's reply. None if a limit or a stop ends the run."""
+        session, trace = self.session, self.session.trace
+        if session.stopped or await session.refused():
+            return None
+        prompt, stopped = self._history + new, None
+        if session.request_interceptors or session.request_stops:
+            request, records, stopped = await session.rewrite_request(vf.Request(messages=prompt, tools=tools or None))
+            trace.request_rewrites.extend(records)
+            prompt = request.messages
+        turn = PendingTurn(trace, prompt, tools, self._nodes, path_len=0)
+        if stopped:
+            turn.commit_prompt()
+            trace.stop(stopped)
+            return None
+        if acknowledge := session.on_turn_input:
+            session.on_turn_input = None
+            acknowledge()
+        started = time.time()
+        response = await self._ask(turn)
+        if session.response_interceptors or session.response_stops:
+            response, records, stopped = await session.rewrite_response(response)
+            trace.response_rewrites.extend(records)
+        node = turn.commit(response)
+        session.consume_prepared(turn.tail)
+        self._history = [*prompt, response.message]
+        self._nodes = [*self._nodes, *range(node - len(turn.tail), node + 1)]
+        trace.calls.append(
+            vf.ModelCall(
+                node=node,
+                model=response.model,
+                finish_reason=response.finish_reason,
+                usage=response.usage,
+                time=vf.TimeSpan(start=started, end=time.time()),
+            )
+        )
+        if stopped := stopped or await session.gate_tool_calls(node):
+            trace.stop(stopped)
+            return None
+        return response.message
+
+    async def _ask(self, turn: PendingTurn) -> vf.Response:
+        if isinstance(self.client, PolicyClient):
+            return await self.client.reply(turn, {})
+        ctx, dialect = self.session.ctx, ChatDialect()
+        body: dict[str, Any] = {"messages": [message_to_wire(message) for message in turn.prompt]}
+        if turn.tools:
+            body["tools"] = [tool_to_wire(tool) for tool in turn.tools]
+        try:
+            with waiting_for("endpoint"):
+                body = dialect.apply_overrides(body, ctx.model, ctx.sampling)
+                return await self.client.get_response(dialect, body, ctx.sampling, session_id=turn.trace.id)
+        except vf.ProviderError as error:
+            overflow = any(marker in str(error).casefold() for marker in CONTEXT_OVERFLOW_MARKERS)
+            if self._nodes and error.status_code in (400, 413) and overflow:
+                turn.trace.stop(CONTEXT_FULL)
+            raise
+
+    async def denial(self, call: vf.ToolCall) -> vf.ToolMessage | None:
+        """The result that the environment puts in place of a call that must not run."""
+        if not (self.session.request_interceptors or self.session.request_stops):
+            return None
+        decision = await self.session.decide_tool(call.id, call.name)
+        return vf.ToolMessage.model_validate(decision["message"]) if decision["action"] == "deny" else None

@@ -1,0 +1,144 @@
+"""Every use of Verifiers' private names. `tests/adapter/test_seams.py` fails when what they lean on changes.
+
+Three of its functions are wrapped. Outside our episodes, and for its own runtimes, they act as before.
+"""
+
+import asyncio
+import copy
+import importlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import verifiers.v1 as vf
+from verifiers.v1.interception import InterceptionServer
+from verifiers.v1.mcp.server import _call_state
+from verifiers.v1.session import RolloutSession
+
+
+class Episode(Protocol):
+    """Our side of the episode that the current asyncio task plays."""
+
+    def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
+
+    def close_run(self) -> None: ...
+
+    def serve_tools(self, stock: Callable[..., Any], toolsets: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> Any: ...
+
+    def check_judge(self, config: vf.BaseClientConfig, client: Any) -> Any: ...
+
+
+current_episode: ContextVar[Any] = ContextVar("episode", default=None)
+
+
+def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
+    module = importlib.import_module(module_name)
+    stock = getattr(module, name)
+    setattr(module, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+
+
+def _runtime_class(stock: Callable[..., Any], config: Any) -> Any:
+    """Opens the closed union of runtimes, so that `provision` and `isolated-verifier` get our boxes too."""
+    return config.runtime_class() if hasattr(config, "runtime_class") else stock(config)
+
+
+def _serve_tools(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    episode: Episode | None = current_episode.get()
+    return episode.serve_tools(stock, *args, **kwargs) if episode else stock(*args, **kwargs)
+
+
+def _judge_client(stock: Callable[..., Any], config: vf.BaseClientConfig) -> Any:
+    episode: Episode | None = current_episode.get()
+    return episode.check_judge(config, stock(config)) if episode else stock(config)
+
+
+_wrap("verifiers.v1.runtimes", "_runtime_cls", _runtime_class)
+_wrap("verifiers.v1.rollout", "serve_tools", _serve_tools)
+_wrap("verifiers.v1.judge", "build_async_openai", _judge_client)
+_wrap("verifiers.v1.judges.decision", "build_async_openai", _judge_client)
+
+
+class Gateway(InterceptionServer):
+    """Verifiers' loopback server for agents that speak HTTP, with our client behind each session."""
+
+    def register(self, session: RolloutSession) -> tuple[str, str]:
+        episode: Episode = current_episode.get()
+        client = episode.open_run(session, lambda: InterceptionServer._client(self, session.ctx.client))
+        secrets = super().register(session)
+        session.client = client
+        return secrets
+
+    def _client(self, config: vf.BaseClientConfig) -> Any:
+        """`register` sets the client."""
+
+    def unregister(self, model_secret: str, state_secret: str) -> None:
+        super().unregister(model_secret, state_secret)
+        if episode := current_episode.get():
+            episode.close_run()
+
+    async def handle_models(self, request: Any) -> Any:
+        from aiohttp import web
+
+        session = self.sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        if session is None or not isinstance(session.ctx.client, vf.TrainClientConfig):
+            return await super().handle_models(request)
+        model = {"id": session.ctx.model, "object": "model", "created": 0, "owned_by": "harness"}
+        return web.json_response({"object": "list", "data": [model]})
+
+
+@asynccontextmanager
+async def serving(env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], *, share: bool) -> AsyncIterator[None]:
+    """`Env.serving`, with our gateway and our `agents` in their seats. `share`: let it serve shared toolsets."""
+    async with env.shared_tools() if share else _nothing_shared() as shared:
+        secrets = [server.state_secret for server in shared.values() if server.state_secret]
+        config = env.config.interception if env.config.interception.type == "server" else None
+        async with Gateway(config, env._requires_tunnel(shared), secrets) as gateway:
+            env._shared_tools, env._interception = shared, gateway
+            # Building a seat resolves its config and imports its agent, so it is done once and copied.
+            seats = type(env)._episode_agents(env, ctx, [], None, None)._agents
+            for name, agent in agents.items():
+                seats[name].harness = agent
+
+            def episode_agents(ctx: vf.ModelContext, completed: list[vf.Trace], on_trace: Any, on_discard: Any) -> Any:
+                limit = env.config.max_concurrent_agents
+                gate = asyncio.Semaphore(limit) if limit else None
+
+                def seat(name: str, spec: vf.AgentConfig) -> Any:
+                    agent = copy.copy(seats[name])
+                    agent._gate, agent._completed = gate, completed
+                    agent._on_trace, agent._on_discard = on_trace, on_discard
+                    return agent
+
+                return vf.Agents(env.config, seat)
+
+            vars(env)["_episode_agents"] = episode_agents
+            try:
+                await env.start()
+                yield
+            finally:
+                await env.stop()
+
+
+@asynccontextmanager
+async def _nothing_shared() -> AsyncIterator[dict[str, Any]]:
+    yield {}
+
+
+@contextmanager
+def toolset_state(toolset: vf.Toolset, trace: vf.Trace) -> Iterator[None]:
+    """A tool works on a copy of the rollout's state, which replaces it if the tool returns with it changed."""
+    stateful, codec = toolset._state_cls is not vf.State, toolset._state_adapter
+    state = codec.validate_json(trace.state.model_dump_json()) if stateful else vf.State()
+    before = codec.dump_json(state) if stateful else None
+    token = _call_state.set(state)
+    try:
+        yield
+    finally:
+        _call_state.reset(token)
+    if stateful and (after := codec.dump_json(state)) != before:
+        trace.state = type(trace.state).model_validate_json(after)
+
+
+async def close_toolset(toolset: vf.Toolset) -> None:
+    await toolset._exit_stack.aclose()

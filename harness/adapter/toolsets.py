@@ -1,0 +1,114 @@
+"""Verifiers toolsets, served in this process with the schemas and results that their MCP server would give."""
+
+import asyncio
+import functools
+import inspect
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import verifiers.v1 as vf
+from mcp.server.mcpserver.tools.base import Tool as McpTool
+from verifiers.v1.harnesses.utils.mcp import mcp_content_to_chat_content
+from verifiers.v1.utils.decorators import discover_decorated
+
+from harness.adapter import seams
+from harness.aio import in_thread
+
+
+@dataclass(frozen=True)
+class Tool:
+    spec: vf.Tool
+    call: Callable[[vf.Trace, dict[str, Any]], Awaitable[Any]]
+    """Returns the content of the tool message."""
+
+
+def runs_in_process(toolset: vf.Toolset, *, on_host: bool) -> bool:
+    """False for one that is placed elsewhere, or that needs a real MCP server to register with."""
+    config = toolset.config
+    elsewhere = config.url or "runtime" in config.model_fields_set or (getattr(config, "colocated", 0) and not on_host)
+    return not elsewhere and config.runtime.type == "subprocess" and type(toolset).register is vf.Toolset.register
+
+
+_described: dict[tuple[type, str, str], tuple[vf.Tool, McpTool]] = {}
+
+
+def _describe(toolset: vf.Toolset, method: Callable[..., Any]) -> tuple[vf.Tool, McpTool]:
+    prefix = toolset.server_name
+    key = (type(toolset), prefix, method.__name__)
+    if key not in _described:
+        name = getattr(method, "tool_name", None) or method.__name__
+        tool = McpTool.from_function(method, name=name, description=(method.__doc__ or "").strip() or None)
+        spec = vf.Tool(
+            name=f"{prefix}_{name}" if prefix else name,
+            description=tool.description,
+            parameters={"type": "object", **tool.parameters},  # MCP puts `type` first, and it reaches the prompt.
+        )
+        _described[key] = spec, tool
+    return _described[key]
+
+
+def tool_specs(toolset: vf.Toolset) -> list[vf.Tool]:
+    return [_describe(toolset, method)[0] for method in discover_decorated(toolset, "tool")]
+
+
+@asynccontextmanager
+async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[list[Tool]]:
+    """Serve a rollout's own toolset, or with no `task` a shared one.
+
+    Blocking tools must not hold up the event loop. A shared toolset's run on any thread, so that they overlap.
+    A rollout's own all run on one, with its set-up, as things like a sqlite connection demand.
+    """
+    methods = discover_decorated(toolset, "tool")
+    blocks = task is not None and not all(map(inspect.iscoroutinefunction, methods))
+    home = _LoopThread() if blocks else None
+
+    async def at_home(work: Coroutine[Any, Any, Any]) -> Any:
+        return await (home.run(work) if home else work)
+
+    def bind(method: Callable[..., Any]) -> Tool:
+        spec, described = _describe(toolset, method)
+        threaded = task is None and not inspect.iscoroutinefunction(method)
+        fn = functools.partial(in_thread, method) if threaded else method
+        return Tool(spec, lambda trace, arguments: at_home(_call(toolset, described, fn, trace, arguments)))
+
+    try:
+        await at_home(toolset.setup())
+        if task is not None:
+            await at_home(toolset.setup_task(task))
+        yield [bind(method) for method in methods]
+    finally:
+        if home:
+            home.finish(seams.close_toolset(toolset))
+        else:
+            await seams.close_toolset(toolset)
+
+
+async def _call(toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: Any) -> Any:
+    try:
+        with seams.toolset_state(toolset, trace):
+            result = fn(**tool.fn_metadata.validate_arguments(arguments))
+            result = await result if inspect.isawaitable(result) else result
+        converted: Any = tool.fn_metadata.convert_result(result)
+    except Exception as error:
+        return f"Error executing tool {tool.name}: {error}"
+    return mcp_content_to_chat_content(converted.content)
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()
+
+    async def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def finish(self, last: Coroutine[Any, Any, Any]) -> None:
+        """Not awaited: a tool that hangs must not hold up the end of its rollout."""
+        asyncio.run_coroutine_threadsafe(last, self._loop).add_done_callback(lambda _: self._loop.stop())

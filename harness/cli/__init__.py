@@ -1,0 +1,133 @@
+"""The `harness` command. Each subcommand imports what it needs, so that help and config errors are instant."""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.config.load import BUNDLED, load_config, read_recipe
+from harness.errors import RunError, UsageError
+from harness.run.signals import EXIT_STOPPED, Stopped, exiting_at_once
+
+_RECIPE_COMMANDS = {
+    "train": "train a model",
+    "eval": "measure pass@k, on an engine or an OpenAI-compatible endpoint",
+    "check": "find what would go wrong in a run",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    from harness.config.reference import flag_help
+
+    parser = argparse.ArgumentParser(prog="harness", description="Reinforcement learning on agent tasks.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _RECIPE_COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            usage=f"harness {name} RECIPE [--KEY VALUE ...]",
+            epilog=flag_help(),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.add_argument("recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}")
+    view = commands.add_parser("view", help="browse a run's curves and rollouts")
+    view.add_argument("run", type=Path, help="a run folder")
+    view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
+    init = commands.add_parser("init", help="write a new environment package")
+    init.add_argument("name")
+    init.add_argument("--loop", choices=("localhost", "sandbox"), default="localhost")
+    sglang = commands.add_parser("sglang", help="install or start SGLang").add_subparsers(dest="action", required=True)
+    install = sglang.add_parser("install", help="make SGLang's virtual environment")
+    install.add_argument("--device", choices=("cpu", "cuda"), help="default: this machine's")
+    install.add_argument("--dir", type=Path, help="default: under ~/.cache/agent-rl-harness")
+    serve = sglang.add_parser("serve", help="start a server for engine.urls; takes the config's flags too")
+    serve.add_argument("recipe", nargs="?", metavar="RECIPE|MODEL")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 done, 1 the run failed, 2 bad input, 75 stopped by a signal and ready to resume."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    _prepare_process()
+    try:
+        with exiting_at_once():
+            _dispatch(words)
+    except (UsageError, RunError, Stopped, OSError, ExceptionGroup) as error:
+        cause: BaseException = error
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if not isinstance(cause, UsageError | RunError | Stopped | OSError):
+            raise
+        print(cause if isinstance(cause, Stopped) else f"error: {cause}", file=sys.stderr)
+        return EXIT_STOPPED if isinstance(cause, Stopped) else 2 if isinstance(cause, UsageError) else 1
+    return 0
+
+
+def _dispatch(words: list[str]) -> None:
+    skip = 2 if words[:2] == ["sglang", "serve"] else 1 if words and words[0] in _RECIPE_COMMANDS else 0
+    if skip and words[skip:] + [""] * (skip - 1) and not {"-h", "--help"} & set(words):
+        rest = words[skip:]
+        recipe = rest.pop(0) if rest and not rest[0].startswith("--") else None
+        return _run_recipe(words[0], recipe, rest)
+    options = _parser().parse_args(words)
+    if options.command == "view":
+        from harness.view.server import serve
+
+        serve(options.run, options.port)
+    elif options.command == "init":
+        from harness.cli.init import write_package
+
+        write_package(options.name, options.loop)
+    else:
+        from harness.engines.sglang.install import detect_device, install
+
+        print(install(options.device or detect_device(), options.dir))
+
+
+def _run_recipe(command: str, recipe: str | None, flags: list[str]) -> None:
+    if command == "sglang":
+        from harness.cli.serve import serve
+
+        asyncio.run(serve(recipe, flags))
+    elif command == "train":
+        args = load_config(recipe, flags)
+        from harness.run.training import train
+
+        asyncio.run(train(args))
+    elif command == "eval":
+        from harness.config.verifiers_eval import translate
+
+        args = load_config(translate(read_recipe(recipe)), flags)
+        from harness.run.evaluation import evaluate
+
+        asyncio.run(evaluate(args))
+    else:
+        args = load_config(recipe, flags)
+        from harness.run.preflight import check
+
+        asyncio.run(check(args))
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, because the live display replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _prepare_process() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for name, level in (("harness", logging.INFO), ("loops", logging.INFO), ("verifiers.v1.taskset", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.setLevel(level)
+        if not any(isinstance(handler, _Stderr) for handler in logger.handlers):
+            logger.addHandler(_Stderr())
+    logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # Its errors reach the samples, as causes.
+    # Each rollout in flight holds a connection, and each box a few pipes.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard))

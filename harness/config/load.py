@@ -1,0 +1,128 @@
+"""From a recipe and flags to a checked `Config`."""
+
+import copy
+import difflib
+import importlib.util
+import os
+import sys
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from harness.config.flags import apply_flags, env_name, table_type
+from harness.config.schema import Config
+from harness.errors import UsageError
+
+BUNDLED = ("code-repair", "file-hunt", "key-lookup", "qa-file", "reasoning-tasks")
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def load_config(recipe: Recipe = None, flags: Sequence[str] = (), **overrides: Any) -> Config:
+    """The resolved config: `recipe`, then `flags` as on the command line, then `overrides`.
+
+    `recipe` is a TOML file, a folder with a `train.toml`, an environment's name, or a dict.
+    Tables in `overrides` are merged key by key. Bad input raises `ValueError`.
+    """
+    table = read_recipe(recipe)
+    apply_flags(table, flags)
+    if isinstance(overrides.get("env"), Mapping) and len(table.get("env", [])) == 1:
+        overrides["env"] = [merge(table["env"][0], overrides["env"])]
+    table = _with_env_lists(merge(table, overrides))
+    _inherit_eval_envs(table)
+    try:
+        return Config.model_validate(table)
+    except ValidationError as error:
+        raise UsageError(explain(error, Config)) from None
+
+
+def read_recipe(recipe: Recipe) -> dict[str, Any]:
+    _extend_import_path(Path.cwd())
+    if recipe is None or isinstance(recipe, Mapping):
+        return _with_env_lists(copy.deepcopy(dict(recipe or {})))
+    path = Path(recipe)
+    if (path / "train.toml").is_file():
+        path /= "train.toml"
+    if path.is_file() and path.suffix != ".py":
+        _extend_import_path(path.resolve().parent)
+        return _read_toml(path)
+    if path.is_file():
+        _extend_import_path(path.resolve().parent)
+        return {"env": [{"taskset": {"id": path.stem}}]}
+    module = str(recipe).replace("-", "_")
+    spec = importlib.util.find_spec(module) if module.isidentifier() else None
+    if spec is None or spec.origin is None:
+        raise UsageError(
+            f"no recipe {str(recipe)!r}: give a TOML file or an environment's name ({', '.join(BUNDLED)})"
+        )
+    shipped = Path(spec.origin).with_name("train.toml")
+    if spec.submodule_search_locations and shipped.is_file():
+        return _read_toml(shipped)
+    return {"env": [{"taskset": {"id": str(recipe)}}]}
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return _with_env_lists(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path} as UTF-8 TOML: {error}") from None
+
+
+def _extend_import_path(folder: Path) -> None:
+    """Hooks and environments may lie beside the recipe or in the working directory, which comes last."""
+    if str(folder) not in sys.path:
+        last = sys.path[-1:] == [os.getcwd()]
+        sys.path.insert(len(sys.path) - last, str(folder))
+    importlib.invalidate_caches()
+
+
+def _with_env_lists(table: dict[str, Any]) -> dict[str, Any]:
+    for owner, key in ((table, "env"), (table.get("eval"), "envs")):
+        if isinstance(owner, dict) and key in owner:
+            envs = owner[key] = owner[key] if isinstance(owner[key], list) else [owner[key]]
+            if not all(isinstance(env, dict) for env in envs):
+                raise UsageError(f'{key} holds tables, such as {{ taskset.id = "key-lookup" }}')
+    return table
+
+
+def _inherit_eval_envs(table: dict[str, Any]) -> None:
+    evaluation, trained = table.get("eval"), table.get("env", [])
+    envs = evaluation.get("envs", []) if isinstance(evaluation, dict) else []
+    for position, env in enumerate(envs):
+        bases = [base for base in trained if env_name(env) in (None, env_name(base))]
+        if len(bases) == 1:
+            envs[position] = merge({k: v for k, v in bases[0].items() if k != "select"}, env)
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = copy.deepcopy(dict(base))
+    for key, value in over.items():
+        nested = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if nested else copy.deepcopy(value)
+    return merged
+
+
+def explain(
+    error: ValidationError, schema: type[BaseModel], prefix: str = "", also: Sequence[type[BaseModel]] = ()
+) -> str:
+    """The first fault in a table, by its dotted key. It repeats no value, which might be a secret."""
+    fault = error.errors()[0]
+    key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+    if fault["type"] != "extra_forbidden":
+        message = fault["msg"].removeprefix("Value error, ")
+        return f"{prefix}{key}: {message}" if prefix + key else message
+    keys = [known for table in (schema, *also) for known in _dotted_keys(table)]
+    leaf = key.rpartition(".")[2]
+    misplaced = [known for known in keys if known.rpartition(".")[2] == leaf]
+    nearest = difflib.get_close_matches(key, misplaced or keys, n=1, cutoff=0)
+    return f"unknown key {prefix}{key}; the nearest valid one is {prefix}{nearest[0]}"
+
+
+def _dotted_keys(schema: type[BaseModel], depth: int = 4) -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield name
+        if depth and (inner := table_type(field.annotation)):
+            yield from (f"{name}.{key}" for key in _dotted_keys(inner, depth - 1))

@@ -1,0 +1,317 @@
+"""Every config key, with its default and its help. `docs/config.md` is generated from this file."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+DEFAULT_ROLLOUT_FUNCTION = "harness.VerifiersRolloutFn"
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
+
+
+class OpenTable(Table):
+    """A table whose other keys belong to a library, which checks them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class SamplingConfig(Table):
+    temperature: float = Field(1.0, ge=0)
+    """Training needs it above 0."""
+    max_tokens: int = Field(4096, ge=1)
+    """Most tokens sampled in one turn."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Training warns below 1: logprobs describe the whole distribution, not the part sampled from."""
+    top_k: int = Field(-1, ge=-1)
+    """0 or -1 is off. Training warns of it, as of `top_p`."""
+    stop: list[str] = []
+    """Strings that end a turn."""
+    presence_penalty: float = 0.0
+    """Eval only, and not on the embedded engine."""
+    frequency_penalty: float = 0.0
+    """Eval only, and not on the embedded engine."""
+    repetition_penalty: float = Field(1.0, gt=0)
+    """Eval only, and not on the embedded engine."""
+
+    @property
+    def penalized(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
+
+class RendererConfig(Table):
+    name: str = "auto"
+    """A renderer of the `renderers` package (`qwen3`, ...), or `template` for the model's chat template.
+    `auto` takes the renderer registered for the hub name, and otherwise the template."""
+    enable_thinking: bool | None = None
+    """Unset keeps the model's default."""
+    thinking_retention: Literal["tool_cycle", "all"] | None = None
+    """`all` keeps earlier reasoning in the prompt, so that a run is one branch. Unset follows the model."""
+
+
+class EngineConfig(Table):
+    type: Literal["embedded", "sglang"] = "embedded"
+    """`sglang` is implied by `urls`."""
+    urls: list[str] = []
+    """Running SGLang servers or routers. With none, the harness starts its own."""
+    servers: int = Field(1, ge=1)
+    """How many servers to start on this machine. With `[cluster]`, see `cluster.servers`."""
+    args: dict[str, Any] = {}
+    """Flags for the servers that the harness starts: `{ mem_fraction_static = 0.4 }`."""
+    python: Path | None = None
+    """The interpreter of an existing SGLang environment, or its folder. Default: the cached one."""
+    api_key_var: str = "SGLANG_API_KEY"
+    """The variable that holds the `--api-key` of `urls`, if they have one."""
+    admin_key_var: str = "SGLANG_ADMIN_API_KEY"
+    """The variable that holds the `--admin-api-key` of `urls`. Training needs it."""
+    weight_transfer: Literal["auto", "disk", "broadcast"] = "auto"
+    """`auto` is `broadcast` for the servers of a `[cluster]`, and otherwise `disk`."""
+    verify_weights: bool = True
+    """Prove each update by checksums. Switch off only for a server that quantises or renames weights."""
+    context_length: int | None = Field(None, ge=2)
+    """Most tokens in a prompt and its reply. Default: the model's or the server's limit."""
+    request_timeout_s: float = Field(900, gt=0)
+    """How long one request to SGLang may take before it is sent again."""
+    max_retries: int = Field(6, ge=0)
+    """Retries of one request to SGLang."""
+    startup_timeout_s: float = Field(900, gt=0)
+    """How long a server may take to start, or to load an update."""
+    max_batch_size: int = Field(64, ge=1)
+    """Sequences that the embedded engine decodes together."""
+
+    @model_validator(mode="after")
+    def _urls_mean_sglang(self) -> Self:
+        if self.urls and self.type == "embedded":
+            if "type" in self.model_fields_set:
+                raise ValueError("urls need type = 'sglang'")
+            self.type = "sglang"
+        for url in self.urls:
+            if not url.startswith(("http://", "https://")):
+                raise ValueError(f"urls start with http:// or https://, unlike {url!r}")
+            if "@" in url:
+                raise ValueError("a URL holds no credentials; see api_key_var")
+        return self
+
+
+class LoraConfig(Table):
+    rank: int = Field(0, ge=0)
+    """0 trains all weights."""
+    alpha: float = Field(32, gt=0)
+    """The update is scaled by `alpha / rank`."""
+    target_modules: list[str] = []
+    """Linear layers to adapt. Default: all but the output layer."""
+
+
+class TrainerConfig(Table):
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's learning rate."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's betas."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
+    """The advantage estimator."""
+    loss: Literal["clipped", "cispo", "gspo"] = "clipped"
+    """The policy loss."""
+    clip_low: float = Field(0.2, ge=0)
+    """The importance ratio's lower bound is `1 - clip_low`."""
+    clip_high: float = Field(0.2, ge=0)
+    """Its upper bound is `1 + clip_high`."""
+    kl_coef: float = Field(0.0, ge=0)
+    """Weight of the KL penalty to the starting model."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass; a longer row goes alone. Default: 768 on a CPU, 16,384 on CUDA."""
+    prefix_tree: bool = True
+    """Compute tokens that rows share once."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass. Always on for a row beyond `micro_batch_tokens`."""
+    lora: LoraConfig = LoraConfig()
+
+
+class SandboxConfig(Table):
+    bwrap: str = "bwrap"
+    """The bubblewrap binary."""
+    rootfs: Path | None = None
+    """A folder to use as the root file system. Default: the host's system folders."""
+    images: dict[str, Path] = {}
+    """A root file system folder for each image that a task may name."""
+    mounts: list[str] = []
+    """Read-only mounts, each `PATH` or `HOST_PATH:BOX_PATH`."""
+    network: bool | Literal["setup"] = False
+    """`true` shares the host's network; `"setup"` does so until the agent starts."""
+    command_timeout_s: float = Field(60, gt=0)
+    """Time for one of the model's commands."""
+    max_output_bytes: int = Field(16_000, ge=100)
+    """Output of one command that the model sees; the middle is cut."""
+    memory_mb: int = Field(2048, ge=64)
+    """Memory of all the box's processes."""
+    max_processes: int = Field(256, ge=8)
+    """Processes in the box."""
+    disk_mb: int = Field(512, ge=1)
+    """Files written in the box. They are held in memory."""
+
+
+class EnvConfig(OpenTable):
+    """A Verifiers environment config (`taskset`, `agent`, ...), plus these keys."""
+
+    name: str = ""
+    """Its name in metrics and flags. Default: the taskset's id."""
+    loop: str = "localhost"
+    """`localhost` or `sandbox`."""
+    weight: float = Field(1.0, gt=0)
+    """Its share of the training tasks."""
+    select: dict[str, Any] = {}
+    """Verifiers' task selection: `include`, `exclude`, `skip`, `limit`, `shuffle`, `seed`."""
+    allow_host_commands: bool = False
+    """Let an agent run the model's commands on this machine, with no isolation."""
+    sandbox: SandboxConfig = SandboxConfig()
+
+    @model_validator(mode="after")
+    def _name_after_taskset(self) -> Self:
+        taskset = self.extras.get("taskset")
+        if not isinstance(taskset, dict) or not isinstance(taskset.get("id"), str):
+            raise ValueError("an environment needs taskset.id")
+        self.name = self.name or taskset["id"]
+        return self
+
+
+class EvalConfig(Table):
+    interval: int | None = Field(None, ge=0)
+    """Steps between evals, besides those before and after training. 0 switches all of them off."""
+    n_samples: int | None = Field(None, ge=1)
+    """Rollouts per task. Default: `n_samples_per_prompt`."""
+    n_tasks: int | None = Field(None, ge=1)
+    """Tasks per environment. Default: all."""
+    envs: list[EnvConfig] = []
+    """Held-out environments. Each starts from the `[[env]]` of its name, less `select`."""
+
+
+class ClientConfig(OpenTable):
+    """An OpenAI-compatible endpoint for `harness eval`. Takes Verifiers' other client keys too."""
+
+    base_url: str | None = None
+    """With it, `model` names a model of that endpoint and no engine starts."""
+    api_key_var: str = "OPENAI_API_KEY"
+    """The variable that holds its key."""
+
+
+class ClusterConfig(Table):
+    address: str | None = None
+    """A running Ray cluster (`auto`, `HOST:PORT`). Default: start one on this machine."""
+    rollout_workers: int = Field(1, ge=1)
+    """Processes that run the rollout function."""
+    servers: int = Field(1, ge=1)
+    """SGLang servers to start, unless `engine.urls` names some."""
+    gpus_per_server: int = Field(1, ge=0)
+    """Each server's tensor parallelism. 0 is the CPU."""
+    trainer_ranks: int = Field(1, ge=1)
+    """FSDP2 ranks."""
+    gpus_per_rank: int = Field(1, ge=0, le=1)
+    """0 is the CPU."""
+
+
+class WandbConfig(Table):
+    project: str | None = None
+    """Setting it logs to Weights & Biases."""
+    entity: str | None = None
+    """The team or user."""
+    offline: bool = False
+    """Write to the run folder only, for `wandb sync`."""
+
+
+class Config(Table):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name or a folder."""
+    output_dir: Path | None = None
+    """The run folder. Default: a new dated folder under `runs/`."""
+    resume: bool = False
+    """Go on from the last checkpoint in `output_dir`, or from step 1 if it has none."""
+    seed: int = 0
+    """Seeds task order and sampling."""
+    steps: int = Field(20, ge=1)
+    """Training steps, skipped ones included."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the trainer and the engine run."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Compute precision: `auto` is bfloat16 on CUDA and float32 on a CPU. Master weights are float32."""
+    rollout_batch_size: int = Field(2, ge=1)
+    """Groups (tasks) per step."""
+    n_samples_per_prompt: int = Field(8, ge=1)
+    """Episodes per group."""
+    over_sampling_groups: int = Field(0, ge=0)
+    """Extra groups started, so that a step need not wait for its slowest."""
+    max_replacement_groups: int = Field(8, ge=0)
+    """Groups started per step in place of those that failed or were rejected."""
+    max_staleness: int = Field(0, ge=0)
+    """How many updates old a trained token may be. 0 is synchronous."""
+    max_in_flight: int = Field(256, ge=1)
+    """Episodes running at once."""
+    rollout_timeout_s: float = Field(1800, gt=0)
+    """An episode's wall-clock deadline, less time spent on weight updates. Past it, it fails."""
+    stall_warning_s: float = Field(120, gt=0)
+    """When no group finishes for this long, say what the rollouts wait for."""
+    shuffle: bool = True
+    """Shuffle a finite taskset anew each epoch."""
+    reward_key: str | None = None
+    """Use this named reward instead of the weighted sum."""
+    log_passrate: bool = True
+    """Log `rollout/pass@k`."""
+    pass_threshold: float = 1.0
+    """The reward that counts as a pass."""
+    checkpoint_interval: int = Field(10, ge=0)
+    """Steps between checkpoints; 0 for none but the last."""
+    checkpoint_minutes: float | None = Field(None, gt=0)
+    """Also save when the last checkpoint is this old."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the latest checkpoints stay."""
+    keep_token_steps: int | None = Field(None, ge=0)
+    """How many of the latest steps keep their tokens and messages. Default: all."""
+    grace_period_s: float = Field(120, gt=0)
+    """Time to save after SIGTERM, SIGUSR1 or Ctrl-C."""
+    load_debug_rollout_data: Path | None = None
+    """Train on the rollouts that this run trained on, with no engine."""
+    tensorboard: bool = False
+    """Write event files to `tensorboard/` in the run folder."""
+    rollout_function_path: str = DEFAULT_ROLLOUT_FUNCTION
+    """`fn(args, request)` returns one group per task."""
+    dynamic_sampling_filter_path: str | None = None
+    """`fn(args, group)` keeps or rejects a group."""
+    rollout_sample_filter_path: str | None = None
+    """`fn(args, groups)` sets `remove_sample`."""
+    rollout_all_samples_process_path: str | None = None
+    """`fn(args, groups)` sees every finished group."""
+    custom_reward_post_process_path: str | None = None
+    """`fn(args, groups)` sets `advantage`."""
+    custom_convert_samples_to_train_data_path: str | None = None
+    """`fn(args, samples)` returns the batch."""
+    custom: dict[str, Any] = {}
+    """Anything; hooks read it as `args.custom`."""
+    env: list[EnvConfig] = []
+    sampling: SamplingConfig = SamplingConfig()
+    renderer: RendererConfig = RendererConfig()
+    engine: EngineConfig = EngineConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    eval: EvalConfig = EvalConfig()
+    client: ClientConfig = ClientConfig()
+    cluster: ClusterConfig | None = None
+    wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for envs in (self.env, self.eval.envs):
+            names = [env.name for env in envs]
+            if twice := {name for name in names if names.count(name) > 1}:
+                raise ValueError(f"two environments are called {twice.pop()!r}; give each a name")
+        if self.cluster and self.engine.type != "sglang":
+            raise ValueError("[cluster] needs engine.type = 'sglang'")
+        return self

@@ -1,0 +1,146 @@
+"""Next-token logits for many sequences, with a KV cache."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from harness.modeling import tree_inputs
+
+PREFILL_TOKENS = 512
+"""Prompt tokens in one forward pass."""
+SPARE_SLOTS = 1024
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    slots: list[int] = field(default_factory=list)
+    """Where the tree decoder keeps each token's keys and values."""
+    cache: Any = None
+    """The plain decoder's own cache for it."""
+
+    def forget(self) -> None:
+        self.slots, self.cache = [], None
+
+
+class TreeDecoder:
+    """All sequences share one cache, laid out as a prefix tree, and one forward pass serves them all.
+
+    So a group's prompt is computed once, and a rollout's next turn starts where its last one ended.
+    """
+
+    def __init__(self, model: Any, keep_finished: int) -> None:
+        self._model = model
+        self._finished: deque[list[int]] = deque(maxlen=keep_finished)
+        self.reset()
+
+    def reset(self) -> None:
+        self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
+        self._layers: dict[Any, list[torch.Tensor]] = {}  # keys and values, [kv_heads, capacity, dim]
+        self._finished.clear()
+        self._compact_at = SPARE_SLOTS
+
+    def release(self, sequence: Sequence) -> None:
+        self._finished.append(sequence.slots)
+
+    def step(self, sequences: list[Sequence]) -> dict[Sequence, torch.Tensor]:
+        """Logits for the sequences whose prompts are read to the end."""
+        if len(self._children) > self._compact_at:
+            self._compact(sequences)
+        queries: dict[int, tuple[Sequence, int]] = {}  # slot -> a sequence that has it, and its position
+        for sequence in sequences:
+            self._extend(sequence, queries)
+        ready = [sequence for sequence in sequences if len(sequence.slots) == len(sequence.tokens)]
+        rows = {slot: row for row, slot in enumerate(queries)}
+        visible = np.zeros((len(queries), len(self._children)), dtype=bool)
+        paths = {sequence: np.array(sequence.slots) for sequence in {s for s, _ in queries.values()}}
+        for row, (sequence, position) in enumerate(queries.values()):
+            visible[row, paths[sequence][: position + 1]] = True
+        wanted = sorted({rows[sequence.slots[-1]] for sequence in ready}) or [0]
+
+        def tensor(values: Any) -> torch.Tensor:
+            return torch.as_tensor(values, device=self._model.device)
+
+        inputs = tree_inputs(
+            tensor([sequence.tokens[position] for sequence, position in queries.values()]),
+            tensor([position for _, position in queries.values()]),
+            self._attention(tensor(list(queries)), tensor(visible)),
+        )
+        logits = self._model(**inputs, logits_to_keep=tensor(wanted)).logits[0]
+        return {sequence: logits[wanted.index(rows[sequence.slots[-1]])] for sequence in ready}
+
+    def _extend(self, sequence: Sequence, queries: dict[int, tuple[Sequence, int]]) -> None:
+        slots, last = sequence.slots, len(sequence.tokens) - 1
+        for position in range(len(slots), last + 1):
+            edge = (slots[-1] if slots else -1, sequence.tokens[position])
+            is_new = edge not in self._children
+            if is_new and position < last and len(queries) >= PREFILL_TOKENS:
+                return
+            slots.append(self._children.setdefault(edge, len(self._children)))
+            if is_new or position == last:  # A cached last token is computed again, for its logits.
+                queries.setdefault(slots[-1], (sequence, position))
+
+    def _attention(self, slots: torch.Tensor, visible: torch.Tensor) -> Any:
+        used, masks = visible.shape[1], dict[int, torch.Tensor]()
+
+        def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> Any:
+            cached = self._layers.setdefault(module, [key[0, :, :0], value[0, :, :0]])
+            for which, new in enumerate((key[0], value[0])):
+                if (held := cached[which].shape[1]) < used:
+                    room = new.new_empty(new.shape[0], used * 3 // 2 + 256 - held, new.shape[2])
+                    cached[which] = torch.cat([cached[which], room], dim=1)
+                cached[which].index_copy_(1, slots, new)
+            # Heads that share keys become more queries, so that the cache is never copied for them.
+            sharing = query.shape[1] // key.shape[1]
+            if sharing not in masks:
+                masks[sharing] = torch.where(visible, 0.0, -torch.inf).to(query.dtype).repeat(sharing, 1)
+            folded = query.reshape(1, key.shape[1], -1, query.shape[3])
+            keys, values = (held[None, :, :used] for held in cached)
+            output = scaled_dot_product_attention(folded, keys, values, masks[sharing], scale=scale)
+            return output.reshape(*query.shape[:3], -1)
+
+        return attend
+
+    def _compact(self, sequences: list[Sequence]) -> None:
+        """Drop what no running or just finished sequence uses: attention pays for every slot."""
+        paths = [*(sequence.slots for sequence in sequences), *self._finished]
+        kept = sorted({slot for path in paths for slot in path})
+        moved = {-1: -1} | {slot: new for new, slot in enumerate(kept)}
+        self._children = {
+            (moved[parent], token): moved[slot] for (parent, token), slot in self._children.items() if slot in moved
+        }
+        for path in paths:
+            path[:] = [moved[slot] for slot in path]
+        index = torch.tensor(kept, dtype=torch.long, device=self._model.device)
+        for cached in self._layers.values():
+            cached[:] = [held.index_select(1, index) for held in cached]
+        self._compact_at = len(kept) * 5 // 4 + SPARE_SLOTS
+
+
+class PlainDecoder:
+    """One forward pass per sequence, with the model's own cache: for models that cannot follow a tree."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def reset(self) -> None:
+        """Sequences hold all the state."""
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.forget()
+
+    def step(self, sequences: list[Sequence]) -> dict[Sequence, torch.Tensor]:
+        logits = {}
+        for sequence in sequences:
+            new = sequence.tokens[-1:] if sequence.cache else sequence.tokens
+            tokens = torch.tensor([new], device=self._model.device)
+            output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **(sequence.cache or {}))
+            # Architectures, and releases of transformers, differ in what they call it.
+            names = ("cache", "past_key_values", "cache_params")
+            sequence.cache = {name: value for name, value in output.items() if name in names}
+            logits[sequence] = output.logits[0, -1]
+        return logits

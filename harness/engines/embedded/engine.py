@@ -1,0 +1,123 @@
+"""transformers in this process: requests join and leave one running batch, decoded off the event loop."""
+
+import asyncio
+import logging
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+
+from harness.aio import cancel
+from harness.config.schema import Config
+from harness.engines.embedded.decoders import PlainDecoder, Sequence, TreeDecoder
+from harness.engines.embedded.sampler import sample
+from harness.engines.protocol import Engine, Generation, Sampling, Weights
+from harness.errors import EngineError, describe
+from harness.model_files import eos_token_ids, load_tokenizer
+from harness.modeling import choose_device, choose_dtype, enable_trees, load_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Request:
+    sequence: Sequence
+    sampling: Sampling
+    rng: random.Random
+    future: asyncio.Future[Generation]
+    reply: Generation = field(default_factory=Generation)
+
+
+class EmbeddedEngine(Engine):
+    def __init__(self, args: Config) -> None:
+        super().__init__(args)
+        device = choose_device(args)
+        self._model = load_model(args.model, choose_dtype(args, device)).to(device).requires_grad_(False)
+        self.dtype = str(self._model.dtype).removeprefix("torch.")
+        self._tokenizer, self._eos = load_tokenizer(args.model), eos_token_ids(args.model)
+        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+        self.context_length = min(limit, args.engine.context_length or limit)
+        self._max_batch = args.engine.max_batch_size
+        self._decoder: TreeDecoder | PlainDecoder = TreeDecoder(self._model, self._max_batch // 2)
+        if reason := enable_trees(self._model):
+            log.warning("the embedded engine decodes this model one sequence at a time, as %s", reason)
+            self._decoder = PlainDecoder(self._model)
+        self._requests: list[_Request] = []
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._idle = asyncio.Lock()
+        self._decoding: asyncio.Task[None] | None = None
+
+    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+        future = asyncio.get_running_loop().create_future()
+        seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
+        self._requests.append(_Request(Sequence(tokens), sampling, random.Random(seed), future))
+        if self._decoding is None or self._decoding.done():
+            self._decoding = asyncio.create_task(self._decode())
+        return await future
+
+    async def _decode(self) -> None:
+        """Runs while there are requests. An update takes `_idle` between two forward passes."""
+        while self._requests:
+            async with self._idle:
+                batch = self._requests[: self._max_batch]
+                try:
+                    for request in await asyncio.wrap_future(self._thread.submit(self._step, batch)):
+                        if not request.future.done():
+                            request.future.set_result(request.reply)
+                except Exception as error:
+                    self._forget()
+                    for request in batch:
+                        if not request.future.done():
+                            request.future.set_exception(EngineError(f"embedded engine: {describe(error)}"))
+                for request in batch:
+                    if request.future.done():
+                        self._decoder.release(request.sequence)
+                self._requests = [request for request in self._requests if not request.future.done()]
+
+    @torch.inference_mode()
+    def _step(self, batch: list[_Request]) -> list[_Request]:
+        """Sample the next token of each request that is ready for one. Returns those that ended."""
+        logits = self._decoder.step([request.sequence for request in batch])
+        ended = []
+        for request in batch:
+            if request.sequence not in logits:
+                continue
+            token, logprob = sample(logits[request.sequence], request.sampling, request.rng.random())
+            reply = request.reply
+            request.sequence.tokens.append(token)
+            reply.tokens.append(token)
+            reply.logprobs.append(logprob)
+            reply.versions.append(self.version)
+            if self._stops(reply.tokens, request.sampling):
+                reply.finish_reason = "stop"
+            if reply.finish_reason == "stop" or len(reply.tokens) >= request.sampling.max_tokens:
+                ended.append(request)
+        return ended
+
+    def _stops(self, tokens: list[int], sampling: Sampling) -> bool:
+        if tokens[-1] in self._eos or tokens[-1] in sampling.stop_token_ids:
+            return True
+        if not sampling.stop:
+            return False
+        tail = self._tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in sampling.stop) :])
+        return any(stop in tail for stop in sampling.stop)
+
+    def _forget(self) -> None:
+        self._decoder.reset()
+        for request in self._requests:
+            request.sequence.forget()
+
+    async def publish(self, weights: Weights, version: int) -> None:
+        async with self._idle:
+            self.clock.set_paused(True)
+            try:
+                await weights.call("copy_into", self._model)
+            finally:
+                self.clock.set_paused(False)
+            self._forget()
+            self.version = version
+
+    async def close(self) -> None:
+        await cancel([self._decoding] if self._decoding else [])
+        await asyncio.to_thread(self._thread.shutdown)

@@ -1,0 +1,74 @@
+"""Starts the unmodified SGLang server. Runs in SGLang's environment, so it imports nothing of ours.
+
+The CPU fixes are at module level because SGLang spawns its workers, and a spawned child imports this
+file again before anything else.
+"""
+
+import importlib.machinery
+import os
+import runpy
+import shutil
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable
+
+
+def missing_kernel(name: str) -> Callable[..., None]:
+    if not name.endswith("_cpu"):
+        raise AttributeError(name)
+
+    def kernel(*args: object, **kwargs: object) -> None:
+        raise NotImplementedError(f"sgl_kernel.{name} is not available in this CPU set-up")
+
+    return kernel
+
+
+def fill_cpu_gaps() -> None:
+    import numpy as np
+    import torch
+
+    # PyPI's torchvision is linked against CUDA torch. Beside a CPU-only torch its extension does not
+    # load, and the import then trips over two undeclared ops.
+    if torch.version.cuda is None:
+        for op in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{op}", "(Tensor a, Tensor b, float c) -> Tensor")
+
+    # The CPU build of sgl_kernel is not on PyPI. Let its imports succeed, and fail loudly on a call.
+    stub = types.ModuleType("sgl_kernel")
+    stub.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
+    vars(stub)["__getattr__"] = missing_kernel
+    sys.modules["sgl_kernel"] = stub
+
+    # Seeded requests need this op. It is repeatable but is not SGLang's hash, so a seed picks other
+    # tokens than on a GPU.
+    @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
+    def seeded_bits(seed: torch.Tensor, positions: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
+        rows = [
+            np.random.default_rng([s % 2**64, p]).integers(2**32, size=len(cols), dtype=np.uint32)
+            for s, p in zip(seed.tolist(), positions.tolist(), strict=True)
+        ]
+        return torch.from_numpy(np.stack(rows))
+
+
+def die_with_harness(scratch: str) -> None:
+    """Standard input closes when the harness ends, even by SIGKILL."""
+    while os.read(0, 1):
+        pass
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=die_with_harness, args=(os.environ["HARNESS_SCRATCH"],), daemon=True).start()
+    # Keys come by variable, because any user can read a command line.
+    for flag in ("admin-api-key", "api-key"):
+        if key := os.environ.pop("HARNESS_" + flag.upper().replace("-", "_"), ""):
+            sys.argv.append(f"--{flag}={key}")
+
+if os.environ.get("SGLANG_USE_CPU_ENGINE"):
+    fill_cpu_gaps()
+
+if __name__ == "__main__":
+    runpy.run_module("sglang.launch_server", run_name="__main__")

@@ -1,0 +1,50 @@
+"""SGLang's HTTP conventions: keys, and errors in several shapes."""
+
+from typing import Any
+
+import aiohttp
+import orjson
+
+from harness.errors import EngineError, describe
+
+
+class ServerError(EngineError):
+    """`status` is None when no well-formed answer came."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Http:
+    def __init__(self, api_key: str, admin_key: str) -> None:
+        self._keys = {False: api_key, True: admin_key}
+        # No cap on connections, and none kept as long as the 5 s after which SGLang closes them.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=60))
+
+    async def call(
+        self, url: str, route: str, body: Any = None, *, admin: bool = False, seconds: float | None = 30
+    ) -> Any:
+        """A GET, or a POST of `body`. With `seconds=None` the caller brings the deadline."""
+        headers = {"Content-Type": "application/json"}
+        if key := self._keys[admin]:
+            headers["Authorization"] = f"Bearer {key}"
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                url + route,
+                data=None if body is None else orjson.dumps(body),
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(seconds) if seconds else self._session.timeout,
+            ) as response:
+                raw = await response.read()
+            if response.status == 200:
+                return orjson.loads(raw or b"null")
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            raise ServerError(f"{url}{route}: {describe(error)}") from None
+        text = " ".join(raw.decode(errors="replace").split())[:300]
+        raise ServerError(f"{url}{route} answered {response.status}: {text}", response.status)
+
+    async def close(self) -> None:
+        await self._session.close()

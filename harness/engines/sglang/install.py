@@ -1,0 +1,63 @@
+"""SGLang's own virtual environment. Its pins conflict with Verifiers', so the two cannot share one."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness.errors import RunError, UsageError
+
+log = logging.getLogger(__name__)
+
+VERSION = "1.0.1"
+_CPU_REQUIREMENTS = Path(__file__).with_name("cpu-requirements.txt")
+
+
+def detect_device() -> str:
+    """Without importing torch, which may be a CPU build beside a GPU that SGLang can use."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+        return "cpu"
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60)
+    return "cuda" if listed.returncode == 0 and b"GPU" in listed.stdout else "cpu"
+
+
+def install(device: str, folder: Path | None = None) -> Path:
+    """The environment's interpreter. It is made if it is missing, unfinished or out of date."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agent-rl-harness"
+    folder = (folder or cache / f"sglang-{VERSION}-{device}").absolute()
+    python, stamp = folder / "bin" / "python", folder / ".harness"
+    packages = ["--no-deps", "-r", str(_CPU_REQUIREMENTS)] if device == "cpu" else [f"sglang=={VERSION}"]
+    wanted = hashlib.sha256(_CPU_REQUIREMENTS.read_bytes()).hexdigest() if device == "cpu" else VERSION
+
+    def is_ready() -> bool:
+        return python.exists() and stamp.exists() and stamp.read_text() == wanted
+
+    if is_ready():
+        return python
+    if folder.is_dir() and not stamp.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} holds other files; give SGLang an empty folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with stamp.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_ready():
+            return python
+        log.info("installing SGLang %s for %s in %s; this takes minutes, once", VERSION, device, folder)
+        for command in ([sys.executable, "-m", "venv", str(folder)], [str(python), "-m", "pip", "install", *packages]):
+            done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
+            if done.returncode:
+                raise RunError(f"installing SGLang failed: {(done.stderr or done.stdout).strip()[-400:]}")
+        stamp.write_text(wanted)
+    return python
+
+
+def find_python(given: Path | None, device: str) -> Path:
+    if given is None:
+        return install(device)
+    python = (given / "bin" / "python" if given.is_dir() else given).absolute()
+    if not python.is_file():
+        raise UsageError(f"engine.python: {python} does not exist")
+    return python

@@ -1,0 +1,126 @@
+"""One SGLang server process that the harness owns."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Protocol
+
+from harness.aio import in_thread
+from harness.config.schema import Config
+from harness.engines.sglang.install import detect_device, find_python
+
+_CPU_FLAGS = {
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "disable_overlap_schedule": True,
+    "max_total_tokens": 16384,
+    "sleep_on_idle": True,  # Otherwise it spins a core.
+}
+
+
+class Process(Protocol):
+    """A server process, here or on a cluster node."""
+
+    async def start(self) -> str:
+        """Start it, or start it anew. Returns its URL, which answers later."""
+
+    async def failure(self) -> str | None:
+        """Why it ended, or None while it runs."""
+
+    async def stop(self) -> None: ...
+
+
+class LocalProcess:
+    def __init__(
+        self,
+        args: Config,
+        log: Path,
+        admin_key: str,
+        *,
+        api_key: str = "",
+        host: str = "127.0.0.1",
+        cuda_flags: dict[str, Any] | None = None,
+    ) -> None:
+        self._args, self._log, self._host, self._cuda_flags = args, log, host, cuda_flags or {}
+        self._keys = {"HARNESS_ADMIN_API_KEY": admin_key, "HARNESS_API_KEY": api_key}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._scratch = ""
+
+    async def start(self) -> str:
+        await self.stop()
+        args = self._args
+        device = detect_device() if args.device == "auto" else args.device
+        python = await in_thread(find_python, args.engine.python, device)
+        flags: dict[str, Any] = {
+            "model_path": args.model,
+            "host": self._host,
+            "device": device,
+            "dtype": args.dtype if args.dtype != "auto" else "float32" if device == "cpu" else "bfloat16",
+            "weight_version": "0",
+            "log_level_http": "warning",
+            **(_CPU_FLAGS if device == "cpu" else self._cuda_flags),
+            **{key.replace("-", "_"): value for key, value in args.engine.args.items()},
+        }
+        with socket.create_server((flags["host"], 0)) as probe:
+            flags.setdefault("port", probe.getsockname()[1])
+        self._scratch = tempfile.mkdtemp(prefix="harness-sglang-")
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                [str(python), "-P", str(Path(__file__).with_name("boot.py")), *_command_line(flags)],
+                env=self._environment(python, device, flags["host"]),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return f"http://{flags['host']}:{flags['port']}"
+
+    def _environment(self, python: Path, device: str, host: str) -> dict[str, str]:
+        # Without bytecode files, each start compiles all of SGLang.
+        env = {k: v for k, v in os.environ.items() if k not in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH")}
+        env |= self._keys | {
+            "PATH": f"{python.parent}{os.pathsep}{env.get('PATH', '')}",
+            "HARNESS_SCRATCH": self._scratch,
+            "no_proxy": f"{host},{env.get('no_proxy', '')}",
+            # The default rendezvous listens on every interface, whatever --host says.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch}/store",
+        }
+        if host == "127.0.0.1":
+            env |= {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host}
+        if device == "cpu":
+            env |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+        return env
+
+    async def failure(self) -> str | None:
+        if self._process and self._process.poll() is None:
+            return None
+        lines = self._log.read_text(errors="replace").strip().splitlines()[-60:]
+        last = next((line for line in reversed(lines) if "error" in line.lower()), "")
+        return f"it ended with status {self._process and self._process.returncode}: {last[:300]} (see {self._log})"
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.stdin.close()
+            await asyncio.to_thread(process.wait, 60)
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _command_line(flags: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in flags.items():
+        if value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += ["--" + name.replace("_", "-"), *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+    return words

@@ -1,0 +1,169 @@
+"""Sends requests to the servers that are known to hold the current weights.
+
+A request outlives a server: it moves to another, and goes on after an abort with the tokens it has.
+"""
+
+import asyncio
+import math
+import time
+import uuid
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from harness.config.schema import Config
+from harness.engines.protocol import Engine, Generation, Sampling
+from harness.engines.sglang.http import Http, ServerError
+from harness.errors import EngineError
+
+_AFFINITIES_KEPT = 65_536
+_SUSPECT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Routes:
+    """What the fleet tells each router."""
+
+    urls: tuple[str, ...] = ()
+    version: int | None = None
+    """None if the harness does not manage the servers' weights."""
+    updating: bool = False
+    context_length: int = 0
+
+
+class Router(Engine):
+    def __init__(self, args: Config, api_key: str, admin_key: str) -> None:
+        super().__init__(args)
+        self._config = args.engine
+        self._http = Http(api_key, admin_key)
+        self._routes = Routes()
+        self._open = asyncio.Event()
+        self._load: Counter[str] = Counter()
+        self._homes: OrderedDict[int, str] = OrderedDict()
+        self._suspect_until: dict[str, float] = {}
+        self._running: dict[asyncio.Timeout, str] = {}
+        self._aborts: set[asyncio.Task[Any]] = set()
+
+    async def set_routes(self, routes: Routes) -> None:
+        self._routes, self.version, self.context_length = routes, routes.version or 0, routes.context_length
+        self.clock.set_paused(routes.updating)
+        (self._open.set if routes.urls and not routes.updating else self._open.clear)()
+        for scope, url in self._running.items():
+            if url not in routes.urls and not scope.expired():
+                scope.reschedule(asyncio.get_running_loop().time())
+
+    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+        reply, failures = Generation(), 0
+        while len(reply.tokens) < sampling.max_tokens:
+            url = await self._place(affinity)
+            sampled = len(reply.tokens)
+            try:
+                if await self._request(url, tokens + reply.tokens if sampled else tokens, sampling, reply):
+                    break
+                if len(reply.tokens) == sampled:
+                    raise ServerError(f"{url} aborted the request")
+            except ServerError as error:
+                failures += 1
+                refused = error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
+                if refused or failures > self._config.max_retries:
+                    raise EngineError(f"{error} (attempt {failures})") from None
+                self._suspect_until[url] = time.monotonic() + _SUSPECT_S
+                await asyncio.sleep(min(0.05 * 2**failures, 5))
+        return reply
+
+    async def _place(self, affinity: int | None) -> str:
+        if not self._open.is_set():
+            try:
+                async with self.clock.timeout(self._config.startup_timeout_s):
+                    while not self._open.is_set():
+                        await self._open.wait()
+            except TimeoutError:
+                raise EngineError("no SGLang server is up") from None
+        now = time.monotonic()
+        urls = [url for url in self._routes.urls if self._suspect_until.get(url, 0) < now] or self._routes.urls
+        home = self._homes.get(affinity) if affinity is not None else None
+        url = home if home in urls else min(urls, key=self._load.__getitem__)
+        assert url
+        if affinity is not None:
+            self._homes[affinity] = url
+            self._homes.move_to_end(affinity)
+            if len(self._homes) > _AFFINITIES_KEPT:
+                self._homes.popitem(last=False)
+        return url
+
+    async def _request(self, url: str, tokens: list[int], sampling: Sampling, reply: Generation) -> bool:
+        """Add to `reply`. Returns whether it is finished."""
+        budget, oldest = sampling.max_tokens - len(reply.tokens), self.version
+        rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
+        body = {"rid": rid, "input_ids": tokens, "sampling_params": _wire(sampling, budget), "return_logprob": True}
+        self._load[url] += 1
+        try:
+            async with self.clock.timeout(self._config.request_timeout_s) as scope:
+                self._running[scope] = url
+                try:
+                    answer = await self._http.call(url, "/generate", body, seconds=None)
+                finally:
+                    del self._running[scope]
+        except TimeoutError:
+            self._abort(url, rid)
+            raise ServerError(f"{url} did not answer in time, or went down") from None
+        except asyncio.CancelledError:
+            self._abort(url, rid)
+            raise
+        finally:
+            self._load[url] -= 1
+        try:
+            return self._read(answer, budget, oldest, reply)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
+
+    def _read(self, answer: Any, budget: int, oldest: int, reply: Generation) -> bool:
+        meta = answer["meta_info"]
+        reason = meta["finish_reason"]["type"]
+        entries = meta.get("output_token_logprobs") or []
+        logprobs, tokens = [entry[0] for entry in entries], [entry[1] for entry in entries]
+        if reason not in ("stop", "length", "abort") or not (tokens or reason == "abort"):
+            raise ValueError(f"{len(tokens)} tokens ended with {reason}")
+        if len(tokens) > budget or tokens != answer.get("output_ids", tokens):
+            raise ValueError("its ids do not match its logprobs or the budget")
+        if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
+            raise ValueError("an id or a logprob is out of range")
+        versions = [0] * len(tokens)
+        if self._routes.version is not None and tokens:
+            spans = meta["weight_versions"]
+            versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
+            if len(versions) != len(tokens) or not oldest <= min(versions) <= max(versions) <= self.version:
+                raise ValueError(f"weight versions {spans}, while the run is at {self.version}")
+        reply.tokens += tokens
+        reply.logprobs += logprobs
+        reply.versions += versions
+        reply.finish_reason = "stop" if reason == "stop" else "length"
+        return reason != "abort"
+
+    def _abort(self, url: str, rid: str) -> None:
+        """A server takes seconds to notice a closed connection, so tell it. If that fails, it still will."""
+        task = asyncio.create_task(self._http.call(url, "/abort_request", {"rid": rid}, admin=True, seconds=5))
+        self._aborts.add(task)
+        task.add_done_callback(lambda done: (self._aborts.discard(done), done.cancelled() or done.exception()))
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._aborts, return_exceptions=True)
+        await self._http.close()
+
+
+def _wire(sampling: Sampling, budget: int) -> dict[str, Any]:
+    params = {
+        "max_new_tokens": budget,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or -1,
+        "stop_token_ids": sampling.stop_token_ids,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+    }
+    if sampling.stop:
+        params["stop"] = sampling.stop
+    if sampling.seed is not None:
+        params["sampling_seed"] = sampling.seed
+    return params

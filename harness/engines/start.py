@@ -1,0 +1,33 @@
+"""Starts the engine that a config names."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from harness.aio import in_thread
+from harness.config.schema import Config
+from harness.engines.endpoint import NoEngine
+from harness.engines.protocol import Engine
+from harness.errors import UsageError
+
+
+@asynccontextmanager
+async def open_engine(args: Config, folder: Path | None = None, *, training: bool = False) -> AsyncIterator[Engine]:
+    """`folder` takes servers' logs and, when `training`, the weights that they load."""
+    engine: Engine
+    if args.client.base_url:
+        engine = NoEngine()
+    elif args.engine.type == "sglang":
+        from harness.engines.sglang.engine import SGLangEngine
+
+        engine = await SGLangEngine.start(args, folder, training=training)
+    else:
+        if args.sampling.penalized:
+            raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")
+        from harness.engines.embedded.engine import EmbeddedEngine
+
+        engine = await in_thread(EmbeddedEngine, args)
+    try:
+        yield engine
+    finally:
+        await engine.close()

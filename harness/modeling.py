@@ -1,0 +1,116 @@
+"""Loads a causal LM whose attention can follow a token tree. The trainer and the embedded engine share it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from harness.config.schema import Config
+from harness.errors import UsageError, describe
+
+_LOADING = threading.Lock()  # from_pretrained changes torch's default dtype for the whole process.
+_compiled_flex: list[Callable[..., Any]] = []
+
+
+def choose_device(args: Config) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("device = 'cuda', but torch finds no GPU")
+    return torch.device("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(args: Config, device: torch.device) -> torch.dtype:
+    automatic = "bfloat16" if device.type == "cuda" else "float32"
+    return getattr(torch, automatic if args.dtype == "auto" else args.dtype)
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,  # [1, heads, queries, dim]
+    key: torch.Tensor,  # [1, kv_heads, keys, dim]
+    value: torch.Tensor,
+    attention_mask: Any,
+    tree_attention: Callable[..., torch.Tensor] | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    if tree_attention is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    output = tree_attention(module, query.to(value.dtype), key.to(value.dtype), value, kwargs.get("scaling"))
+    return output.transpose(1, 2).contiguous(), None
+
+
+transformers.AttentionInterface.register("token_tree", _attend)
+transformers.AttentionMaskInterface.register("token_tree", sdpa_mask)
+
+
+def masked_attention(mask: torch.Tensor | BlockMask) -> Callable[..., torch.Tensor]:
+    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> Any:
+        if not isinstance(mask, BlockMask):
+            return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        if not _compiled_flex:
+            _compiled_flex.append(torch.compile(flex_attention))
+        return _compiled_flex[0](query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+
+    return attend
+
+
+def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]) -> dict[str, Any]:
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        # Any 4-D mask stops transformers from building one. `attention` brings its own.
+        "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool, device=tokens.device),
+        "tree_attention": attention,
+        "use_cache": False,
+    }
+
+
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    """In eval mode for good: dropout would make the trainer's logprobs differ from the engine's."""
+    transformers.logging.disable_progress_bar()
+    try:
+        with _LOADING:
+            model, info = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, output_loading_info=True
+            )
+    except Exception as error:
+        raise UsageError(f"cannot load the model {name!r}: {describe(error)[:300]}") from None
+    if info["missing_keys"]:
+        raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    return model.eval()
+
+
+@torch.no_grad()
+def enable_trees(model: Any) -> str | None:
+    """Switch `model` to tree attention, or say why a mask is not enough for it."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := kinds - {"full_attention"}:
+        return f"it has {', '.join(sorted(other))} layers"
+    if not kinds and getattr(config, "sliding_window", None):
+        return "it has sliding-window attention"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the sequence's length"
+    if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return "its attention takes no custom mask"
+    model.set_attn_implementation("token_tree")
+    # Whatever the config says, the second of two branches must come out as it does alone.
+    tokens = torch.tensor([5, 6, 7, 8, 9, 10, 11], device=model.device)
+    path = torch.tensor([0, 1, 5, 6], device=model.device)
+    mask = torch.ones(7, 7, dtype=torch.bool, device=model.device).tril()
+    mask[5:, 2:5] = False
+    positions = torch.tensor([0, 1, 2, 3, 4, 2, 3], device=model.device)
+    alone = model(input_ids=tokens[path][None], use_cache=False).logits[0].float()
+    packed = model(**tree_inputs(tokens, positions, masked_attention(mask))).logits[0, path].float()
+    tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+    if (packed - alone).norm() <= tolerance * alone.norm():
+        return None
+    model.set_attn_implementation("sdpa")
+    return "a packed branch does not give the logits that it gives alone"

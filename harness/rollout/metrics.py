@@ -1,0 +1,48 @@
+"""A step's figures, from its samples."""
+
+from collections import Counter
+from statistics import fmean
+
+import numpy as np
+
+from harness.config.schema import Config
+from harness.rollout.passk import is_scored, pass_by_group
+from harness.state import FATES, RolloutState, Status
+
+Metrics = dict[str, float]
+
+
+def measure(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool = True) -> Metrics:
+    finished = [sample for sample in samples if sample.status != Status.ABORTED]
+    if not finished:
+        return {}
+    found: Metrics = {
+        "failed_rate": fmean(sample.status == Status.FAILED for sample in finished),
+        "truncated_rate": fmean(sample.status == Status.TRUNCATED for sample in finished),
+        "sampled_tokens": sum(b.loss_mask.tobytes().count(1) for s in finished for b in s.branches),
+    }
+    if scored := [sample.reward or 0.0 for sample in finished if is_scored(sample)]:
+        found["reward_mean"] = fmean(scored)
+    if passrate:
+        estimates = pass_by_group(finished, n, args.pass_threshold)
+        found |= {name: fmean(values) for name, values in estimates.items()}
+        found["pass_groups"] = len(estimates.get("pass@1", ()))
+    return {f"{prefix}/{name}": value for name, value in found.items()}
+
+
+def measure_by_env(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool) -> Metrics:
+    found: Metrics = {}
+    for env in dict.fromkeys(sample.env for sample in samples):
+        found |= measure(args, [s for s in samples if s.env == env], n, f"{prefix}/{env}", passrate)
+    return found
+
+
+def count_fates(samples: list[RolloutState]) -> Metrics:
+    counts = Counter(sample.fate for sample in samples)
+    return {f"fate/{fate}": counts[fate] for fate in FATES}
+
+
+def staleness(samples: list[RolloutState], version: int) -> int:
+    """How many updates lie between the oldest sampled token and `version`."""
+    sampled = (np.asarray(b.versions)[np.asarray(b.loss_mask) == 1] for s in samples for b in s.branches)
+    return version - min((int(versions.min()) for versions in sampled if len(versions)), default=version)

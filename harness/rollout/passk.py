@@ -1,0 +1,47 @@
+"""pass@k, counted in episodes."""
+
+import math
+from collections.abc import Iterable
+from statistics import NormalDist, fmean
+
+from harness.state import RolloutState, Status, by_group, episodes
+
+
+def is_scored(sample: RolloutState) -> bool:
+    ran = sample.status not in (Status.FAILED, Status.ABORTED)
+    return ran and sample.reward is not None and math.isfinite(sample.reward)
+
+
+def _passes(episode: list[RolloutState], threshold: float) -> bool:
+    # Summing differences keeps three rewards of 0.7 at a threshold of 0.7.
+    return all(map(is_scored, episode)) and math.fsum((s.reward or 0) - threshold for s in episode) >= 0
+
+
+def pass_by_group(samples: Iterable[RolloutState], group_size: int, threshold: float) -> dict[str, list[float]]:
+    """For each k, the estimate of every group that is not short."""
+    if group_size < 1:
+        raise ValueError(f"group_size is at least 1, not {group_size}")
+    samples = [sample for sample in samples if sample.status != Status.ABORTED]
+    ungrouped = episodes(sample for sample in samples if sample.group_index is None)
+    groups = [episodes(group) for group in by_group(s for s in samples if s.group_index is not None)]
+    groups += [ungrouped[start : start + group_size] for start in range(0, len(ungrouped), group_size)]
+    counts = [(len(g), sum(_passes(e, threshold) for e in g)) for g in groups if len(g) >= group_size]
+    ks = sorted({2**power for power in range(group_size.bit_length())} | {group_size}) if counts else []
+    return {f"pass@{k}": [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts] for k in ks}
+
+
+def pass_at_k(samples: Iterable[RolloutState], group_size: int, *, threshold: float = 1.0) -> dict[str, float]:
+    """`{"pass@1": ..., ...}` for k = 1, 2, 4, ... and `group_size`, as a mean over groups.
+
+    Groups go by `group_index` (by position where it is unset), and short ones are left out.
+    An episode passes if its mean reward reaches `threshold`. A failed one is a miss.
+    """
+    return {name: fmean(values) for name, values in pass_by_group(samples, group_size, threshold).items()}
+
+
+def confidence_interval(estimates: list[float]) -> tuple[float, float]:
+    """Wilson's 95% interval over tasks. It errs wide, as if a task's rollouts always agreed."""
+    n, mean, z = len(estimates), fmean(estimates), NormalDist().inv_cdf(0.975)
+    centre = (mean + z * z / (2 * n)) / (1 + z * z / n)
+    half = z * math.sqrt(mean * (1 - mean) / n + z * z / (4 * n * n)) / (1 + z * z / n)
+    return max(0.0, centre - half), min(1.0, centre + half)

@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+from typing import Any
+
+from harness.engines.protocol import Engine
+from harness.state import Mode
+
+
+@dataclass(kw_only=True)
+class RolloutRequest:
+    """What a rollout function is asked for: `n` episodes of each of `tasks`."""
+
+    step: int
+    mode: Mode
+    n: int
+    tasks: list[Any]
+    """Verifiers tasks, or integers if the recipe has no environment."""
+    tokenizer: Any
+    engine: Engine
+    env: str | None = None
+    """The name of the environment that the tasks come from."""
+    seed: int = 0
+    """Differs between requests, and is the same on a rerun or a resume."""

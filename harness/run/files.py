@@ -1,0 +1,51 @@
+"""Writes that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL = ".partial-"
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
+        shutil.rmtree(path if path.name.startswith(PARTIAL) else path.rename(path.with_name(PARTIAL + path.name)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def commit(partial: Path, path: Path) -> None:
+    for written in (*partial.rglob("*"), partial):
+        _sync(written)
+    partial.replace(path)
+    _sync(path.parent)
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields where to write the file that then takes `path`'s place."""
+    partial = path.with_name(PARTIAL + path.name)
+    try:
+        yield partial
+        commit(partial, path)
+    finally:
+        remove(partial)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        if file.write(line + b"\n") <= len(line):
+            file.truncate(size)
+            raise OSError(28, "No space left on device", str(path))

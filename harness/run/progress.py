@@ -1,0 +1,50 @@
+"""What a person watching the run sees: a live display on a terminal, and a plain line per step anywhere."""
+
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from harness.rollout import activity
+
+
+def format_line(line: dict[str, Any], steps: int) -> str:
+    words = [f"step {line['step']}/{steps}"]
+    ks = [name for name in line if name.startswith("rollout/pass@")]
+    shown = {
+        "rollout/reward_mean": "reward {:.3f}",
+        **{name: name.removeprefix("rollout/") + " {:.2f}" for name in ks[:1] + ks[-1:]},
+        "rollout/failed_rate": "failed {:.0%}",
+        "train/logprob_gap": "gap {:.1e}",
+        "time/tokens_per_s": "{:.0f} tokens/s",
+        "time/step": "{:.1f} s",
+    }
+    words += [form.format(line[name]) for name, form in shown.items() if name in line]
+    words += ["skipped"] * line.get("train/skipped", 0)
+    words += [f"{name} {line[name]:.3f}" for name in line if name.startswith("eval/") and name.endswith("/pass@1")]
+    return "  ".join(words)
+
+
+class Progress:
+    def __init__(self, steps: int, done: int) -> None:
+        self.doing = "starting"
+        self._steps, self._done = steps, done
+        console = Console()
+        self._live = Live(console=console, get_renderable=self._render, transient=True) if console.file.isatty() else None
+        if self._live:
+            self._live.start()
+
+    def _render(self) -> Group:
+        waits = activity.summarise(activity.waits())
+        status = f"step {self._done}/{self._steps}  {self.doing}" + (f"  waiting for {waits}" if waits else "")
+        return Group(ProgressBar(max(self._steps, 1), self._done, width=60), Text(), Text(status))
+
+    def show(self, line: dict[str, Any]) -> None:
+        self._done = line["step"]
+        print(format_line(line, self._steps), flush=True)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()

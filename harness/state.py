@@ -1,0 +1,122 @@
+"""The vocabulary: one agent's run of one task, and what became of it."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Mode = Literal["train", "eval"]
+
+# A rollout's fate is the first of these that applies.
+FATES = ("cancelled", "failed", "evaluated", "orphaned", "stale", "filtered", "masked", "tied", "trained")
+
+VERSION_AT_DISPATCH = -1
+
+
+class Status(StrEnum):
+    COMPLETED = "completed"
+    TRUNCATED = "truncated"
+    """Met a turn, token or context limit. Scored and trained."""
+    FAILED = "failed"
+    """No reward can be trusted."""
+    ABORTED = "aborted"
+    """Cancelled by the harness."""
+
+
+def _compact(typecode: str, values: Any) -> array:
+    if isinstance(values, array):
+        return values[:] if values.typecode == typecode else array(typecode, values.tolist())
+    return array(typecode, values.tolist() if hasattr(values, "tolist") else values)
+
+
+@dataclass(init=False, repr=False)
+class Branch:
+    """One token sequence, prompt included. `logprobs` and `versions` matter where `loss_mask` is 1."""
+
+    tokens: array
+    loss_mask: array
+    logprobs: array
+    versions: array
+
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        loss_mask: Sequence[int],
+        logprobs: Sequence[float],
+        versions: Sequence[int] | None = None,
+    ) -> None:
+        self.tokens = _compact("i", tokens)
+        self.loss_mask = _compact("B", loss_mask)
+        self.logprobs = _compact("f", logprobs)
+        unset = array("i", [VERSION_AT_DISPATCH]) * len(self.tokens)
+        self.versions = unset if versions is None else _compact("i", versions)
+        lengths = {name: len(values) for name, values in vars(self).items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"a Branch needs equal lengths, prompt included; got {lengths}")
+        if self.loss_mask.tobytes().strip(b"\0\1"):
+            raise ValueError("a Branch's loss_mask holds only 0 and 1")
+
+    def __repr__(self) -> str:
+        return f"Branch({len(self.tokens)} tokens, {self.loss_mask.count(1)} trained)"
+
+
+@dataclass(kw_only=True)
+class RolloutState:
+    """A sample: one trainable agent's run of one task."""
+
+    index: int | None = None
+    group_index: int | None = None
+    episode: int | str | None = None
+    """Shared by the samples of one episode, within a group. Unset means an episode of its own."""
+    env: str | None = None
+    task: str | None = None
+    agent: str = "agent"
+    status: Status = Status.COMPLETED
+    reward: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    cause: str | None = None
+    """A short name for why it failed, was truncated or was rejected."""
+    error: str | None = None
+    remove_sample: bool = False
+    advantage: float | None = None
+    branches: list[Branch] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    fate: str | None = None
+
+
+class RolloutGroup(list[RolloutState]):
+    """The samples of one task that a loop kept. The others are in `dropped`, to be counted and stored."""
+
+    def __init__(self, samples: Iterable[RolloutState] = (), dropped: Iterable[RolloutState] = ()) -> None:
+        super().__init__(samples)
+        self.dropped = list(dropped)
+
+
+def drop_failed_for_training(samples: Iterable[RolloutState], mode: Mode) -> list[RolloutState]:
+    """The samples that did not fail in "train" mode, and all of them in "eval" mode."""
+    if mode not in ("train", "eval"):
+        raise ValueError(f"mode is 'train' or 'eval', not {mode!r}")
+    return [sample for sample in samples if mode == "eval" or sample.status != Status.FAILED]
+
+
+def episodes(group: Iterable[RolloutState]) -> list[list[RolloutState]]:
+    """One group's samples, by episode."""
+    found: dict[object, list[RolloutState]] = {}
+    for sample in group:
+        found.setdefault(object() if sample.episode is None else sample.episode, []).append(sample)
+    return list(found.values())
+
+
+def by_group(samples: Iterable[RolloutState]) -> list[list[RolloutState]]:
+    found: dict[int | None, list[RolloutState]] = {}
+    for sample in samples:
+        found.setdefault(sample.group_index, []).append(sample)
+    return list(found.values())
+
+
+def fail(sample: RolloutState, cause: str, error: str | None) -> None:
+    sample.status, sample.cause, sample.error, sample.reward = Status.FAILED, cause, error, None

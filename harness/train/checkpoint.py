@@ -1,0 +1,76 @@
+"""A checkpoint's tensors: the model as transformers loads it, and what an exact resume needs.
+
+All of it is safetensors and JSON, so that reading one never unpickles. Shards fit any number of ranks.
+"""
+
+import itertools
+import json
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+from harness.errors import RunError, UsageError, describe
+from harness.model_files import load_tokenizer
+from harness.train.export import Exporter
+from harness.train.trainer import Trainer, whole
+
+FILE_BYTES = 2**27
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
+
+
+def _training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """The live float32 weights and Adam's moments, which are made here if no step has made them."""
+    state = {}
+    for name, parameter in trainer.trainable.items():
+        if not trainer.optimizer.state[parameter]:
+            zeros = {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
+            trainer.optimizer.state[parameter] = zeros | {"step": torch.zeros((), device=trainer.device)}
+        state[name] = parameter.detach()
+        state |= {f"{name}.{moment}": trainer.optimizer.state[parameter][moment] for moment in _MOMENTS}
+    return state
+
+
+def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
+    exporter.save_model(folder, trainer.dtype)
+    adapter = {name: whole(p).cpu() for name, p in trainer.trainable.items()} if trainer.lora else {}
+    try:
+        state = _training_state(trainer)
+        # The writer holds a whole file in memory, twice.
+        offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
+        files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
+        writer = dcp.HuggingFaceStorageWriter(str(folder / "trainer"), files, save_distributed=True)
+        dcp.save(state, storage_writer=writer, no_dist=trainer.ranks == 1)
+    except dcp.CheckpointException as error:  # Not an Exception, so nothing above would report it.
+        raise RunError(f"cannot write {folder}: {_first_cause(error)}") from None
+    if trainer.rank:
+        return
+    steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
+    (folder / "trainer" / "state.json").write_text(json.dumps({"version": trainer.version, "adam_steps": steps}))
+    load_tokenizer(trainer.args.model).save_pretrained(folder)
+    if trainer.lora:
+        trainer.lora.peft_config["default"].save_pretrained(folder / "adapter")
+        named = {"base_model.model." + name.replace(".default", ""): tensor for name, tensor in adapter.items()}
+        save_file(named, folder / "adapter" / "adapter_model.safetensors")
+
+
+def load(trainer: Trainer, folder: Path) -> None:
+    saved = json.loads((folder / "trainer" / "state.json").read_bytes())
+    if saved["adam_steps"].keys() != trainer.trainable.keys():
+        raise UsageError(f"{folder} was trained with another model or other trainer.lora settings")
+    try:
+        reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))
+        dcp.load(_training_state(trainer), storage_reader=reader, no_dist=trainer.ranks == 1)
+    except dcp.CheckpointException as error:
+        raise UsageError(f"cannot resume from {folder}: {_first_cause(error)}") from None
+    for name, parameter in trainer.trainable.items():
+        trainer.optimizer.state[parameter]["step"].fill_(saved["adam_steps"][name])
+    trainer.version = saved["version"]
+
+
+def _first_cause(error: dcp.CheckpointException) -> str:
+    return describe(next(iter(error.failures.values()))[0])

@@ -1,0 +1,66 @@
+"""A command's output, read as it comes, in bounded memory."""
+
+import asyncio
+import os
+
+FLOOD_BYTES = 2**26
+"""After this much the pipe is closed, which ends most writers."""
+
+
+class Clipped:
+    """Keeps the first and last `limit / 2` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self.total = 0
+        self._half, self._head, self._tail = limit // 2, bytearray(), bytearray()
+
+    def add(self, data: bytes) -> None:
+        self.total += len(data)
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: max(0, len(self._tail) - self._half)]
+
+    def text(self) -> str:
+        cut = self.total - len(self._head) - len(self._tail)
+        note = f"\n[output clipped: {cut} bytes left out]\n".encode() if cut else b""
+        return (self._head + note + self._tail).decode(errors="replace")
+
+
+class Pipe:
+    """Stays open after its command ends, so that a background process may go on writing."""
+
+    def __init__(self, limit: int) -> None:
+        self.output = Clipped(limit)
+        self._fd, self.write_end = os.pipe()
+        os.set_blocking(self._fd, False)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._fd, self._read)
+
+    @property
+    def is_open(self) -> bool:
+        return self._fd >= 0
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._fd, 2**16)
+        except BlockingIOError:
+            return False
+        self.output.add(data)
+        if not data or self.output.total > FLOOD_BYTES:
+            self.close()
+        return self.is_open
+
+    def finish(self) -> Clipped:
+        """What the command wrote. Whatever comes later is dropped."""
+        for _ in range(17):  # A pipe holds a megabyte at most.
+            if not (self.is_open and self._read()):
+                break
+        written, self.output = self.output, Clipped(0)
+        return written
+
+    def close(self) -> None:
+        if self.is_open:
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+            self._fd = -1

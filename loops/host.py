@@ -1,0 +1,39 @@
+"""Verifiers' subprocess runtime, with a working folder that is made only if an environment uses it."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.runtimes import SubprocessRuntime
+
+
+class HostRuntime(SubprocessRuntime):
+    _folder: Path | None = None
+
+    @property
+    def workdir(self) -> Path:
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="harness-rollout-"))
+        return self._folder
+
+    @workdir.setter
+    def workdir(self, value: Any) -> None:
+        self._folder = value
+
+    async def start(self) -> None:
+        self.info.id = tempfile.gettempdir()  # Where Verifiers lets a tool server keep temporary files.
+
+    async def stop(self) -> None:
+        self.stopped = True
+        if self._folder:
+            await super().stop()
+
+    def cleanup(self) -> None:
+        if self._folder:
+            super().cleanup()
+
+
+class HostConfig(vf.SubprocessConfig):
+    def runtime_class(self) -> type[HostRuntime]:
+        return HostRuntime
