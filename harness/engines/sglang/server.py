@@ -52,7 +52,7 @@ class Server:
     async def checksums(self, names: list[str] | None) -> dict[str, list[str]]:
         """The SHA-256 of each tensor that it holds, by tensor-parallel rank."""
         ranks = (await self.control("/weights_checker", action="raw_checksum", names=names))["ranks"]
-        ranks.sort(key=lambda rank: rank["parallelism_info"]["tp_rank"])
+        ranks.sort(key=lambda rank: rank["parallelism_info"][0]["tp_rank"])
         return {name: [rank["checksums"][name] for rank in ranks] for name in ranks[0]["checksums"]}
 
 

@@ -1,0 +1,106 @@
+"""An engine that says what it is told to."""
+
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from harness.adapter.rollout_fn import make_loop
+from harness.config.load import Recipe, load_config
+from harness.config.schema import Config
+from harness.engines.protocol import Engine, Generation, Sampling, Weights
+from harness.errors import EngineError
+from harness.model_files import load_tokenizer
+from harness.state import RolloutGroup, RolloutState
+from harness.testing.stub_model import stub_model
+
+Reply = str | list[int]
+Replies = Sequence[Reply] | Callable[[str, int], Reply]
+
+
+class Script:
+    """Turns replies into tokens as an engine would: closed by the end-of-turn token, and cut by limits."""
+
+    def __init__(self, model: str, replies: Replies) -> None:
+        self.tokenizer = load_tokenizer(model)
+        self._replies, self._given = replies, 0
+
+    def generate(self, prompt: list[int], seed: int, max_tokens: int, stop: Sequence[str], stop_ids: Sequence[int]) -> Generation:
+        backend = self.tokenizer.backend_tokenizer
+        if callable(self._replies):
+            reply = self._replies(backend.decode(prompt, skip_special_tokens=False), seed)
+        elif self._given < len(self._replies):
+            reply, self._given = self._replies[self._given], self._given + 1
+        else:
+            raise EngineError(f"the model was asked for reply {self._given + 1}, and the script has {self._given}")
+        ids = backend.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else list(reply)
+        eos, result = self.tokenizer.eos_token_id, Generation()
+        for token in [*ids, eos][:max_tokens]:
+            result.tokens.append(token)
+            result.logprobs.append(-(1 + token % 7) / 8)
+            if token == eos or token in stop_ids or any(text in backend.decode(result.tokens) for text in stop):
+                result.finish_reason = "stop"
+                break
+        return result
+
+
+class ScriptedPolicy(Engine):
+    """`replies` is a list, given out in order, or a function of the prompt's text and the request's seed.
+
+    A reply is text or a list of ids. `prompts` keeps the ids of every request.
+    """
+
+    def __init__(self, args: Config, replies: Replies) -> None:
+        super().__init__(args)
+        self.context_length = args.engine.context_length or 2**20
+        self.prompts: list[list[int]] = []
+        self._script = Script(args.model, replies)
+
+    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+        self.prompts.append(tokens)
+        reply = self._script.generate(tokens, sampling.seed or 0, sampling.max_tokens, sampling.stop, sampling.stop_token_ids)
+        reply.versions = [self.version] * len(reply.tokens)
+        return reply
+
+    async def publish(self, weights: Weights, version: int) -> None:
+        self.version = version
+
+
+def tool_call(name: str, /, **arguments: Any) -> str:
+    """A reply that calls a tool, in `stub_model()`'s format. Join several for parallel calls."""
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+async def play(
+    recipe: Recipe,
+    replies: Sequence[Reply] | Callable[[Any], Sequence[Reply]],
+    *,
+    task: int = 0,
+    loop: str | None = None,
+    **overrides: Any,
+) -> RolloutGroup:
+    """One episode of the recipe's task number `task`, with its failed samples too.
+
+    `replies` may be a function of the task's data. The model is `stub_model()`, on which the recipe's
+    `max_tokens` would mean bytes, so that is lifted. `overrides` are as for `load_config`, and win.
+    """
+    stand_in = {"model": stub_model(), "renderer": {"name": "auto"}, "sampling": {"max_tokens": 2**20}}
+    args = load_config(recipe, **stand_in | overrides)
+    args.engine.context_length = overrides.get("engine", {}).get("context_length")
+    env = args.env[0].model_copy(update={"loop": loop} if loop else {})
+    script: list[Reply] = []
+    async with make_loop(args, env, engine=ScriptedPolicy(args, script)) as playing:
+        chosen = playing.tasks(task + 1)[task]
+        script += replies(chosen.data) if callable(replies) else replies
+        return await playing.run(chosen, n=1, mode="eval")
+
+
+def trained_text(sample: RolloutState, model: str | None = None) -> list[str]:
+    """Each stretch of tokens with mask 1, decoded by `model`'s tokenizer (default: `stub_model()`)."""
+    tokenizer = load_tokenizer(model or stub_model())
+    return [
+        tokenizer.decode([token for token, _ in stretch])
+        for branch in sample.branches
+        for trained, stretch in itertools.groupby(zip(branch.tokens, branch.loss_mask, strict=True), lambda pair: pair[1])
+        if trained
+    ]
