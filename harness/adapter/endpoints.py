@@ -35,7 +35,7 @@ def _is_transient(error: BaseException) -> bool:
 _retried = tenacity.retry(
     retry=tenacity.retry_if_exception(_is_transient),
     stop=tenacity.stop_after_attempt(RETRIES + 1),
-    wait=tenacity.wait_exponential_jitter(0.5, 8, jitter=0.25),
+    wait=tenacity.wait_random_exponential(0.5, 8),
     reraise=True,
 )
 

@@ -10,7 +10,7 @@ from harness.errors import UsageError
 log = logging.getLogger(__name__)
 
 _SECRET_KEY = re.compile(
-    r"(^|[_-])(api_?key|secret|token|password|authorization|credentials?)$|(admin|access|secret)[_-]key$",
+    r"(^|[_-])(api[_-]?key|secret|token|password|authorization|credentials?)$|(admin|access|secret)[_-]key$",
     re.IGNORECASE,
 )
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&]key=)[^&\s]+|(?<=[_?&]token=)[^&\s]+")

@@ -1,0 +1,47 @@
+import os
+import shutil
+import sys
+import types
+
+import pytest
+from hypothesis import settings
+
+from tests.support import make_tiny_model
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+# Tests that start other processes need the test environments there too.
+os.environ["PYTHONPATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)])
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(program): skipped where the program is missing, except in CI")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if not shutil.which(mark.args[0]) and not os.environ.get("CI"):
+            pytest.skip(f"{item.name} needs {mark.args[0]}: sudo apt-get install {PROGRAMS[mark.args[0]]}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    """Gives a function or class a dotted path."""
+    module = types.ModuleType("test_hooks_module")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def register(fn):
+        name = f"hook{len(vars(module))}"
+        setattr(module, name, fn)
+        return f"{module.__name__}.{name}"
+
+    return register

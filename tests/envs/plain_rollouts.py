@@ -1,0 +1,51 @@
+"""Rollout functions that need no environment, for runs in other processes."""
+
+import asyncio
+import os
+import random
+from pathlib import Path
+
+from harness import Branch, RolloutState
+
+
+async def sampled(args, request):
+    """Asks the engine, and rewards the parity of the reply."""
+    prompt = [10, 11, 12, 13 + request.tasks[0] % 200]
+
+    async def episode(i):
+        reply = await request.engine.generate(prompt, {"seed": request.seed + i})
+        zeros = [0] * len(prompt)
+        branch = Branch(prompt + reply.tokens, zeros + [1] * len(reply.tokens), zeros + reply.logprobs, zeros + reply.versions)
+        return RolloutState(reward=sum(reply.tokens) % 2, branches=[branch])
+
+    return [await asyncio.gather(*map(episode, range(request.n)))]
+
+
+async def made_up(args, request):
+    """Needs no engine, and is the same on every run."""
+    await asyncio.sleep(args.custom.get("seconds", 0))
+    rng = random.Random(request.seed)
+
+    def episode(i):
+        tokens = [10, 11, 12, *rng.choices(range(200), k=5)]
+        return RolloutState(reward=i % 2, branches=[Branch(tokens, [0] * 3 + [1] * 5, [0] * 3 + [-5.6] * 5)])
+
+    return [[episode(i) for i in range(request.n)]]
+
+
+class KillsItsWorkerOnce:
+    """The default rollout function, in a worker that dies at step 2."""
+
+    def __init__(self, args):
+        from harness import VerifiersRolloutFn
+
+        self.inner, self.marker = VerifiersRolloutFn(args), Path(args.custom["marker"])
+
+    async def __call__(self, request):
+        if request.step == 2 and not self.marker.exists():
+            self.marker.touch()
+            os._exit(1)
+        groups = await self.inner(request)
+        for sample in groups[0]:
+            sample.metadata["pid"] = os.getpid()
+        return groups

@@ -1,0 +1,30 @@
+import pytest
+
+from harness.rollout.hooks import Hooks
+from harness.rollout.manager import RolloutManager
+from harness.rollout.tasks import TaskSource
+from harness.rollout.worker import RolloutWorker
+from harness.testing import ScriptedPolicy
+from tests.support import config
+
+
+@pytest.fixture
+async def manage(hook):
+    """A manager on a scripted policy. Functions among the settings become hooks."""
+    made = []
+
+    def make(rollout=None, replies=(), **settings):
+        settings = {"max_replacement_groups": 0, "trainer": {"advantage": "dr_grpo"}} | settings
+        if rollout:
+            settings["rollout_function_path"] = rollout
+        args = config(**{key: hook(value) if callable(value) else value for key, value in settings.items()})
+        worker = RolloutWorker(args)
+        worker.engine = ScriptedPolicy(args, replies)
+        manager = RolloutManager(args, Hooks(args), TaskSource(args), worker)
+        made.extend([manager, worker])
+        manager.engine = worker.engine
+        return manager
+
+    yield make
+    for each in made:
+        await each.close()

@@ -1,0 +1,88 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from harness import load_config
+from harness.config.load import BUNDLED
+from harness.config.reference import markdown
+from harness.config.rules import check_training, without_secrets
+from harness.errors import UsageError
+
+ROOT = Path(__file__).parent.parent
+TWO = {"env": [{"taskset": {"id": "a"}}, {"name": "b-2", "taskset": {"id": "a"}}]}
+
+
+def test_flags_reach_every_kind_of_key():
+    words = "--steps 3 --engine.urls http://a http://b --no-shuffle --resume --trainer.lora.rank=4 --model 007"
+    args = load_config("key-lookup", [*words.split(), "--custom.depth", "2", "--env.taskset.num-tasks", "5", "--seed", "-1"])
+    assert (args.steps, args.shuffle, args.resume, args.trainer.lora.rank, args.model, args.seed) == (3, False, True, 4, "007", -1)
+    assert (args.engine.type, args.engine.urls, args.custom) == ("sglang", ["http://a", "http://b"], {"depth": 2})
+    assert args.eval.envs[0].extras["taskset"] == {"id": "key-lookup", "num_tasks": 5, "split": "eval"}
+
+
+def test_a_flag_names_one_of_several_environments():
+    assert [env.weight for env in load_config(TWO, ["--env.b-2.weight", "3"]).env] == [1, 3]
+    with pytest.raises(UsageError, match="a, b-2"):
+        load_config(TWO, ["--env.weight", "3"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--stesp 3", "unknown key stesp; the nearest valid one is steps"),
+        ("--lr 1", "nearest valid one is trainer.lr"),
+        ("--engine.tpye sglang", "nearest valid one is engine.type"),
+        ("--steps many", "steps: Input should be a valid integer"),
+        ("--steps", "needs a value"),
+        ("--trainer.lr nan", "trainer.lr"),
+        ("--engine.urls localhost:1", "http://"),
+        ("--cluster.servers 2", "sglang"),
+    ],
+)
+def test_bad_keys_and_values_are_named(words, message):
+    with pytest.raises(UsageError, match=message):
+        load_config("key-lookup", words.split())
+
+
+def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
+    path = tmp_path / "r.toml"
+    path.write_bytes(b"\xef\xbb\xbfsteps = 7\r\n[env]\r\ntaskset.id = 'x'\r\n")
+    assert load_config(path).steps == 7
+    path.write_text("steps = 7", encoding="utf-16")
+    with pytest.raises(UsageError, match=r"r\.toml as UTF-8"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"presence_penalty": 1}, {"repetition_penalty": 1.1}])
+def test_training_refuses_sampling_that_logprobs_would_not_describe(sampling):
+    with pytest.raises(UsageError, match="training"):
+        check_training(load_config("key-lookup", sampling=sampling))
+
+
+def test_training_warns_of_top_p(caplog):
+    check_training(load_config("key-lookup", sampling={"top_p": 0.9}))
+    assert "top_p" in caplog.text
+
+
+def test_secrets_are_left_out_and_the_rest_loads_again():
+    seat = {"client": {"headers": {"X-Auth": "s3cret"}, "base_url": "http://u:s3cret@h/v1"}, "harness": {"env": {"A": "s3cret"}}}
+    args = load_config("key-lookup", env={"agent": seat}, custom={"hf_token": "s3cret"}, engine={"args": {"api-key": "s3cret"}}, reward_key="asked")
+    text = tomli_w.dumps(without_secrets(args.model_dump(mode="json")))
+    assert "s3cret" not in text
+    again = load_config(tomllib.loads(text))
+    assert (again.reward_key, again.sampling, again.trainer) == ("asked", args.sampling, args.trainer)
+
+
+@pytest.mark.parametrize("recipe", [*BUNDLED, *sorted(ROOT.glob("recipes/*.toml"))], ids=lambda r: Path(r).name)
+def test_every_shipped_recipe_loads_and_could_train(recipe):
+    from harness.adapter.environment import resolve
+
+    args = load_config(recipe)
+    check_training(args)
+    assert [resolve(env)[0].taskset.id for env in args.env + args.eval.envs][0] in BUNDLED  # noqa: RUF015
+
+
+def test_the_config_page_is_current():
+    assert (ROOT / "docs/config.md").read_text() == markdown(), "run `make docs`"
