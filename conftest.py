@@ -6,7 +6,8 @@ import types
 import pytest
 from hypothesis import settings
 
-from tests.support import make_tiny_model
+from harness.testing import ScriptedServer
+from tests.support import ADMIN_KEY, make_tiny_model, probe, real_server
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
@@ -45,3 +46,24 @@ def hook(monkeypatch):
         return f"{module.__name__}.{name}"
 
     return register
+
+
+@pytest.fixture(scope="session")
+def sglang_url(tiny_model, tmp_path_factory):
+    """A real SGLang server on the CPU, with the tiny model."""
+    with real_server(tiny_model, tmp_path_factory.mktemp("sglang")) as url:
+        yield url
+
+
+@pytest.fixture
+def admin_key(monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
+    return ADMIN_KEY
+
+
+@pytest.fixture
+def scripted(tiny_model, admin_key):
+    """Settings for a quick run of the real trainer against a scripted server that answers at random."""
+    with ScriptedServer(tiny_model, lambda prompt, seed: str(seed % 1000), admin_key=admin_key) as server:
+        env = probe({"reward": "parity"}, taskset={"size": 12})
+        yield {"model": tiny_model, "env": env, "engine": {"urls": [server.url]}, "trainer": {"lr": 1e-3}, "steps": 3}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -11,7 +12,10 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import tomli_w
+
 from harness import Branch, RolloutState, load_config
+from harness.cli import main
 from harness.model_files import load_tokenizer
 from harness.testing import ScriptedPolicy, stub_model
 
@@ -69,11 +73,6 @@ async def run_group(replies, env=None, n=1, mode="eval", **overrides):
         return await loop.run(loop.tasks(1)[0], n, mode), policy
 
 
-def flags(**settings):
-    """`engine__type="sglang"` is `--engine.type sglang`."""
-    return [word for key, value in settings.items() for word in ("--" + key.replace("__", "."), str(value))]
-
-
 def harness(*words, cwd=None, timeout=600, **options):
     return subprocess.run([*HARNESS, *map(str, words)], capture_output=True, text=True, cwd=cwd, timeout=timeout, **options)
 
@@ -123,3 +122,27 @@ def chat_endpoint(answer):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1", seen
         server.shutdown()
+
+
+@contextlib.contextmanager
+def real_server(model, folder):
+    """Started as a user starts one."""
+    command = [*HARNESS, "sglang", "serve", model, "--device", "cpu", "--output-dir", str(folder)]
+    env = os.environ | {"SGLANG_ADMIN_API_KEY": ADMIN_KEY, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            yield process.stdout.readline().split()[-1]
+        finally:
+            process.terminate()
+
+
+def write_recipe(folder, settings):
+    path = Path(folder, "recipe.toml")
+    path.write_text(tomli_w.dumps(json.loads(json.dumps(settings, default=str))))
+    return path
+
+
+def run_command(command, folder, settings, *words):
+    """`harness COMMAND` in this process, with its run folder at `folder/run`. Returns the exit code."""
+    Path(folder).mkdir(exist_ok=True)
+    return main([command, str(write_recipe(folder, settings)), "--output-dir", str(Path(folder, "run")), *words])

@@ -21,9 +21,9 @@ SYSTEM_PROMPT = "Read files to find the code. Then reply ANSWER and the code."
 
 # A 135M model does not find the protocol without one worked example.
 EXAMPLE: vf.Messages = [
-    vf.UserMessage(content="Find the code in moon.txt"),
-    vf.AssistantMessage(content="```bash\ncat moon.txt\n```"),
-    vf.UserMessage(content="room 417\ncode 582"),
+    vf.UserMessage(content="Find the code in moon.txt, in the folder sky"),
+    vf.AssistantMessage(content="```bash\ncat sky/moon.txt\n```"),
+    vf.UserMessage(content="code 582"),
     vf.AssistantMessage(content="ANSWER 582"),
 ]
 
@@ -54,7 +54,7 @@ class FileHuntTask(vf.Task[FileHuntData]):
 
 class FileHuntConfig(vf.TasksetConfig):
     level: int = Field(1, ge=1, le=3)
-    """1 names the file. 2 hides it in folders. 3 gives a trail of notes, each naming the next."""
+    """1 names the file and its folder. 2 names only the file. 3 gives a trail of notes, each naming the next."""
     split: Literal["train", "eval"] = "train"
     """The splits share no file name."""
     num_tasks: int = 512
@@ -71,14 +71,13 @@ class FileHuntTaskset(vf.Taskset[FileHuntTask, FileHuntConfig]):
 
 
 def _make(rng: random.Random, names: list[str], level: int) -> FileHuntData:
-    numbers = rng.sample(range(100, 1000), 2 * len(names))
-    codes, rooms = numbers[::2], numbers[1::2]
-    paths = [f"{name}.txt" if level == 1 else f"{rng.choice(names)}/{rng.choice(names)}/{name}.txt" for name in names]
+    codes = rng.sample(range(100, 1000), len(names))
+    folders = ["/".join(rng.sample(names, min(level, 2))) for _ in names]
+    paths = [f"{folder}/{name}.txt" for folder, name in zip(folders, names, strict=True)]
     count = 3 if level == 1 else len(names)
-    files = {paths[i]: f"room {rooms[i]}\ncode {codes[i]}\n" for i in range(count)}
-    question, code = f"Find the code in {names[0]}.txt", codes[0]
-    if level == 2:
-        question += ", which is in some folder"
+    files = {paths[i]: f"code {codes[i]}\n" for i in range(count)}
+    place = f"the folder {folders[0]}" if level == 1 else "some folder"
+    question, code = f"Find the code in {names[0]}.txt, in {place}", codes[0]
     if level == 3:
         # Three trails, so that only following the right one tells the codes apart.
         for step in range(6):

@@ -148,7 +148,7 @@ class Training:
 
     async def _publish(self, metrics: Metrics) -> None:
         if metrics["train/skipped"]:
-            log.warning("step %d is skipped: its gradient is not finite", self.step + 1)
+            log.warning("step %d is skipped: its loss or gradient is not finite", self.step + 1)
             return
         self.version += 1
         if self.engine and not self._stop.requested:

@@ -84,11 +84,12 @@ class Trainer:
         return scorer
 
     def step(self, rows: list[Row]) -> dict[str, float]:
-        """One update. If the gradient is not finite there is none, and `train/skipped` is 1."""
+        """One update. If the loss or the gradient is not finite there is none, and `train/skipped` is 1."""
         report = self.backward(rows)
         norm = torch.nn.utils.clip_grad_norm_(self.trainable.values(), self.config.max_grad_norm)
         report["train/grad_norm"] = float(whole(norm))
-        report["train/skipped"] = int(not math.isfinite(report["train/grad_norm"]))
+        # The loss too: a clamp turns a NaN's gradient into 0.
+        report["train/skipped"] = int(not math.isfinite(report["train/grad_norm"] + report["train/loss"]))
         if not report["train/skipped"]:
             self.optimizer.step()
             self.version += 1

@@ -63,8 +63,8 @@ class Fleet:
             raise EngineError(f"the servers differ in dtype: {sorted(dtypes)}")
         return dtypes.pop()
 
-    def transfer(self, weights: Weights) -> Transfer:
-        return Transfer(weights, self._folder / "weights", self.dtype)
+    def _new_transfer(self) -> Transfer:
+        return Transfer(self._folder / "weights", self.dtype)
 
     def _dtype(self, server: Server) -> str:
         dtype = server.info["dtype"]
@@ -77,14 +77,12 @@ class Fleet:
         """Fresh servers of ours hold version 0 already. Others hold whatever they were left with."""
         if version or not all(server.process for server in self.servers):
             return await self.publish(weights, version)
-        self._transfer = self.transfer(weights)
-        self._transfer.begin(0)
+        self._transfer = self._new_transfer().begin(weights, 0)
         await self._announce()
 
     async def publish(self, weights: Weights, version: int) -> None:
         async with self._control:
-            transfer = self._transfer = self._transfer or self.transfer(weights)
-            transfer.begin(version)
+            transfer = self._transfer = (self._transfer or self._new_transfer()).begin(weights, version)
             servers = [server for server in self.servers if server.version is not None]
             # The slow parts come first, while the servers still generate.
             if not self._broadcasts:
@@ -101,8 +99,7 @@ class Fleet:
 
     async def round_trip(self, weights: Weights) -> None:
         """Only if every server is proved to hold `weights` already, and keeping the label that it has."""
-        transfer = self.transfer(weights)
-        transfer.begin(0)
+        transfer = self._new_transfer().begin(weights, 0)
         labels = [await server.label() for server in self.servers]
         for server in self.servers if self._args.engine.verify_weights else ():
             await transfer.prove(server)

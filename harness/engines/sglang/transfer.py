@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import uuid
 from pathlib import Path
+from typing import Self
 
 from harness.engines.protocol import Weights
 from harness.engines.sglang.http import ServerError
@@ -13,16 +14,16 @@ from harness.engines.sglang.server import Server
 class Transfer:
     """Sends one version at a time, in the servers' own dtype."""
 
-    def __init__(self, weights: Weights, folder: Path, dtype: str) -> None:
-        self._weights, self._folder, self._dtype = weights, folder, dtype
-        self._version = -1
+    def __init__(self, folder: Path, dtype: str) -> None:
+        self._folder, self._dtype = folder, dtype
         self._saved: Path | None = None
         self._expected: dict[int, dict[str, list[str]]] = {}
         self._names: list[str] | None = None
         self._group: tuple[str, list[str]] = ("", [])
 
-    def begin(self, version: int) -> None:
-        self._version, self._saved, self._expected = version, None, {}
+    def begin(self, weights: Weights, version: int) -> Self:
+        self._weights, self._version, self._saved, self._expected = weights, version, None, {}
+        return self
 
     async def can_resend(self) -> bool:
         """Whether this version can still be had: the trainer may be a step further."""

@@ -1,0 +1,222 @@
+"""The SGLang client against scripted faults."""
+
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+import torch
+from aiohttp import web
+
+from harness import Status
+from harness.engines.sglang import fleet
+from harness.engines.start import open_engine
+from harness.errors import EngineError, UsageError
+from harness.testing import ScriptedServer, tool_call
+from loops import LocalhostLoop
+from tests.engines.test_contract import trainer
+from tests.support import ADMIN_KEY, config, decode, probe
+
+
+class Server(ScriptedServer):
+    """Keeps its requests, and can be made to lie about an update."""
+
+    def __init__(self, model, replies=lambda *_: "abcdefghij", faults=(), **options):
+        self.requests, self.lies, faults = [], None, iter(faults)
+        super().__init__(model, replies, admin_key=ADMIN_KEY, fault=lambda body: self.requests.append(body) or next(faults, None), **options)
+
+    def _update(self, folder, label):
+        if self.lies == "fails":
+            return web.json_response({"success": False}, status=400)
+        if self.lies == "keeps its weights":
+            self._label = label
+            return web.json_response({"success": True})
+        return super()._update(folder, label)
+
+
+@pytest.fixture
+def pool(tiny_model, tmp_path, admin_key, monkeypatch):
+    monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 0.02)
+
+    @contextlib.asynccontextmanager
+    async def connect(*servers, urls=None, **settings):
+        with contextlib.ExitStack() as running:
+            urls = [running.enter_context(server).url for server in servers][:urls]
+            async with open_engine(config(model=tiny_model, engine={"urls": urls, **settings}), tmp_path, training=True) as engine:
+                yield engine
+
+    return connect
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def test_an_abort_goes_on_within_the_budget(pool, tiny_model):
+    server = Server(tiny_model, ["abcde", "defghijk"], faults=["abort"])
+    async with pool(server) as engine:
+        reply = await engine.generate([1, 2], {"max_tokens": 8})
+    assert [(len(r["input_ids"]), r["sampling_params"]["max_new_tokens"]) for r in server.requests] == [(2, 8), (5, 5)]
+    assert (decode(reply.tokens), len(reply.logprobs), len(reply.versions)) == ("abcdefgh", 8, 8)
+
+
+async def test_half_a_tool_call_is_never_a_finished_turn(pool, tiny_model):
+    call = tool_call("calc_add", amount=4)
+    server = Server(tiny_model, lambda prompt, seed: "" if "<tool_call>" in prompt else call, faults=itertools.repeat("abort"))
+    async with pool(server, max_retries=1) as engine, LocalhostLoop(config(model=tiny_model, env=probe({"tools": {}})), engine=engine) as loop:
+        [sample] = await loop.run(loop.tasks()[0], 1, "eval")
+    assert (sample.status, sample.cause, sample.metadata["turns"]) == (Status.FAILED, "engine", 0)
+
+
+@pytest.mark.parametrize("fault", ["error", "reset", "hang", "garbled"])
+async def test_a_fault_is_retried_within_a_budget(pool, tiny_model, fault):
+    server = Server(tiny_model, faults=[fault, None, fault, fault])
+    async with pool(server, request_timeout_s=0.5, max_retries=1) as engine:
+        assert decode((await engine.generate([1])).tokens) == "abcdefghij<|im_end|>"
+        with pytest.raises(EngineError, match="attempt 2"):
+            await engine.generate([1])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda answer: answer["meta_info"]["output_token_logprobs"].pop(),
+        lambda answer: answer["meta_info"]["output_token_logprobs"][0].__setitem__(0, None),
+        lambda answer: answer["meta_info"]["weight_versions"][0].update(version="default"),
+        lambda answer: answer["meta_info"]["weight_versions"][0].update(end=1),
+        lambda answer: answer["meta_info"].pop("finish_reason"),
+    ],
+)
+async def test_a_reply_that_does_not_add_up_is_not_used(pool, tiny_model, spoil):
+    class Spoiling(Server):
+        def _answer(self, *args):
+            spoil(answer := super()._answer(*args))
+            return answer
+
+    async with pool(Spoiling(tiny_model), max_retries=0) as engine, trainer(tiny_model) as weights:
+        await engine.adopt(weights, 0)
+        with pytest.raises(EngineError, match="cannot be trusted"):
+            await engine.generate([1])
+
+
+async def test_a_cancelled_request_is_aborted_on_the_server(pool, tiny_model, monkeypatch):
+    server, routes, control = Server(tiny_model, faults=["hang"]), [], ScriptedServer._control
+
+    async def recording(self, request):
+        routes.append(await request.json())
+        return await control(self, request)
+
+    monkeypatch.setattr(ScriptedServer, "_control", recording)
+    async with pool(server) as engine:
+        running = asyncio.create_task(engine.generate([1]))
+        await until(lambda: server.requests)
+        running.cancel()
+        await until(lambda: {"rid": server.requests[0]["rid"]} in routes)
+
+
+async def test_groups_are_spread_and_each_stays_on_its_server(pool, tiny_model):
+    servers = [Server(tiny_model, seconds_per_token=0.002) for _ in range(2)]
+    async with pool(*servers) as engine:
+        for _ in range(2):
+            await asyncio.gather(*(engine.generate([group], affinity=group) for group in range(4) for _ in range(3)))
+    assert [sorted(r["input_ids"][0] for r in server.requests) for server in servers] == [[0] * 6 + [2] * 6, [1] * 6 + [3] * 6]
+
+
+async def test_a_dead_servers_requests_move_on(pool, tiny_model):
+    dying, other = Server(tiny_model, faults=itertools.repeat("hang")), Server(tiny_model)
+    async with pool(dying, other) as engine:
+        running = asyncio.gather(*(engine.generate([1], affinity=1) for _ in range(4)))
+        await until(lambda: len(dying.requests) == 4)
+        await asyncio.to_thread(dying.__exit__)
+        assert [reply.finish_reason for reply in await running] == ["stop"] * 4
+        await until(lambda: engine.fleet.routes.urls == (other.url,))
+
+
+@pytest.mark.parametrize("lie", ["fails", "keeps its weights"])
+async def test_a_server_gets_no_traffic_until_it_is_current(pool, tiny_model, lie):
+    bad, good = Server(tiny_model), Server(tiny_model)
+    async with pool(bad, good) as engine, trainer(tiny_model) as weights:
+        await engine.adopt(weights, 0)
+        learner = weights._rank._trainer
+        learner.version, bad.lies = 1, lie
+        with torch.no_grad():  # One step of bfloat16, in one element.
+            weight = learner.model.model.layers[1].mlp.down_proj.weight
+            weight[0, 0] = torch.nextafter(weight[0, 0].bfloat16(), torch.tensor(9.0).bfloat16())
+        await engine.publish(weights, 1)
+        await asyncio.sleep(0.1)
+        await asyncio.gather(*(engine.generate([1]) for _ in range(4)))
+        assert (len(bad.requests), len(good.requests)) == (0, 4)
+        bad.lies = None
+        await until(lambda: bad.url in engine.fleet.routes.urls)
+        assert (await engine.generate([1])).versions[0] == 1 and len(bad.requests) == 1
+
+
+async def test_checksums_tell_two_bfloat16_versions_one_step_apart(tiny_model):
+    async with trainer(tiny_model) as weights:
+        names = ["model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.mlp.down_proj.weight"]
+        before = await weights.call("checksums", names, "bfloat16", 2, 0)
+        with torch.no_grad():
+            weight = weights._rank._trainer.model.model.layers[0].self_attn.v_proj.weight
+            weight[-1, 0] = torch.nextafter(weight[-1, 0].bfloat16(), torch.tensor(9.0).bfloat16())
+        after = await weights.call("checksums", names, "bfloat16", 2, 0)
+    assert [[a == b for a, b in zip(before[name], after[name], strict=True)] for name in names] == [[True, False], [True, True]]
+
+
+async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model):
+    server = Server(tiny_model)
+    server.lies = "fails"
+    async with pool(server) as engine, trainer(tiny_model) as weights:
+        with pytest.raises(EngineError, match="no server holds version 0"):
+            await engine.adopt(weights, 0)
+        assert server._unpaused.is_set()
+
+
+async def test_a_routers_workers_are_found(pool, tiny_model):
+    workers = [Server(tiny_model) for _ in range(2)]
+
+    class Router(Server):
+        def _app(self):
+            async def listed(request):
+                return web.json_response({"workers": [{"url": worker.url} for worker in workers]})
+
+            app = web.Application()
+            app.router.add_get("/workers", listed)
+            return app
+
+    async with pool(Router(tiny_model), *workers, urls=1) as engine, trainer(tiny_model) as weights:
+        await engine.adopt(weights, 0)
+    assert [worker._label for worker in workers] == ["0", "0"]
+
+
+async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(pool, tiny_model, monkeypatch):
+    class Barrier(Server):
+        everyone = asyncio.Barrier(512)
+
+        async def _queue(self, body):
+            await self.everyone.wait()
+
+    with Server(tiny_model) as proxy:
+        for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.setenv(name, proxy.url)
+        args = config(model=tiny_model, env=probe({"reward": "constant"}), max_in_flight=512)
+        async with pool(Barrier(tiny_model), max_retries=0) as engine, LocalhostLoop(args, engine=engine) as loop:
+            assert len(await loop.run(loop.tasks()[0], 512)) == 512
+    assert proxy.requests == []
+
+
+async def test_an_idle_connection_that_the_server_closed_causes_no_failure(pool, tiny_model):
+    server = Server(tiny_model)
+    async with pool(server) as engine:
+        await engine.generate([1])
+        for connection in server._runner.server.connections:
+            server._loop.call_soon_threadsafe(connection.force_close)
+        assert (await engine.generate([1])).finish_reason == "stop"
+
+
+async def test_training_without_the_admin_key_is_refused(pool, tiny_model, monkeypatch):
+    monkeypatch.delenv("SGLANG_ADMIN_API_KEY")
+    with pytest.raises(UsageError, match=r"\$SGLANG_ADMIN_API_KEY"):
+        async with pool(Server(tiny_model)):
+            pass

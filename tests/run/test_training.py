@@ -1,0 +1,204 @@
+import errno
+import json
+import math
+import os
+import socket
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import Branch, RolloutState, read_rollouts
+from harness.run import files
+from harness.run.folder import RunFolder
+from harness.run.health import Health
+from harness.state import FATES
+from tests.support import ADMIN_KEY, config, metrics, probe, run_command, sample, weights
+
+
+def train(folder, settings, *words):
+    return run_command("train", folder, settings, *words)
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "run/checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
+    settings = scripted | {"steps": 5, "eval": {"interval": 2, "n_tasks": 2, "envs": [{"select": {"skip": 10}}]}}
+    assert train(tmp_path, settings | {"checkpoint_interval": 2, "max_staleness": staleness, "keep_token_steps": 2}) == 0
+    run = tmp_path / "run"
+    lines, samples = metrics(run), list(read_rollouts(run))
+    assert [(line["step"], "eval/probe-env/pass@8" in line) for line in lines] == list(enumerate([True, False, True, False, True, True]))
+    assert max(line["rollout/staleness_max"] for line in lines[1:]) == staleness
+    assert [s.index for s in samples] == list(range((5 + 4) * 16))
+    for line in lines[1:]:
+        stored = Counter(s.fate for s in samples if s.step == line["step"] and s.fate != "evaluated")
+        assert {fate: line[f"fate/{fate}"] for fate in FATES if line[f"fate/{fate}"]} == stored and stored.total() == 16
+    assert {s.step for s in samples if s.branches} == {4, 5} and all(s.reward is not None for s in samples)
+    assert {v for s in samples if s.step == 4 and s.fate == "evaluated" for v in s.branches[0].versions} == {4}
+    assert saved(tmp_path) == ["step-4", "step-5"]
+    assert json.loads((run / "run.json").read_text())["format_version"] == 1
+    assert not any(ADMIN_KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
+    assert "step 5/5  reward" in capsys.readouterr().out
+
+
+def test_a_step_that_fails_whole_is_skipped_and_three_end_the_run(scripted, tmp_path, capsys):
+    settings = scripted | {"env": probe({"reward": "raises"}), "max_replacement_groups": 1}
+    assert train(tmp_path / "a", settings | {"steps": 1}) == 0
+    assert capsys.readouterr().err.count("warning") == 1
+    assert metrics(tmp_path / "a/run")[0]["train/skipped"] == 1
+    torch.testing.assert_close(weights(tmp_path / "a/run/checkpoints/step-1"), weights(scripted["model"]), atol=0, rtol=0)
+    assert train(tmp_path / "b", settings | {"steps": 9}) == 1
+    assert "most were grader: " in capsys.readouterr().err.splitlines()[-1]
+    assert len(metrics(tmp_path / "b/run")) == 3
+
+
+def test_a_solved_task_is_no_error(scripted, tmp_path, capsys):
+    settings = {"env": probe({"reward": "constant"}), "dynamic_sampling_filter_path": "harness.filters.reward_varies", "steps": 4}
+    assert train(tmp_path, scripted | settings) == 0
+    assert [line["train/skipped"] for line in metrics(tmp_path / "run")] == [1] * 4
+    assert capsys.readouterr().err.count("nothing to train on") == 4
+
+
+def test_a_gradient_that_is_not_finite_publishes_nothing(scripted, tmp_path, hook):
+    versions = []
+
+    def rollout(args, request):
+        versions.append(request.engine.version)
+        broken = RolloutState(reward=0, branches=[Branch([1, 2], [0, 1], [0, math.nan if request.step == 2 else -5])])
+        return [[sample(1), broken]]
+
+    assert train(tmp_path, scripted | {"rollout_function_path": hook(rollout), "rollout_batch_size": 1, "steps": 4}) == 0
+    assert versions == [0, 1, 1, 2]
+    assert [line["train/skipped"] for line in metrics(tmp_path / "run")] == [0, 1, 0, 0]
+
+
+def test_a_used_folder_is_refused_and_resume_goes_on(scripted, tmp_path, capsys):
+    assert train(tmp_path / "whole", scripted, "--resume") == 0
+    assert train(tmp_path / "parts", scripted, "--steps", "1") == 0
+    assert train(tmp_path / "parts", scripted) == 2
+    assert "--resume" in capsys.readouterr().err
+    assert train(tmp_path / "parts", scripted, "--resume") == 0
+    assert list(read_rollouts(tmp_path / "parts/run")) == list(read_rollouts(tmp_path / "whole/run"))
+    torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in ("whole", "parts")), atol=1e-6, rtol=0)
+
+
+def test_two_runs_cannot_share_a_folder(scripted, tmp_path, capsys):
+    holder = RunFolder(config(), tmp_path / "run")
+    assert train(tmp_path, scripted, "--resume") == 2
+    assert "another run is using" in capsys.readouterr().err
+    holder.close()
+
+
+def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(scripted, tmp_path, monkeypatch, capsys):
+    def sync(path):
+        if ".partial-step-2" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_sync", sync)
+        assert train(tmp_path, scripted | {"checkpoint_interval": 1, "keep_checkpoints": 1}) == 1
+    assert "No space left on device" in capsys.readouterr().err
+    assert saved(tmp_path) == ["step-1"]
+    assert train(tmp_path, scripted, "--resume") == 0
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2, 3]
+
+
+def test_checkpoints_by_minutes(scripted, tmp_path):
+    assert train(tmp_path, scripted | {"checkpoint_interval": 0, "checkpoint_minutes": 1e-6, "keep_checkpoints": 9}) == 0
+    assert saved(tmp_path) == ["step-1", "step-2", "step-3"]
+
+
+def test_a_replay_trains_the_same_with_no_engine_and_no_filter(scripted, tmp_path, hook):
+    calls = []
+
+    def flag_first(args, groups):
+        calls.append(1)
+        groups[0][0].remove_sample = True
+
+    settings = scripted | {"rollout_sample_filter_path": hook(flag_first)}
+    assert train(tmp_path / "a", settings, "--sampling.temperature", "0.7") == 0
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        settings["engine"] = {"urls": [f"http://127.0.0.1:{closed.getsockname()[1]}"]}
+        assert train(tmp_path / "b", settings, "--load-debug-rollout-data", str(tmp_path / "a/run"), "--steps", "9") == 0
+    assert len(calls) == 3
+    torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0)
+
+
+def test_the_embedded_engine_overlaps_with_training_and_stays_exact(tiny_model, tmp_path):
+    settings = {"model": tiny_model, "rollout_function_path": "plain_rollouts.sampled", "sampling": {"max_tokens": 60, "temperature": 0.8}}
+    assert train(tmp_path, settings | {"steps": 6, "max_staleness": 1, "trainer": {"lr": 1e-2}, "device": "cpu"}) == 0
+    lines = metrics(tmp_path / "run")
+    assert max(line["rollout/staleness_max"] for line in lines) == 1
+    assert max(line["train/logprob_gap"] for line in lines if "train/logprob_gap" in line) < 1e-4
+
+
+def test_trackers_get_the_names_in_metrics_jsonl(scripted, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    assert train(tmp_path, scripted | {"tensorboard": True, "wandb": {"project": "test", "offline": True}}) == 0
+    expected = [line["rollout/pass@1"] for line in metrics(tmp_path / "run")]
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("rollout/pass@1")
+    assert [(event.step, event.value) for event in events] == list(enumerate(expected, 1))
+    [log] = (tmp_path / "run/wandb").glob("offline-run-*/*.wandb")
+    items = [item for data in leveldb_records(log) for item in Record.FromString(data).history.item]
+    assert [json.loads(i.value_json) for i in items if (i.key or ".".join(i.nested_key)) == "rollout/pass@1"] == expected
+
+
+def leveldb_records(path):
+    """W&B's log: a 7-byte header, then blocks of 32 KiB that hold whole or split records."""
+    raw, at, record = Path(path).read_bytes(), 7, b""
+    while (at := at + (-at % 2**15 if -at % 2**15 < 7 else 0)) < len(raw):
+        size, kind = int.from_bytes(raw[at + 4 : at + 6], "little"), raw[at + 6]
+        record, at = record + raw[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield record
+            record = b""
+
+
+def test_a_trackers_failure_never_stops_training(scripted, tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tensorboard").write_text("a file in the folder's place")
+    assert train(tmp_path, scripted | {"tensorboard": True}) == 0
+    assert "tensorboard failed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "low", "high"), [("train/logprob_gap", 1e-6, 0.02), ("rollout/failed_rate", 0, 0.5), ("rollout/truncated_rate", 0.1, 0.8)])
+def test_a_rising_figure_is_warned_of_by_name(name, low, high):
+    health = Health()
+    assert [w for _ in range(9) for w in health.warnings({name: low})] == []
+    warnings = [w for _ in range(30) for w in health.warnings({name: high})]
+    assert 1 <= len(warnings) <= 2 and warnings[0].startswith(name)
+
+
+def test_many_tied_steps_are_warned_of_once():
+    health = Health()
+    assert [w[:9] for _ in range(20) for w in health.warnings({"fate/tied": 16, "fate/trained": 0})] == ["fate/tied"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--stepz 1", "unknown key stepz"),
+        ("--model /no/such/folder", "neither a folder nor found on the hub"),
+        ("--env.taskset.id nothing-here", "nothing_here"),
+        ("--rollout-sample-filter-path nowhere.fn", "rollout_sample_filter_path"),
+        ("--load-debug-rollout-data /no/such/run", "not a run folder"),
+        ("--output-dir /dev/null/run", "cannot write"),
+        ("--sampling.temperature 0", "temperature"),
+        ("--engine.urls CLOSED", "engine.urls: http://127.0.0.1"),
+        ("--engine.urls [] --engine.type sglang --engine.python /no/python", "engine.python"),
+    ],
+)
+def test_bad_input_is_a_line_or_two_and_loads_no_model(scripted, tmp_path, capsys, monkeypatch, words, message):
+    monkeypatch.setattr("harness.train.trainer.load_model", None)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert train(tmp_path, scripted, *words.replace("CLOSED", f"http://127.0.0.1:{closed.getsockname()[1]}").split()) == 2
+    said = capsys.readouterr().err.splitlines()
+    assert len(said) <= 2 and message in said[-1]

@@ -1,0 +1,214 @@
+import functools
+import math
+
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_mask
+
+from harness import Branch
+from harness.errors import UsageError
+from harness.modeling import load_model
+from harness.rollout.batch import Row
+from harness.train import masks, scorer
+from harness.train.packing import pack, plan
+from harness.train.rank import Rank
+from harness.train.trainer import Trainer
+from tests.support import config, make_tiny_model, weights
+
+
+def row(tokens, mask=None, advantage=1.0, logprob=-5.5, temperature=1.0):
+    mask = mask or [0] + [1] * (len(tokens) - 1)
+    return Row(Branch(tokens, mask, [logprob] * len(tokens), [0] * len(tokens)), advantage, temperature)
+
+
+ROWS = [row([1, 2, 3, 4, 5]), row([1, 2, 3, 9], advantage=-0.5), row([7, 8, 9], advantage=0.3)]
+
+
+@st.composite
+def forests(draw):
+    """Rows that branch from each other anywhere, with repeats, prefixes and any mask."""
+    rows = []
+    for _ in range(draw(st.integers(1, 6))):
+        stem = list(draw(st.sampled_from(rows)).branch.tokens)[: draw(st.integers(0, 30))] if rows else []
+        tokens = stem + draw(st.lists(st.sampled_from([3, 4, 256, 260]), min_size=max(0, 2 - len(stem)), max_size=12))
+        mask = [0, *(draw(st.integers(0, 1)) for _ in tokens[1:])]
+        mask[draw(st.integers(1, len(tokens) - 1))] = 1
+        rows.append(row(tokens, mask, draw(st.sampled_from([-1.0, 0.5, 2.0])), temperature=draw(st.sampled_from([0.7, 1.0]))))
+    return rows
+
+
+def make_trainer(model, **settings):
+    return Trainer(config(model=model, device="cpu", trainer=settings))
+
+
+def gradient(trainer, rows):
+    report = trainer.backward(rows)
+    flat = torch.cat([p.grad.flatten() for p in trainer.trainable.values()])
+    trainer.optimizer.zero_grad()
+    return report, flat
+
+
+def plain_logprobs(model, each):
+    tokens, trained = torch.tensor(each.branch.tokens), torch.tensor(each.branch.loss_mask[1:]).bool()
+    logprobs = torch.log_softmax(model(tokens[None]).logits[0, :-1] / each.temperature, -1)
+    return logprobs.gather(1, tokens[1:, None])[:, 0][trained]
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3"])
+def pair(request, tmp_path_factory):
+    model = make_tiny_model(tmp_path_factory.mktemp("model"), request.param)
+    return make_trainer(model, clip_low=1, clip_high=1e9), load_model(model, torch.float32)
+
+
+@given(rows=forests(), budget=st.integers(4, 80))
+def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget):
+    trainer, plain = pair
+    trainer.budget = budget
+    assert trainer.shares_prefixes
+    for batch in plan(rows, budget, 1, share=True)[0]:
+        tree = pack(batch)
+        assert len(tree.tokens) <= budget or len(batch) == 1
+        expected = torch.cat([plain_logprobs(plain, each) for each in batch])
+        torch.testing.assert_close(trainer.score(tree, trainer.scorer)[0], expected, atol=1e-4, rtol=0)
+    loss = torch.cat([-(plain_logprobs(plain, each) + 5.5).exp() * each.advantage for each in rows]).mean()
+    expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(plain.parameters()))])
+    report, found = gradient(trainer, rows)
+    assert report["train/loss"] == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_shared_token_is_packed_once():
+    [[batch]] = plan([row([*range(50), i, i]) for i in range(8)], 100, 1, share=True)
+    assert len(pack(batch).tokens) == 50 + 8
+
+
+def test_ranks_are_balanced_by_tokens():
+    rows = [row([i] * (n + 1)) for i, n in enumerate([40, 10, 10, 10, 10])]
+    assert [sum(len(pack(batch).tokens) for batch in share) for share in plan(rows, 1000, 2, share=True)] == [40, 40]
+
+
+@given(st.lists(st.tuples(st.integers(0, 400), st.integers(1, 200)), min_size=1, max_size=5))
+def test_the_block_mask_is_the_dense_mask(shapes):
+    rows = [row([0] * (1 + shared) + [i + 1] * own) for i, (shared, own) in enumerate(shapes)]
+    ends = torch.from_numpy(pack(plan(rows, 10**6, 1, share=True)[0][0]).ends)
+    ends = torch.cat([ends, torch.arange(len(ends), len(ends) + -len(ends) % masks.BLOCK) + 1])
+    blocks, size = masks.block_mask(ends), masks.BLOCK
+    fine = create_mask(blocks.mask_mod, 1, 1, len(ends), len(ends), device="cpu")[0, 0]
+    rebuilt = torch.zeros_like(fine)
+    for q in range(len(ends) // size):
+        for count, indices, whole in ((blocks.kv_num_blocks, blocks.kv_indices, False), (blocks.full_kv_num_blocks, blocks.full_kv_indices, True)):
+            for k in indices[0, 0, q, : count[0, 0, q]]:
+                cell = slice(q * size, (q + 1) * size), slice(k * size, (k + 1) * size)
+                rebuilt[cell] = whole or fine[cell]
+    assert torch.equal(rebuilt, masks.dense_mask(ends))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mistral", {"sliding_window": 2}),
+        ("gemma2", {"sliding_window": 2, "final_logit_softcapping": 1.0}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mamba", {}),
+        ("bloom", {}),
+    ],
+)
+def test_a_model_for_which_a_mask_is_not_enough_trains_row_by_row(tmp_path, caplog, kind, options):
+    model = make_tiny_model(tmp_path, kind, **options)
+    trainer, plain = make_trainer(model), load_model(model, torch.float32)
+    assert "row by row" in caplog.text
+    with torch.no_grad():
+        gap = torch.cat([(plain_logprobs(plain, each) + 5.5).abs() for each in ROWS]).mean().item()
+    assert trainer.step(ROWS)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
+
+
+def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
+    _, expected = gradient(make_trainer(tiny_model), ROWS)
+    monkeypatch.setattr(scorer, "LOGITS_PER_CHUNK", 2 * 265)
+    trainer, sizes = make_trainer(tiny_model, activation_checkpointing=True), []
+    trainer.model.lm_head.register_forward_hook(lambda _, hidden, logits: sizes.append(len(logits)))
+    torch.testing.assert_close(gradient(trainer, ROWS)[1], expected)
+    assert max(sizes) == 2
+
+
+def test_a_row_as_long_as_the_context_trains(tiny_model):
+    assert make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])["train/tokens"] == 2047
+
+
+def test_logits_2_and_0_at_temperature_half(tiny_model):
+    trainer = make_trainer(tiny_model)
+    trainer.scorer._logits = lambda hidden: torch.tensor([[2.0, 0.0]])
+    assert trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)[0].item() == pytest.approx(-0.01815, abs=1e-5)
+
+
+def test_a_log_ratio_of_200_on_a_masked_token_changes_nothing(tiny_model):
+    trainer, mask = make_trainer(tiny_model), [0, 1, 0, 1]
+    calm, wild = row([1, 2, 3, 4], mask), row([1, 2, 3, 4], mask)
+    wild.branch.logprobs[2] = -200
+    (report, expected), (same, found) = gradient(trainer, [calm]), gradient(trainer, [wild])
+    assert report == same and torch.equal(found, expected)
+
+
+def test_the_gap_covers_only_tokens_of_the_current_version(tiny_model):
+    trainer = make_trainer(tiny_model)
+    assert "train/logprob_gap" in trainer.step(ROWS)
+    assert "train/logprob_gap" not in trainer.step(ROWS)
+
+
+def test_a_gradient_that_is_not_finite_skips_the_update(tiny_model):
+    trainer = make_trainer(tiny_model, lr=0.1)
+    assert trainer.step([row([1, 2, 3], logprob=math.nan)])["train/skipped"] == 1
+    assert trainer.version == 0
+    assert all(torch.equal(p, weights(tiny_model)[name]) for name, p in trainer.trainable.items())
+    assert trainer.step(ROWS)["train/skipped"] == 0
+
+
+def test_gradients_are_clipped(tiny_model):
+    trainer = make_trainer(tiny_model, max_grad_norm=1e-3)
+    assert trainer.step(ROWS)["train/grad_norm"] > 0.1
+    moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+    assert moments.norm().item() == pytest.approx(0.1 * 1e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+def test_kl_is_to_the_starting_model(tiny_model, lora):
+    trainer = make_trainer(tiny_model, kl_coef=0.1, lr=1e-2, lora=lora)
+    assert trainer.step(ROWS)["train/kl"] == pytest.approx(0, abs=1e-9)
+    assert trainer.step(ROWS)["train/kl"] > 1e-3
+
+
+def test_bfloat16_keeps_float32_master_weights(tiny_model, tmp_path):
+    rank = Rank(config(model=tiny_model, device="cpu", dtype="bfloat16", trainer={"lr": 1e-6}))
+    rank.step(ROWS)
+    rank.save(tmp_path)
+    name = "model.norm.weight"  # All ones, where bfloat16 would round such a step away.
+    assert weights(tmp_path)[name].dtype == torch.bfloat16
+    assert not torch.equal(rank._trainer.trainable[name], weights(tiny_model)[name])
+
+
+def test_a_lora_run_exports_its_adapter_and_a_merged_model(tiny_model, tmp_path):
+    rank = Rank(config(model=tiny_model, device="cpu", trainer={"lr": 1e-2, "lora": {"rank": 4}}))
+    rank.step(ROWS)
+    rank.save(tmp_path)
+    with torch.no_grad():
+        trained = plain_logprobs(rank._trainer.model, ROWS[0])
+        load = functools.partial(load_model, dtype=torch.float32)
+        assert not torch.allclose(plain_logprobs(load(tiny_model), ROWS[0]), trained, atol=1e-2)
+        for model in (load(str(tmp_path)), peft.PeftModel.from_pretrained(load(tiny_model), tmp_path / "adapter")):
+            torch.testing.assert_close(plain_logprobs(model, ROWS[0]), trained, atol=1e-4, rtol=0)
+    with pytest.raises(UsageError, match="lora"):
+        Rank(config(model=tiny_model)).load(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("gpt2", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32})])
+def test_other_architectures_train_and_save_under_their_own_names(tmp_path, kind, options):
+    model = make_tiny_model(tmp_path / "model", kind, **options)
+    rank = Rank(config(model=model, device="cpu", trainer={"lr": 1e-2}))
+    rank.step(ROWS)
+    rank.save(tmp_path / "saved")
+    assert weights(tmp_path / "saved").keys() == weights(model).keys()
+    saved = load_model(str(tmp_path / "saved"), torch.float32)
+    torch.testing.assert_close(plain_logprobs(saved, ROWS[0]), plain_logprobs(rank._trainer.model, ROWS[0]))
