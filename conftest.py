@@ -21,6 +21,7 @@ PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(program): skipped where the program is missing, except in CI")
+    config.addinivalue_line("markers", "gpus(count): skipped on a machine with fewer")
 
 
 def pytest_runtest_setup(item):

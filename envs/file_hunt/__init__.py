@@ -11,10 +11,11 @@ from pydantic import Field
 __all__ = ["FileHuntTaskset"]
 
 NAMES = (  # noqa: SIM905
-    "amber birch cedar delta ember flint grove heron ivory jade koala lotus maple nickel olive pearl "
-    "quartz raven sage thorn umber velvet willow yarrow zinc acorn badger coral daisy eagle fern gecko "
-    "hazel iris juniper kelp lilac moss nutmeg otter poppy robin spruce tulip"
+    "book fish tree star door ship cat map rock wind bird farm house river table water light music "
+    "paper road city game ball food fire snow rain gold box car dog hand king land mail plant sand "
+    "train wall wood bank card film park"
 ).split()
+FOLDERS = ("data", "docs", "files", "home", "logs", "notes")
 EVAL_NAMES = 12
 
 SYSTEM_PROMPT = "Read files to find the code. Then reply ANSWER and the code."
@@ -72,7 +73,7 @@ class FileHuntTaskset(vf.Taskset[FileHuntTask, FileHuntConfig]):
 
 def _make(rng: random.Random, names: list[str], level: int) -> FileHuntData:
     codes = rng.sample(range(100, 1000), len(names))
-    folders = ["/".join(rng.sample(names, min(level, 2))) for _ in names]
+    folders = ["/".join(rng.sample(FOLDERS, min(level, 2))) for _ in names]
     paths = [f"{folder}/{name}.txt" for folder, name in zip(folders, names, strict=True)]
     count = 3 if level == 1 else len(names)
     files = {paths[i]: f"code {codes[i]}\n" for i in range(count)}

@@ -21,6 +21,8 @@ from harness.engines.sglang.launcher import Process
 from harness.errors import RunError, UsageError, describe
 from harness.rollout.worker import RolloutWorker
 
+NODES_JOIN_S = 120
+
 
 class RemoteProcess:
     def __init__(self, actor: Any) -> None:
@@ -69,17 +71,24 @@ class ClusterServices:
         stack.callback(ray.shutdown)
         return services
 
-    def _check_gpus(self, *, training: bool) -> None:
-        """Ray would wait for ever for GPUs that it does not have."""
+    async def _check_gpus(self, *, training: bool) -> None:
+        """Ray would wait for ever for GPUs that it does not have. Nodes get a while to join a running cluster."""
         cluster = self._cluster
         servers = 0 if self._args.engine.urls else cluster.servers
         wanted = servers * cluster.gpus_per_server + training * cluster.trainer_ranks * cluster.gpus_per_rank
-        nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-        if wanted > sum(nodes) or (cluster.gpus_per_server and servers > sum(n // cluster.gpus_per_server for n in nodes)):
-            raise UsageError(f"[cluster] needs {wanted} GPUs, and Ray's nodes have {nodes}; on CPUs, set gpus_per_server and gpus_per_rank to 0")
+        for _ in range(NODES_JOIN_S if cluster.address else 1):
+            nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
+            fit = not cluster.gpus_per_server or servers <= sum(n // cluster.gpus_per_server for n in nodes)
+            if fit and wanted <= sum(nodes):
+                return
+            await asyncio.sleep(1)
+        raise UsageError(
+            f"[cluster] needs {wanted} GPUs, and Ray's nodes have {nodes}; "
+            "on CPUs, set gpus_per_server and gpus_per_rank to 0"
+        )
 
     async def engine(self, folder: Path, *, training: bool) -> Engine:
-        self._check_gpus(training=training)
+        await self._check_gpus(training=training)
 
         def spawn(logs: Path, admin_key: str, api_key: str) -> list[Process]:
             actor = ServerActor.options(num_gpus=self._cluster.gpus_per_server, max_restarts=3)  # type: ignore[attr-defined]

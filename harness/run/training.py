@@ -1,6 +1,7 @@
 """`harness train`: collect, train, publish, record."""
 
 import asyncio
+import gc
 import json
 import logging
 import time
@@ -104,6 +105,7 @@ class Training:
         self._failed_steps: list[Counter[tuple[str | None, str | None]]] = []
 
     async def run(self) -> None:
+        gc.freeze()  # Or each full collection would walk every object of torch and Verifiers, stalling the loop.
         with self._stop.listening():
             await self._evaluate_if_missing()
             self._start_rollouts()

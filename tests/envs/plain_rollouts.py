@@ -3,7 +3,10 @@
 import asyncio
 import os
 import random
+import time
 from pathlib import Path
+
+import psutil
 
 from harness import Branch, RolloutState
 
@@ -23,7 +26,6 @@ async def sampled(args, request):
 
 async def made_up(args, request):
     """Needs no engine, and is the same on every run."""
-    await asyncio.sleep(args.custom.get("seconds", 0))
     rng = random.Random(request.seed)
 
     def episode(i):
@@ -49,3 +51,15 @@ class KillsItsWorkerOnce:
         for sample in groups[0]:
             sample.metadata["pid"] = os.getpid()
         return groups
+
+
+async def freezes_at_step_4(args, request):
+    if request.step == 4:
+        time.sleep(3600)  # Blocks the event loop.
+    return await made_up(args, request)
+
+
+def log_usage(args, groups):
+    process = psutil.Process()
+    with open(args.custom["log"], "a") as log:
+        print([process.memory_info().rss, process.num_fds()], file=log)

@@ -56,7 +56,7 @@ class SharedCalc(vf.Toolset[vf.SharedToolsetConfig, Counter]):
 
 class ProbeTaskConfig(vf.TaskConfig):
     reward: str = "said"
-    """said: the last reply, as a number. parity: of its bytes. total, constant, nan, raises, sleeps, or a command."""
+    """said: the last reply, as a number. parity: of its bytes. total, lines, constant, nan, raises, sleeps, or a command."""
     tools: vf.ToolsetConfig | None = None
     setup: str = ""
 
@@ -81,6 +81,8 @@ class ProbeTask(vf.Task[vf.TaskData, Counter, ProbeTaskConfig]):
                 return sum(said.encode()) % 2
             case "total":
                 return trace.state.total
+            case "lines":
+                return len(trace.tool_messages[-1].content.split())
             case "constant":
                 return 1.0
             case "nan":
@@ -97,6 +99,8 @@ class ProbeConfig(vf.TasksetConfig):
     task: ProbeTaskConfig = ProbeTaskConfig()
     size: int = 4
     prompt: str = "Task"
+    prompts: tuple[str, ...] = ()
+    """In place of `size` numbered ones."""
     system: str | None = None
     image: str | None = None
     shared_tools: bool = False
@@ -113,8 +117,9 @@ class ProbeTaskset(vf.Taskset[ProbeTask, ProbeConfig]):
 
     def load(self):
         config = self.config
-        for i in itertools.count() if self.INFINITE else range(config.size):
-            data = vf.TaskData(prompt=f"{config.prompt} {i}", system_prompt=config.system, image=config.image)
+        numbers = itertools.count() if self.INFINITE else range(config.size)
+        for prompt in config.prompts or (f"{config.prompt} {i}" for i in numbers):
+            data = vf.TaskData(prompt=prompt, system_prompt=config.system, image=config.image)
             yield ProbeTask(data, config.task)
 
 

@@ -1,0 +1,29 @@
+"""`python -m e2e.bench NAME [--tiny]` prints one JSON object as its last line.
+
+Each side runs in a process of its own. `--tiny` runs only ours, at a size that measures nothing.
+"""
+
+import argparse
+import importlib
+import json
+
+BENCHMARKS = {
+    "rollout": "agents:rollout",
+    "tools": "agents:tools",
+    "sandbox": "agents:sandbox",
+    "overlap": "overlap:compare",
+    "tree": "tree:compare",
+    "step": "step:compare",
+    "scale": "scale:compare",
+    "store": "store:report",
+    "throughput": "throughput:compare",
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m e2e.bench")
+    parser.add_argument("name", choices=BENCHMARKS)
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    module, function = BENCHMARKS[options.name].split(":")
+    result = getattr(importlib.import_module(f"e2e.bench.{module}"), function)(options.tiny)
+    print(json.dumps({"name": options.name, **result}))

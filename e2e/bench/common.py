@@ -1,0 +1,81 @@
+"""Processes, clocks and the scripted server that the benchmarks share."""
+
+import asyncio
+import contextlib
+import inspect
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from tests.support import ADMIN_KEY, SMOL
+
+ROOT = Path(__file__).parents[2]
+SPAWN = multiprocessing.get_context("spawn")
+
+sys.path.append(str(ROOT / "tests/envs"))
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests/envs"), str(ROOT)])
+os.environ["SGLANG_ADMIN_API_KEY"] = ADMIN_KEY
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
+def _call(fn, *args):
+    return asyncio.run(fn(*args)) if inspect.iscoroutinefunction(fn) else fn(*args)
+
+
+def apart(fn, *args):
+    """`fn(*args)` in a new process."""
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        return pool.submit(_call, fn, *args).result()
+
+
+def cpu_seconds():
+    """Of this process and all its descendants, living or ended."""
+    total = sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:4])
+    return total
+
+
+def peak_mb():
+    # Not getrusage, whose peak a process inherits from its parent.
+    return int(next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1]) / 1024
+
+
+@contextlib.contextmanager
+def tool_tokenizer():
+    """SmolLM2's tokenizer with the markers that the qwen3 renderer needs."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"])
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        yield folder
+
+
+def _serve(pipe, kind, model, replies):
+    with kind(model, replies, admin_key=ADMIN_KEY) as server:
+        pipe.send(server.url)
+        with contextlib.suppress(EOFError):
+            pipe.recv()
+
+
+@contextlib.contextmanager
+def server_process(kind, model, replies):
+    """Its CPU time is no side's, as it is a child of neither."""
+    ours, theirs = SPAWN.Pipe()
+    process = SPAWN.Process(target=_serve, args=(theirs, kind, model, replies))
+    process.start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        ours.close()
+        process.join()

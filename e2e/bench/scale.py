@@ -1,0 +1,70 @@
+"""CPU time per model call, from the manager down, when one dimension grows tenfold."""
+
+import asyncio
+import gc
+import time
+
+import psutil
+
+from e2e.bench.common import apart, cpu_seconds, peak_mb, server_process
+from harness.testing import ScriptedServer
+from tests.support import SMOL, config, probe
+
+BASE = {"turns": 2, "in_flight": 400, "tasks": 1000, "steps": 5}
+PAIRS = {
+    "turns": ({"turns": 10, "in_flight": 64, "steps": 10}, {"turns": 100, "in_flight": 64, "steps": 1}),
+    "in_flight": ({"in_flight": 400, "steps": 10}, {"in_flight": 4000, "steps": 1}),
+    "tasks": ({"tasks": 10_000}, {"tasks": 100_000}),
+}
+
+
+def reply(prompt, seed):
+    return f"Let me think about that for a moment. My answer is number {seed % 1000}."
+
+
+async def side(url, turns, in_flight, tasks, steps):
+    from harness.engines.start import open_engine
+    from harness.rollout.hooks import Hooks
+    from harness.rollout.manager import RolloutManager
+    from harness.rollout.tasks import TaskSource
+    from harness.rollout.worker import RolloutWorker
+
+    followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
+    env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})
+    args = config(model=SMOL, env=env, engine={"urls": [url]}, rollout_batch_size=in_flight // 8, max_in_flight=in_flight, steps=steps)
+    loading, source = cpu_seconds(), TaskSource(args)
+    loading, worker, lags = cpu_seconds() - loading, RolloutWorker(args), []
+
+    async def watch():
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.01)
+            lags.append(time.perf_counter() - before - 0.01)
+
+    async with open_engine(args) as worker.engine:
+        await worker.check("train", [])
+        manager = RolloutManager(args, Hooks(args), source, worker)
+        gc.freeze()  # As `harness train` does.
+        watching, resident, started, calls = asyncio.create_task(watch()), psutil.Process().memory_info().rss, cpu_seconds(), 0
+        for step in range(1, steps + 1):
+            calls += sum(sample.metadata["turns"] for sample in (await manager.collect(step, 0)).samples if sample.reward is not None)
+        spent = cpu_seconds() - started
+        watching.cancel()
+        await worker.close()
+    assert calls == turns * in_flight * steps, "not the work asked for"
+    return {
+        "cpu_ms_per_call": 1000 * spent / calls,
+        "kb_per_rollout": (peak_mb() * 1024 - resident / 1024) / in_flight,
+        "median_lag_ms": 1000 * sorted(lags or [0])[len(lags) // 2],
+        "worst_lag_ms": 1000 * max(lags, default=0),
+        "start_up_cpu_s": loading,
+    }
+
+
+def compare(tiny):
+    with server_process(ScriptedServer, SMOL, reply) as url:
+        if tiny:
+            return {"ours": apart(side, url, 3, 8, 10, 1)}
+        cases = {name: [size | apart(side, url, *(BASE | size).values()) for size in pair] for name, pair in PAIRS.items()}
+    growth = {name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()}
+    return {"ratio": max(growth.values()), "growth": growth, **cases}

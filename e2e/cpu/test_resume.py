@@ -1,0 +1,99 @@
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import torch
+
+from harness import read_rollouts
+from harness.testing import ScriptedServer
+from harness.testing.server import _checksums
+from tests.support import HARNESS, harness, metrics, run_command, wait_until, weights, write_recipe
+
+
+@contextlib.contextmanager
+def training(recipe, run, **options):
+    with subprocess.Popen([*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin_key, tmp_path):
+    served, run = [], tmp_path / "broken"
+    server = ScriptedServer(
+        scripted["model"],
+        lambda prompt, seed: str(hash((seed, *map(int, max(server._sums.values()).encode()))) % 1000),  # Depends on the weights.
+        admin_key=admin_key,
+        seconds_per_token=0.02,
+        fault=lambda request: served.append((server._label, server._sums)),
+    )
+    with server:
+        settings = scripted | {"engine": {"urls": [server.url]}, "steps": 10, "checkpoint_interval": 1, "keep_checkpoints": 10}
+        settings |= {"dynamic_sampling_filter_path": "harness.filters.reward_varies", "n_samples_per_prompt": 3}
+        settings |= {"eval": {"interval": 3, "n_tasks": 1, "envs": [{}]}}
+        assert run_command("train", tmp_path, settings) == 0
+        moments = {
+            "before the first checkpoint": lambda: metrics(run),
+            "while saving step 4": lambda: (run / "checkpoints/.partial-step-4").exists(),
+            "among the rollouts of step 6": lambda: served and served[-1][0] == "5",
+            "between a step's rollouts and its metrics": lambda: (run / "rollouts/step-000009-train.parquet").exists(),
+        }
+        for moment, has_come in moments.items():
+            served.clear()
+            with training(tmp_path / "recipe.toml", run):
+                wait_until(has_come)
+            if moment == "among the rollouts of step 6":
+                assert served[0] == ("3", _checksums(run / "checkpoints/step-3"))
+        assert harness("train", tmp_path / "recipe.toml", "--output-dir", run, "--resume").returncode == 0
+
+    def untimed(folder):
+        return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in metrics(folder)]
+
+    assert list(read_rollouts(run)) == list(read_rollouts(tmp_path / "run"))
+    assert untimed(run) == untimed(tmp_path / "run") and len(untimed(run)) == 11
+    torch.testing.assert_close(*(weights(f / "checkpoints/step-10") for f in (run, tmp_path / "run")), atol=1e-6, rtol=0)
+    assert not list(run.rglob(".partial-*"))
+
+
+def test_each_signal_saves_and_exits_75(scripted, tmp_path):
+    settings = {"env": [], "rollout_function_path": "plain_rollouts.made_up", "steps": 10**6, "checkpoint_interval": 0}
+    recipe, run = write_recipe(tmp_path, scripted | settings), tmp_path / "run"
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        done = len(metrics(run))
+        with training(recipe, run, stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: len(metrics(run)) > done + 1)  # noqa: B023
+            process.send_signal(number)
+            assert process.wait(60) == 75 and "Traceback" not in process.stderr.read()
+        assert (run / f"checkpoints/step-{len(metrics(run))}").is_dir()
+    assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
+
+
+def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_on_a_terminal(scripted, tmp_path):
+    settings = {"env": [], "rollout_function_path": "plain_rollouts.freezes_at_step_4", "steps": 9, "checkpoint_interval": 2, "grace_period_s": 1}
+    screen, terminal = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "160"}
+    with training(write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env) as process:
+        shown = b""
+        while b"step 3/9  rollout  waiting for rollout function: 1" not in shown:
+            assert process.poll() is None
+            shown += os.read(screen, 65536)
+        process.terminate()
+        assert process.wait(60) == 75
+    assert b"pass@1" in shown and b"tokens/s" in shown
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-2"]
+
+
+def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
+    settings = {"steps": 500, "max_staleness": 1, "checkpoint_interval": 25, "custom": {"log": tmp_path / "usage"}}
+    recipe = write_recipe(tmp_path, scripted | settings | {"rollout_all_samples_process_path": "plain_rollouts.log_usage"})
+    done = harness("train", recipe, "--output-dir", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    memory, descriptors = zip(*map(json.loads, Path(tmp_path, "usage").read_text().splitlines()), strict=True)
+    print(f"memory {memory[49] >> 20} to {memory[-1] >> 20} MB; descriptors {max(descriptors[:100])} to {max(descriptors[-100:])}")
+    assert len(memory) == 500 and memory[-1] <= 1.1 * memory[49]
+    assert max(descriptors[-100:]) <= max(descriptors[:100]) + 4  # A few connections come and go.
