@@ -53,7 +53,7 @@ def tool_tokenizer():
     """SmolLM2's tokenizer with the markers that the qwen3 renderer needs."""
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL, unk_token=None)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"])
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

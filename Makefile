@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# One test process per core, each with one thread.
+PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist worksteal
+
+.PHONY: train test quick e2e-gpu lint docs programs
+
+train: $(VENV)/.base
+	$(VENV)/bin/harness train key-lookup $(ARGS)
+
+test: $(VENV)/.dev programs
+	$(VENV)/bin/harness sglang install --device cpu
+	$(PYTEST) --durations 10
+
+quick: $(VENV)/.dev
+	$(PYTEST) tests -k 'not sglang and not server_with_other_weights'
+
+e2e-gpu: $(VENV)/.dev
+	$(VENV)/bin/pytest e2e/gpu
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
+
+docs: $(VENV)/.base
+	$(VENV)/bin/python -m harness.config.reference > docs/config.md
+
+# Tests that need a program which is still missing are skipped by name.
+programs:
+	@missing=$$(command -v bwrap >/dev/null || echo bubblewrap; command -v chromium >/dev/null || echo chromium); \
+	[ -z "$$missing" ] && exit 0; \
+	sudo=$$([ "$$(id -u)" = 0 ] || echo "sudo -n"); \
+	{ $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $$missing; } >/dev/null 2>&1 \
+	|| echo "Some tests will be skipped. To run them: sudo apt-get install" $$missing
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

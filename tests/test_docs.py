@@ -1,0 +1,59 @@
+"""Runs the manual's examples. A Python block that starts with `# NAME.py` is saved under that name."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from harness import load_config, read_rollouts
+from harness.cli import main
+from tests.support import write_recipe
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [code for page in PAGES for code in re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for code in blocks("python"):
+        if name := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / name[1]).write_text(code)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def test_the_python_examples_run(folder):
+    (folder / "runs").mkdir()
+    (folder / "runs/demo").symlink_to(ROOT / "tests/run/format-1")
+    scripts = [code for code in blocks("python") if not code.startswith("# ")]
+    assert len(scripts) == 2
+    for arguments in (["-m", "pytest", "test_addition.py"], *(["-c", code] for code in scripts)):
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("recipe", blocks("toml"), ids=range(len(blocks("toml"))))
+def test_the_recipes_run(folder, scripted, recipe):
+    settings = {key: scripted[key] for key in ("model", "engine")} | {"steps": 1} | tomllib.loads(recipe)
+    if "mini-swe-agent" in recipe:  # The end-to-end suite installs and runs it.
+        assert load_config(settings).env[0].loop == "sandbox"
+        return
+    assert main(["train", str(write_recipe(folder, settings)), "--output-dir", "run"]) == 0
+    assert all(sample.reward is not None for sample in read_rollouts("run"))
+
+
+def test_every_flag_and_link_exists():
+    commands = [line.partition("#")[0].rstrip("& ").split() for code in blocks("sh") for line in code.splitlines()]
+    recipes = [words[3:] for words in commands if words[:2] in (["harness", "train"], ["harness", "eval"])]
+    assert all(load_config("key-lookup", flags) for flags in recipes) and recipes
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https://)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
