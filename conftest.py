@@ -13,7 +13,9 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 # Tests that start other processes need the test environments there too.
-os.environ["PYTHONPATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)]
+)
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
@@ -67,4 +69,10 @@ def scripted(tiny_model, admin_key):
     """Settings for a quick run of the real trainer against a scripted server that answers at random."""
     with ScriptedServer(tiny_model, lambda prompt, seed: str(seed % 1000), admin_key=admin_key) as server:
         env = probe({"reward": "parity"}, taskset={"size": 12})
-        yield {"model": tiny_model, "env": env, "engine": {"urls": [server.url]}, "trainer": {"lr": 1e-3}, "steps": 3}
+        yield {
+            "model": tiny_model,
+            "env": env,
+            "engine": {"urls": [server.url]},
+            "trainer": {"lr": 1e-3},
+            "steps": 3,
+        }

@@ -14,20 +14,42 @@ STEPS, GROUPS, SIZE = 4, 2, 8
 
 def run_main_job(recipe, loop, folder, tolerance):
     """The default rollout function, real SGLang and the training loop, on two turns whose reward any model varies."""
-    env = probe({"reward": "parity", "setup": "true"}, loop=loop, followups=["Say something else."], taskset={"prompt": "Invent a name for planet"})
-    settings = recipe | {"env": env, "eval": {}, "steps": STEPS, "rollout_batch_size": GROUPS, "n_samples_per_prompt": SIZE}
-    settings |= {"max_staleness": 0, "sampling": {"max_tokens": 24}, "trainer": recipe.get("trainer", {}) | {"lr": 1e-4}}
+    env = probe(
+        {"reward": "parity", "setup": "true"},
+        loop=loop,
+        followups=["Say something else."],
+        taskset={"prompt": "Invent a name for planet"},
+    )
+    settings = recipe | {
+        "env": env,
+        "eval": {},
+        "steps": STEPS,
+        "rollout_batch_size": GROUPS,
+        "n_samples_per_prompt": SIZE,
+    }
+    settings |= {
+        "max_staleness": 0,
+        "sampling": {"max_tokens": 24},
+        "trainer": recipe.get("trainer", {}) | {"lr": 1e-4},
+    }
     done = harness("train", write_recipe(folder, settings), "--output-dir", folder / "run", timeout=1800)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
 
     samples, lines = list(read_rollouts(folder / "run")), metrics(folder / "run")
-    assert Counter((s.step, s.group_index) for s in samples) == {(g // GROUPS + 1, g): SIZE for g in range(STEPS * GROUPS)}
+    assert Counter((s.step, s.group_index) for s in samples) == {
+        (g // GROUPS + 1, g): SIZE for g in range(STEPS * GROUPS)
+    }
     for sample in samples:
         assert sample.status in (Status.COMPLETED, Status.TRUNCATED) and math.isfinite(sample.reward)
         assert 2 <= sum(sum(branch.loss_mask) for branch in sample.branches) <= 48
         for branch in sample.branches:
-            assert len(branch.tokens) == len(branch.loss_mask) == len(branch.logprobs) and not branch.loss_mask[0]
-            for trained, logprob, version in zip(branch.loss_mask, branch.logprobs, branch.versions, strict=True):
+            assert (
+                len(branch.tokens) == len(branch.loss_mask) == len(branch.logprobs)
+                and not branch.loss_mask[0]
+            )
+            for trained, logprob, version in zip(
+                branch.loss_mask, branch.logprobs, branch.versions, strict=True
+            ):
                 assert (-math.inf < logprob <= 0 and version == sample.step - 1) if trained else logprob == 0
     gaps = [line["train/logprob_gap"] for line in lines]
     assert len(gaps) == STEPS and max(gaps) < tolerance

@@ -12,7 +12,9 @@ def venv_with(*requirements):
     folder = cache / f"peer-{hashlib.sha256(repr((sys.base_prefix, requirements)).encode()).hexdigest()[:10]}"
     if not (folder / ".ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        done = subprocess.run([folder / "bin/python", "-m", "pip", "install", *requirements], capture_output=True, text=True)
+        done = subprocess.run(
+            [folder / "bin/python", "-m", "pip", "install", *requirements], capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr[-2000:]
         (folder / ".ready").touch()
     return folder

@@ -33,7 +33,9 @@ def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
 
 def eos_token_ids(model: str) -> set[int]:
     """The ids at which SGLang ends a reply by itself."""
-    found = [model_config(model, name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    found = [
+        model_config(model, name).get("eos_token_id") for name in ("config.json", "generation_config.json")
+    ]
     found.append(load_tokenizer(model).eos_token_id)
     return {i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
 
@@ -53,6 +55,10 @@ def load_tokenizer(model: str) -> Any:
         raise UsageError(f"model {model!r} has no tokenizer files")
     try:
         loader = transformers.PreTrainedTokenizerFast if plain else transformers.AutoTokenizer
-        return loader.from_pretrained(folder)
+        tokenizer = loader.from_pretrained(folder)
+        # Some are saved with these switched on, and the backend is also called directly.
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        return tokenizer
     except Exception as error:
         raise UsageError(f"cannot load the tokenizer of {model!r}: {describe(error)[:200]}") from None

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -15,7 +14,6 @@ from harness.config.schema import Config
 from harness.errors import UsageError, describe
 
 _LOADING = threading.Lock()  # from_pretrained changes torch's default dtype for the whole process.
-_compiled_flex: list[Callable[..., Any]] = []
 
 
 def choose_device(args: Config) -> torch.device:
@@ -48,18 +46,9 @@ transformers.AttentionInterface.register("token_tree", _attend)
 transformers.AttentionMaskInterface.register("token_tree", sdpa_mask)
 
 
-def masked_attention(mask: torch.Tensor | BlockMask) -> Callable[..., torch.Tensor]:
-    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> Any:
-        if not isinstance(mask, BlockMask):
-            return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-        if not _compiled_flex:
-            _compiled_flex.append(torch.compile(flex_attention))
-        return _compiled_flex[0](query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
-
-    return attend
-
-
-def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]) -> dict[str, Any]:
+def tree_inputs(
+    tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]
+) -> dict[str, Any]:
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
@@ -107,8 +96,14 @@ def enable_trees(model: Any) -> str | None:
     mask = torch.ones(7, 7, dtype=torch.bool, device=model.device).tril()
     mask[5:, 2:5] = False
     positions = torch.tensor([0, 1, 2, 3, 4, 2, 3], device=model.device)
+
+    def attend(
+        module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any
+    ) -> torch.Tensor:
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
     alone = model(input_ids=tokens[path][None], use_cache=False).logits[0].float()
-    packed = model(**tree_inputs(tokens, positions, masked_attention(mask))).logits[0, path].float()
+    packed = model(**tree_inputs(tokens, positions, attend)).logits[0, path].float()
     tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
     if (packed - alone).norm() <= tolerance * alone.norm():
         return None

@@ -22,9 +22,18 @@ class TwoWireServer(ScriptedServer):
     async def _vllm(self, request):
         body = orjson.loads(await request.read())
         params = body["sampling_params"]
-        reply = self._script.generate(body["token_ids"], 0, params["max_tokens"], (), params["stop_token_ids"])
-        entries = [{"token": f"token_id:{t}", "logprob": p} for t, p in zip(reply.tokens, reply.logprobs, strict=True)]
-        choice = {"token_ids": reply.tokens, "logprobs": {"content": entries}, "finish_reason": reply.finish_reason}
+        reply = self._script.generate(
+            body["token_ids"], 0, params["max_tokens"], (), params["stop_token_ids"]
+        )
+        entries = [
+            {"token": f"token_id:{t}", "logprob": p}
+            for t, p in zip(reply.tokens, reply.logprobs, strict=True)
+        ]
+        choice = {
+            "token_ids": reply.tokens,
+            "logprobs": {"content": entries},
+            "finish_reason": reply.finish_reason,
+        }
         return web.json_response({"request_id": "1", "choices": [choice]})
 
 

@@ -15,10 +15,25 @@ TWO = {"env": [{"taskset": {"id": "a"}}, {"name": "b-2", "taskset": {"id": "a"}}
 
 
 def test_flags_reach_every_kind_of_key():
-    words = "--steps 3 --engine.urls http://a http://b --no-shuffle --resume --trainer.lora.rank=4 --model 007"
-    args = load_config("key-lookup", [*words.split(), "--custom.depth", "2", "--env.taskset.num-tasks", "5", "--seed", "-1"])
-    assert (args.steps, args.shuffle, args.resume, args.trainer.lora.rank, args.model, args.seed) == (3, False, True, 4, "007", -1)
-    assert (args.engine.type, args.engine.urls, args.custom) == ("sglang", ["http://a", "http://b"], {"depth": 2})
+    words = (
+        "--steps 3 --engine.urls http://a http://b --no-shuffle --resume --trainer.lora.rank=4 --model 007"
+    )
+    args = load_config(
+        "key-lookup", [*words.split(), "--custom.depth", "2", "--env.taskset.num-tasks", "5", "--seed", "-1"]
+    )
+    assert (args.steps, args.shuffle, args.resume, args.trainer.lora.rank, args.model, args.seed) == (
+        3,
+        False,
+        True,
+        4,
+        "007",
+        -1,
+    )
+    assert (args.engine.type, args.engine.urls, args.custom) == (
+        "sglang",
+        ["http://a", "http://b"],
+        {"depth": 2},
+    )
     assert args.eval.envs[0].extras["taskset"] == {"id": "key-lookup", "num_tasks": 5, "split": "eval"}
 
 
@@ -55,7 +70,9 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
         load_config(path)
 
 
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"presence_penalty": 1}, {"repetition_penalty": 1.1}])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0}, {"presence_penalty": 1}, {"repetition_penalty": 1.1}]
+)
 def test_training_refuses_sampling_that_logprobs_would_not_describe(sampling):
     with pytest.raises(UsageError, match="training"):
         check_training(load_config("key-lookup", sampling=sampling))
@@ -67,15 +84,26 @@ def test_training_warns_of_top_p(caplog):
 
 
 def test_secrets_are_left_out_and_the_rest_loads_again():
-    seat = {"client": {"headers": {"X-Auth": "s3cret"}, "base_url": "http://u:s3cret@h/v1"}, "harness": {"env": {"A": "s3cret"}}}
-    args = load_config("key-lookup", env={"agent": seat}, custom={"hf_token": "s3cret"}, engine={"args": {"api-key": "s3cret"}}, reward_key="asked")
+    seat = {
+        "client": {"headers": {"X-Auth": "s3cret"}, "base_url": "http://u:s3cret@h/v1"},
+        "harness": {"env": {"A": "s3cret"}},
+    }
+    args = load_config(
+        "key-lookup",
+        env={"agent": seat},
+        custom={"hf_token": "s3cret"},
+        engine={"args": {"api-key": "s3cret"}},
+        reward_key="asked",
+    )
     text = tomli_w.dumps(without_secrets(args.model_dump(mode="json")))
     assert "s3cret" not in text
     again = load_config(tomllib.loads(text))
     assert (again.reward_key, again.sampling, again.trainer) == ("asked", args.sampling, args.trainer)
 
 
-@pytest.mark.parametrize("recipe", [*BUNDLED, *sorted(ROOT.glob("recipes/*.toml"))], ids=lambda r: Path(r).name)
+@pytest.mark.parametrize(
+    "recipe", [*BUNDLED, *sorted(ROOT.glob("recipes/*.toml"))], ids=lambda r: Path(r).name
+)
 def test_every_shipped_recipe_loads_and_could_train(recipe):
     from harness.adapter.environment import resolve
 

@@ -54,7 +54,10 @@ async def stock(model, url, table, agent, groups, turns):
 
 def compare(tiny, table, call, calls, loop, agent, groups):
     table["taskset"]["size"] = -1
-    with tool_tokenizer() as model, server_process(TwoWireServer, model, functools.partial(script, call, calls)) as url:
+    with (
+        tool_tokenizer() as model,
+        server_process(TwoWireServer, model, functools.partial(script, call, calls)) as url,
+    ):
         mine = apart(ours, model, url, table, loop, 1 if tiny else groups, calls + 1)
         if tiny:
             return {"ours": mine}
@@ -73,4 +76,6 @@ def tools(tiny):
 
 def sandbox(tiny):
     table = probe({"reward": "lines"})
-    return compare(tiny, table, tool_call("bash", command="echo line >> file; cat file"), 3, "sandbox", "bash", 50)
+    return compare(
+        tiny, table, tool_call("bash", command="echo line >> file; cat file"), 3, "sandbox", "bash", 50
+    )

@@ -55,12 +55,26 @@ async def side(url, staleness, steps):
 
     started, services.LocalServices.trainer, training.check_model = [], slow_trainer, lambda args: None
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"steps": steps, "rollout_batch_size": 8, "max_staleness": staleness, "output_dir": Path(folder)}
-        await training.train(config(env=probe(taskset={"size": -1}), engine={"urls": [url], "verify_weights": False}, **settings))
+        settings = {
+            "steps": steps,
+            "rollout_batch_size": 8,
+            "max_staleness": staleness,
+            "output_dir": Path(folder),
+        }
+        await training.train(
+            config(
+                env=probe(taskset={"size": -1}), engine={"urls": [url], "verify_weights": False}, **settings
+            )
+        )
         seconds, lines = time.monotonic() - started[0], metrics(folder)
     fates = {fate: sum(line[f"fate/{fate}"] for line in lines) for fate in FATES}
-    assert fates["trained"] == steps * 64 and max(line["rollout/staleness_max"] for line in lines) <= staleness
-    return {"seconds": seconds, "stale_or_cancelled": (fates["stale"] + fates["cancelled"]) / sum(fates.values())}
+    assert (
+        fates["trained"] == steps * 64 and max(line["rollout/staleness_max"] for line in lines) <= staleness
+    )
+    return {
+        "seconds": seconds,
+        "stale_or_cancelled": (fates["stale"] + fates["cancelled"]) / sum(fates.values()),
+    }
 
 
 def compare(tiny):

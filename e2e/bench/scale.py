@@ -30,8 +30,17 @@ async def side(url, turns, in_flight, tasks, steps):
     from harness.rollout.worker import RolloutWorker
 
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
-    env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})
-    args = config(model=SMOL, env=env, engine={"urls": [url]}, rollout_batch_size=in_flight // 8, max_in_flight=in_flight, steps=steps)
+    env = probe(
+        {"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns}
+    )
+    args = config(
+        model=SMOL,
+        env=env,
+        engine={"urls": [url]},
+        rollout_batch_size=in_flight // 8,
+        max_in_flight=in_flight,
+        steps=steps,
+    )
     loading, source = cpu_seconds(), TaskSource(args)
     loading, worker, lags = cpu_seconds() - loading, RolloutWorker(args), []
 
@@ -45,9 +54,18 @@ async def side(url, turns, in_flight, tasks, steps):
         await worker.check("train", [])
         manager = RolloutManager(args, Hooks(args), source, worker)
         gc.freeze()  # As `harness train` does.
-        watching, resident, started, calls = asyncio.create_task(watch()), psutil.Process().memory_info().rss, cpu_seconds(), 0
+        watching, resident, started, calls = (
+            asyncio.create_task(watch()),
+            psutil.Process().memory_info().rss,
+            cpu_seconds(),
+            0,
+        )
         for step in range(1, steps + 1):
-            calls += sum(sample.metadata["turns"] for sample in (await manager.collect(step, 0)).samples if sample.reward is not None)
+            calls += sum(
+                sample.metadata["turns"]
+                for sample in (await manager.collect(step, 0)).samples
+                if sample.reward is not None
+            )
         spent = cpu_seconds() - started
         watching.cancel()
         await worker.close()
@@ -65,6 +83,11 @@ def compare(tiny):
     with server_process(ScriptedServer, SMOL, reply) as url:
         if tiny:
             return {"ours": apart(side, url, 3, 8, 10, 1)}
-        cases = {name: [size | apart(side, url, *(BASE | size).values()) for size in pair] for name, pair in PAIRS.items()}
-    growth = {name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()}
+        cases = {
+            name: [size | apart(side, url, *(BASE | size).values()) for size in pair]
+            for name, pair in PAIRS.items()
+        }
+    growth = {
+        name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()
+    }
     return {"ratio": max(growth.values()), "growth": growth, **cases}

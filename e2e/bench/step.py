@@ -19,7 +19,11 @@ def prompts(model):
     """They part at their first word, so that two groups share no more than the template."""
 
     def length(text):
-        return len(load_tokenizer(model).apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)["input_ids"])
+        return len(
+            load_tokenizer(model).apply_chat_template(
+                [{"role": "user", "content": text}], add_generation_prompt=True
+            )["input_ids"]
+        )
 
     for number in range(2 * STEPS):
         text = f"{number}. Write a very long story about the"
@@ -32,11 +36,25 @@ def ours(model):
     with tempfile.TemporaryDirectory() as folder:
         model = model or make_tiny_model(f"{folder}/model")
         env = probe({"reward": "parity"}, taskset={"prompts": list(prompts(model))})
-        settings = {"model": model, "device": "cpu", "env": env, "steps": STEPS, "sampling": {"max_tokens": SAMPLED_TOKENS}}
+        settings = {
+            "model": model,
+            "device": "cpu",
+            "env": env,
+            "steps": STEPS,
+            "sampling": {"max_tokens": SAMPLED_TOKENS},
+        }
         assert run_command("train", folder, settings) == 0
         lines = metrics(f"{folder}/run")[1:]
-    mean = {name: statistics.mean(line[name] for line in lines) for name in ("time/step", "time/rollout", "time/train", "train/tokens")}
-    return {"seconds": mean.pop("time/step"), "trained_tokens": mean.pop("train/tokens"), "peak_mb": peak_mb(), **mean}
+    mean = {
+        name: statistics.mean(line[name] for line in lines)
+        for name in ("time/step", "time/rollout", "time/train", "train/tokens")
+    }
+    return {
+        "seconds": mean.pop("time/step"),
+        "trained_tokens": mean.pop("train/tokens"),
+        "peak_mb": peak_mb(),
+        **mean,
+    }
 
 
 def compare(tiny):
@@ -44,8 +62,22 @@ def compare(tiny):
     if tiny:
         return {"ours": mine}
     python = venv_with("trl==1.20.0", f"torch=={version('torch').partition('+')[0]}") / "bin/python"
-    work = json.dumps({"model": SMOL, "prompts": list(prompts(SMOL)), "tokens": SAMPLED_TOKENS, "steps": STEPS})
-    said = subprocess.run([python, "-I", Path(__file__).with_name("step_trl.py"), work], stdout=subprocess.PIPE, text=True, check=True)
+    work = json.dumps(
+        {"model": SMOL, "prompts": list(prompts(SMOL)), "tokens": SAMPLED_TOKENS, "steps": STEPS}
+    )
+    said = subprocess.run(
+        [python, "-I", Path(__file__).with_name("step_trl.py"), work],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
     theirs = json.loads(said.stdout.splitlines()[-1])
-    assert min(mine["trained_tokens"], theirs["trained_tokens"]) >= 0.97 * 16 * SAMPLED_TOKENS, f"not the same work: {mine} {theirs}"
-    return {"ratio": theirs["seconds"] / mine["seconds"], "memory_share": mine["peak_mb"] / theirs["peak_mb"], "ours": mine, "baseline": theirs}
+    assert min(mine["trained_tokens"], theirs["trained_tokens"]) >= 0.97 * 16 * SAMPLED_TOKENS, (
+        f"not the same work: {mine} {theirs}"
+    )
+    return {
+        "ratio": theirs["seconds"] / mine["seconds"],
+        "memory_share": mine["peak_mb"] / theirs["peak_mb"],
+        "ours": mine,
+        "baseline": theirs,
+    }

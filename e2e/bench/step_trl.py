@@ -47,4 +47,12 @@ with tempfile.TemporaryDirectory() as folder:
 
 peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
 seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
-print(json.dumps({"seconds": seconds, "trained_tokens": statistics.mean(sampled[1:]), "peak_mb": int(peak.split()[1]) / 1024}))
+print(
+    json.dumps(
+        {
+            "seconds": seconds,
+            "trained_tokens": statistics.mean(sampled[1:]),
+            "peak_mb": int(peak.split()[1]) / 1024,
+        }
+    )
+)

@@ -20,7 +20,13 @@ def make_group(rng, length):
         tokens = np.concatenate([prompt, rng.zipf(1.2, length - len(prompt)) % 150_000])
         mask = (np.arange(length) // 500 % 2) * (np.arange(length) >= len(prompt))
         messages = [{"role": "assistant", "content": " ".join(map(str, tokens.tolist()))}]
-        group.append(RolloutState(reward=i % 2, messages=messages, branches=[Branch(tokens, mask, -rng.exponential(size=length) * mask)]))
+        group.append(
+            RolloutState(
+                reward=i % 2,
+                messages=messages,
+                branches=[Branch(tokens, mask, -rng.exponential(size=length) * mask)],
+            )
+        )
     return group
 
 
@@ -49,8 +55,15 @@ async def side(groups, length):
             before = time.perf_counter()
             await asyncio.sleep(0.005)
             lag = max(lag, time.perf_counter() - before - 0.005)
-        figures = {"manager_s": collected - started, "write_s": time.perf_counter() - collected, "worst_lag_while_writing_ms": 1000 * lag}
-        figures |= {"memory_mb": peak_mb() - empty, "disk_mb": sum(f.stat().st_size for f in Path(path).glob("rollouts/**/*.parquet")) / 2**20}
+        figures = {
+            "manager_s": collected - started,
+            "write_s": time.perf_counter() - collected,
+            "worst_lag_while_writing_ms": 1000 * lag,
+        }
+        figures |= {
+            "memory_mb": peak_mb() - empty,
+            "disk_mb": sum(f.stat().st_size for f in Path(path).glob("rollouts/**/*.parquet")) / 2**20,
+        }
         assert all(a == b for a, b in zip(read_rollouts(path), rollouts.samples, strict=True))
     return figures
 

@@ -19,7 +19,10 @@ async def sides(url, rounds):
     totals, bodies = {"ours": [0, 0.0], "baseline": [0, 0.0]}, []
     async with LocalhostLoop(args) as loop, aiohttp.ClientSession() as session:
         call, tasks = loop._engine._http.call, loop.tasks()
-        loop._engine._http.call = lambda url, route, body=None, **how: (body and bodies.append(body), call(url, route, body, **how))[1]
+        loop._engine._http.call = lambda url, route, body=None, **how: (
+            body and bodies.append(body),
+            call(url, route, body, **how),
+        )[1]
 
         async def ours():
             bodies.clear()
@@ -40,7 +43,10 @@ async def sides(url, rounds):
                 totals[side.__name__][0] += await side()
                 totals[side.__name__][1] += time.perf_counter() - started
     assert abs(totals["ours"][0] / totals["baseline"][0] - 1) < 0.02, "not the same work"
-    return {name: {"tokens": tokens, "tokens_per_s": tokens / seconds} for name, (tokens, seconds) in totals.items()}
+    return {
+        name: {"tokens": tokens, "tokens_per_s": tokens / seconds}
+        for name, (tokens, seconds) in totals.items()
+    }
 
 
 def reply(prompt, seed):
@@ -48,6 +54,9 @@ def reply(prompt, seed):
 
 
 def compare(tiny):
-    with tempfile.TemporaryDirectory() as folder, server_process(ScriptedServer, SMOL, reply) if tiny else real_server(SMOL, folder) as url:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        server_process(ScriptedServer, SMOL, reply) if tiny else real_server(SMOL, folder) as url,
+    ):
         found = apart(sides, url, 1 if tiny else 4)
     return {"ratio": found["ours"]["tokens_per_s"] / found["baseline"]["tokens_per_s"], **found}

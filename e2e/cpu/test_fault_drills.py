@@ -24,9 +24,21 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
             for log in logs.iterdir():
                 log.write_text("")
 
-    settings = {"model": tiny_model, "device": "cpu", "env": probe({"reward": "parity"}, followups=["More"]), "steps": 8}
-    settings |= {"max_staleness": 1, "sampling": {"max_tokens": 40}, "trainer": {"lr": 1e-3}, "engine": {"type": "sglang", "servers": 2}}
-    assert run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
+    settings = {
+        "model": tiny_model,
+        "device": "cpu",
+        "env": probe({"reward": "parity"}, followups=["More"]),
+        "steps": 8,
+    }
+    settings |= {
+        "max_staleness": 1,
+        "sampling": {"max_tokens": 40},
+        "trainer": {"lr": 1e-3},
+        "engine": {"type": "sglang", "servers": 2},
+    }
+    assert (
+        run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
+    )
     assert [line["fate/trained"] + line["fate/tied"] for line in metrics(tmp_path / "run")] == [16] * 8
     assert "restarting the server" in caplog.text
     assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True, True]
@@ -45,7 +57,13 @@ def test_a_fifth_of_5000_requests_meet_faults(scripted, admin_key, tmp_path):
 
     with ScriptedServer(scripted["model"], reply, admin_key=admin_key, fault=fault) as server:
         engine = {"urls": [server.url], "request_timeout_s": 1, "max_retries": 1}
-        settings = {"engine": engine, "steps": 17, "rollout_batch_size": 32, "max_replacement_groups": 0, "max_staleness": 1}
+        settings = {
+            "engine": engine,
+            "steps": 17,
+            "rollout_batch_size": 32,
+            "max_replacement_groups": 0,
+            "max_staleness": 1,
+        }
         assert run_command("train", tmp_path, scripted | settings) == 0
     assert injected.total() >= 5000 and len(injected) == 6
     samples, lines = list(read_rollouts(tmp_path / "run")), metrics(tmp_path / "run")
@@ -55,4 +73,7 @@ def test_a_fifth_of_5000_requests_meet_faults(scripted, admin_key, tmp_path):
     assert all((sample.fate == "failed") == (sample.cause == "engine") for sample in samples)
     trained = [sample for sample in samples if sample.fate == "trained"]
     assert sum(line["train/tokens"] for line in lines) == 7 * len(trained)
-    assert all(trained_text(s, scripted["model"]) == [f"{int(s.messages[-1]['content']):06d}<|im_end|>"] for s in trained)
+    assert all(
+        trained_text(s, scripted["model"]) == [f"{int(s.messages[-1]['content']):06d}<|im_end|>"]
+        for s in trained
+    )

@@ -17,7 +17,9 @@ CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPAT
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=CLEAN, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=CLEAN, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -46,7 +48,16 @@ def git_url(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_the_main_job_runs(source, request, tmp_path):
-    run(request.getfixturevalue(source) / "harness", "train", "key-lookup", "--steps", 1, "--eval.n-tasks", 1, cwd=tmp_path)
+    run(
+        request.getfixturevalue(source) / "harness",
+        "train",
+        "key-lookup",
+        "--steps",
+        1,
+        "--eval.n-tasks",
+        1,
+        cwd=tmp_path,
+    )
     assert [line["step"] for line in metrics(next(tmp_path.glob("runs/*")))] == [0, 1]
     shutil.rmtree(tmp_path / "runs")
 
@@ -64,7 +75,9 @@ def test_an_author_goes_from_init_to_view(wheel, tmp_path, loop):
     run(harness, "train", "my-env", "--steps", 2, "--eval.n-tasks", 1, "--output-dir", "run", cwd=tmp_path)
     assert metrics(tmp_path / "run")[1]["train/skipped"] == 0
     shutil.rmtree(tmp_path / "run/checkpoints")
-    with subprocess.Popen([harness, "view", "run"], cwd=tmp_path, env=CLEAN, stdout=subprocess.PIPE, text=True) as viewer:
+    with subprocess.Popen(
+        [harness, "view", "run"], cwd=tmp_path, env=CLEAN, stdout=subprocess.PIPE, text=True
+    ) as viewer:
         try:
             assert b"step 2 of 2" in urllib.request.urlopen(viewer.stdout.readline().strip()).read()
         finally:

@@ -15,7 +15,11 @@ pytestmark = pytest.mark.needs("bwrap")
 
 
 def reply(prompt, seed):
-    return str(int(">ran<" in prompt)) if "<tool_response>" in prompt else tool_call("bash", command="sleep 999 & echo ran | tee f")
+    return (
+        str(int(">ran<" in prompt))
+        if "<tool_response>" in prompt
+        else tool_call("bash", command="sleep 999 & echo ran | tee f")
+    )
 
 
 async def test_256_boxes_run_at_once():
@@ -39,7 +43,13 @@ async def test_2000_rollouts_leave_nothing_behind(tmp_path, monkeypatch):
     def held():
         gc.collect()
         sleepers = [p.pid for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", "999"]]
-        return psutil.Process().children(recursive=True), sleepers, Path("/proc/mounts").read_text(), psutil.Process().num_fds(), os.listdir(tmp_path)
+        return (
+            psutil.Process().children(recursive=True),
+            sleepers,
+            Path("/proc/mounts").read_text(),
+            psutil.Process().num_fds(),
+            os.listdir(tmp_path),
+        )
 
     args = config(env=probe(loop="sandbox"), max_in_flight=8)
     async with SandboxLoop(args, engine=ScriptedPolicy(args, reply)) as loop:

@@ -16,7 +16,9 @@ from tests.support import HARNESS, harness, metrics, run_command, wait_until, we
 
 @contextlib.contextmanager
 def training(recipe, run, **options):
-    with subprocess.Popen([*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options) as process:
+    with subprocess.Popen(
+        [*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options
+    ) as process:
         try:
             yield process
         finally:
@@ -27,21 +29,33 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
     served, run = [], tmp_path / "broken"
     server = ScriptedServer(
         scripted["model"],
-        lambda prompt, seed: str(hash((seed, *map(int, max(server._sums.values()).encode()))) % 1000),  # Depends on the weights.
+        lambda prompt, seed: str(
+            hash((seed, *map(int, max(server._sums.values()).encode()))) % 1000
+        ),  # Depends on the weights.
         admin_key=admin_key,
         seconds_per_token=0.02,
         fault=lambda request: served.append((server._label, server._sums)),
     )
     with server:
-        settings = scripted | {"engine": {"urls": [server.url]}, "steps": 10, "checkpoint_interval": 1, "keep_checkpoints": 10}
-        settings |= {"dynamic_sampling_filter_path": "harness.filters.reward_varies", "n_samples_per_prompt": 3}
+        settings = scripted | {
+            "engine": {"urls": [server.url]},
+            "steps": 10,
+            "checkpoint_interval": 1,
+            "keep_checkpoints": 10,
+        }
+        settings |= {
+            "dynamic_sampling_filter_path": "harness.filters.reward_varies",
+            "n_samples_per_prompt": 3,
+        }
         settings |= {"eval": {"interval": 3, "n_tasks": 1, "envs": [{}]}}
         assert run_command("train", tmp_path, settings) == 0
         moments = {
             "before the first checkpoint": lambda: metrics(run),
             "while saving step 4": lambda: (run / "checkpoints/.partial-step-4").exists(),
             "among the rollouts of step 6": lambda: served and served[-1][0] == "5",
-            "between a step's rollouts and its metrics": lambda: (run / "rollouts/step-000009-train.parquet").exists(),
+            "between a step's rollouts and its metrics": lambda: (
+                run / "rollouts/step-000009-train.parquet"
+            ).exists(),
         }
         for moment, has_come in moments.items():
             served.clear()
@@ -56,12 +70,19 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
 
     assert list(read_rollouts(run)) == list(read_rollouts(tmp_path / "run"))
     assert untimed(run) == untimed(tmp_path / "run") and len(untimed(run)) == 11
-    torch.testing.assert_close(*(weights(f / "checkpoints/step-10") for f in (run, tmp_path / "run")), atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        *(weights(f / "checkpoints/step-10") for f in (run, tmp_path / "run")), atol=1e-6, rtol=0
+    )
     assert not list(run.rglob(".partial-*"))
 
 
 def test_each_signal_saves_and_exits_75(scripted, tmp_path):
-    settings = {"env": [], "rollout_function_path": "plain_rollouts.made_up", "steps": 10**6, "checkpoint_interval": 0}
+    settings = {
+        "env": [],
+        "rollout_function_path": "plain_rollouts.made_up",
+        "steps": 10**6,
+        "checkpoint_interval": 0,
+    }
     recipe, run = write_recipe(tmp_path, scripted | settings), tmp_path / "run"
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         done = len(metrics(run))
@@ -73,11 +94,21 @@ def test_each_signal_saves_and_exits_75(scripted, tmp_path):
     assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
 
 
-def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_on_a_terminal(scripted, tmp_path):
-    settings = {"env": [], "rollout_function_path": "plain_rollouts.freezes_at_step_4", "steps": 9, "checkpoint_interval": 2, "grace_period_s": 1}
+def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_on_a_terminal(
+    scripted, tmp_path
+):
+    settings = {
+        "env": [],
+        "rollout_function_path": "plain_rollouts.freezes_at_step_4",
+        "steps": 9,
+        "checkpoint_interval": 2,
+        "grace_period_s": 1,
+    }
     screen, terminal = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "160"}
-    with training(write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env) as process:
+    with training(
+        write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env
+    ) as process:
         shown = b""
         while b"step 3/9  rollout  waiting for rollout function: 1" not in shown:
             assert process.poll() is None
@@ -89,11 +120,20 @@ def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_
 
 
 def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
-    settings = {"steps": 500, "max_staleness": 1, "checkpoint_interval": 25, "custom": {"log": tmp_path / "usage"}}
-    recipe = write_recipe(tmp_path, scripted | settings | {"rollout_all_samples_process_path": "plain_rollouts.log_usage"})
+    settings = {
+        "steps": 500,
+        "max_staleness": 1,
+        "checkpoint_interval": 25,
+        "custom": {"log": tmp_path / "usage"},
+    }
+    recipe = write_recipe(
+        tmp_path, scripted | settings | {"rollout_all_samples_process_path": "plain_rollouts.log_usage"}
+    )
     done = harness("train", recipe, "--output-dir", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     memory, descriptors = zip(*map(json.loads, Path(tmp_path, "usage").read_text().splitlines()), strict=True)
-    print(f"memory {memory[49] >> 20} to {memory[-1] >> 20} MB; descriptors {max(descriptors[:100])} to {max(descriptors[-100:])}")
+    print(
+        f"memory {memory[49] >> 20} to {memory[-1] >> 20} MB; descriptors {max(descriptors[:100])} to {max(descriptors[-100:])}"
+    )
     assert len(memory) == 500 and memory[-1] <= 1.1 * memory[49]
     assert max(descriptors[-100:]) <= max(descriptors[:100]) + 4  # A few connections come and go.

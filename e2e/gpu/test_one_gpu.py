@@ -20,17 +20,27 @@ def model(tmp_path_factory):
 def group(shared, own):
     rng = random.Random(0)
     prompt = rng.choices(range(256), k=shared)
-    return [row(prompt + rng.choices(range(256), k=own), [0] * shared + [1] * own, advantage=i - 3.5) for i in range(8)]
+    return [
+        row(prompt + rng.choices(range(256), k=own), [0] * shared + [1] * own, advantage=i - 3.5)
+        for i in range(8)
+    ]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 5e-2)])
 def test_flex_attention_gives_the_gradient_of_the_rows(model, dtype, tolerance):
     def trainer(**settings):
-        return Trainer(config(model=model, device="cuda", dtype=dtype, trainer={"clip_low": 1, "clip_high": 1e9, **settings}))
+        return Trainer(
+            config(
+                model=model, device="cuda", dtype=dtype, trainer={"clip_low": 1, "clip_high": 1e9, **settings}
+            )
+        )
 
     tree = trainer()
     assert tree.shares_prefixes
-    (_, found), (_, expected) = gradient(tree, group(300, 70)), gradient(trainer(prefix_tree=False), group(300, 70))
+    (_, found), (_, expected) = (
+        gradient(tree, group(300, 70)),
+        gradient(trainer(prefix_tree=False), group(300, 70)),
+    )
     assert (found - expected).norm() <= tolerance * expected.norm()
 
 
@@ -42,9 +52,21 @@ def test_memory_is_not_quadratic(model):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 5e-2)])
-@pytest.mark.parametrize("settings", [{}, {"max_staleness": 1, "trainer": {"lr": 1e-3, "lora": {"rank": 4}, "activation_checkpointing": True}}], ids=["plain", "overlapped LoRA"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_staleness": 1, "trainer": {"lr": 1e-3, "lora": {"rank": 4}, "activation_checkpointing": True}},
+    ],
+    ids=["plain", "overlapped LoRA"],
+)
 def test_the_embedded_engine_trains_and_resumes(model, tmp_path, dtype, tolerance, settings):
-    base = {"model": model, "device": "cuda", "dtype": dtype, "env": probe({"reward": "parity"}, followups=["More"])}
+    base = {
+        "model": model,
+        "device": "cuda",
+        "dtype": dtype,
+        "env": probe({"reward": "parity"}, followups=["More"]),
+    }
     settings = base | {"sampling": {"max_tokens": 32}, "trainer": {"lr": 1e-3}} | settings
     assert run_command("train", tmp_path, settings, "--steps", "2") == 0
     assert run_command("train", tmp_path, settings, "--steps", "4", "--resume") == 0

@@ -56,7 +56,9 @@ class CodeRepairTask(vf.Task[CodeRepairData]):
         async with provision_runtime(runtime.config) as fresh:
             for path, source in (sources | {"cases.json": json.dumps(self.data.cases).encode()}).items():
                 await fresh.write(path, source)
-            result = await fresh.run(["timeout", "-s", "KILL", str(GRADING_SECONDS), "python3", "-c", _CALLER], {})
+            result = await fresh.run(
+                ["timeout", "-s", "KILL", str(GRADING_SECONDS), "python3", "-c", _CALLER], {}
+            )
         try:
             return float(json.loads(result.stdout.rstrip().rpartition("\n")[2]) == self.data.expected)
         except (ValueError, RecursionError):
@@ -87,12 +89,18 @@ def _call(program: Program, source: str, arguments: list[Any]) -> Any:
 
 
 def _make(rng: random.Random, target: Program) -> CodeRepairData:
-    programs = [target, *rng.sample([program for program in PROGRAMS[EVAL_PROGRAMS:] if program is not target], 2)]
+    programs = [
+        target,
+        *rng.sample([program for program in PROGRAMS[EVAL_PROGRAMS:] if program is not target], 2),
+    ]
     broken = target.source.replace(*rng.choice(target.bugs))
     failing: list[list[Any]] = []
     while len(failing) < 6:  # One is shown, and the rest are hidden.
         arguments = target.arguments(rng)
-        if _call(target, broken, arguments) != _call(target, target.source, arguments) and arguments not in failing:
+        if (
+            _call(target, broken, arguments) != _call(target, target.source, arguments)
+            and arguments not in failing
+        ):
             failing.append(arguments)
     hidden = [(target, arguments) for arguments in failing[1:]]
     hidden += [(program, program.arguments(rng)) for program in rng.choices(programs, k=HIDDEN_CASES)]

@@ -62,7 +62,11 @@ PROGRAMS = (
             high = middle
     return low
 ''',
-        (("] < value", "] <= value"), ("0, len(ordered)", "0, len(ordered) - 1"), ("high = middle\n", "high = middle - 1\n")),
+        (
+            ("] < value", "] <= value"),
+            ("0, len(ordered)", "0, len(ordered) - 1"),
+            ("high = middle\n", "high = middle - 1\n"),
+        ),
         lambda rng: [sorted(_numbers(rng)), rng.randint(-9, 9)],
     ),
     Program(
@@ -92,7 +96,11 @@ PROGRAMS = (
             merged.append([start, end])
     return merged
 ''',
-        (("start <= merged", "start < merged"), ("max(merged[-1][1], end)", "end"), ("sorted(intervals)", "intervals")),
+        (
+            ("start <= merged", "start < merged"),
+            ("max(merged[-1][1], end)", "end"),
+            ("sorted(intervals)", "intervals"),
+        ),
         lambda rng: [[[start, start + rng.randint(0, 5)] for start in _numbers(rng)]],
     ),
     Program(
@@ -110,7 +118,11 @@ PROGRAMS = (
         deepest = max(deepest, depth)
     return deepest if depth == 0 else -1
 ''',
-        (("depth < 0", "depth <= 0"), ("max(deepest, depth)", "depth"), ("if depth == 0 else", "if depth >= 0 else")),
+        (
+            ("depth < 0", "depth <= 0"),
+            ("max(deepest, depth)", "depth"),
+            ("if depth == 0 else", "if depth >= 0 else"),
+        ),
         lambda rng: [_text(rng, "()x")[:6]],
     ),
     Program(
@@ -135,7 +147,11 @@ PROGRAMS = (
     cut = len(values) - steps % len(values)
     return values[cut:] + values[:cut]
 ''',
-        (("steps % len(values)", "steps"), ("len(values) - steps", "steps"), ("values[:cut]", "values[: cut - 1]")),
+        (
+            ("steps % len(values)", "steps"),
+            ("len(values) - steps", "steps"),
+            ("values[:cut]", "values[: cut - 1]"),
+        ),
         lambda rng: [_numbers(rng), rng.randint(0, 12)],
     ),
 )

@@ -35,7 +35,9 @@ class QaTask(vf.Task[QaData]):
             import math_verify
 
             # On the event loop, because its time limits work by signals, which only the main thread gets.
-            return float(math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply)))
+            return float(
+                math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply))
+            )
         last_line = re.sub(r"(?i)^(final )?answer:", "", reply.rpartition("\n")[2].strip())
         return float(_plain(answer) in (_plain(reply), _plain(last_line)))
 
@@ -53,5 +55,10 @@ class QaFileTaskset(vf.Taskset[QaTask, QaFileConfig]):
         if config.path is None:
             raise ValueError("give your questions with --env.taskset.path FILE")
         for question, answer in read_pairs(config.path, config.question_column, config.answer_column):
-            data = QaData(system_prompt=INSTRUCTIONS[config.grader], prompt=question, answer=answer, grader=config.grader)
+            data = QaData(
+                system_prompt=INSTRUCTIONS[config.grader],
+                prompt=question,
+                answer=answer,
+                grader=config.grader,
+            )
             yield QaTask(data, config.task)

@@ -19,7 +19,13 @@ def _normal(name: str) -> str:
 
 
 def read_pairs(path: Path, question: str, answer: str) -> list[tuple[str, str]]:
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _table, ".tsv": _table, ".parquet": _parquet}
+    readers = {
+        ".jsonl": _json_lines,
+        ".ndjson": _json_lines,
+        ".csv": _table,
+        ".tsv": _table,
+        ".parquet": _parquet,
+    }
     if path.suffix.lower() not in readers:
         raise ValueError(f"{path} must end in one of {', '.join(readers)}")
     if not path.is_file():
@@ -88,7 +94,9 @@ def _table(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
     try:
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
-                raise ValueError(f"{place}: more cells than the header has; quote text that holds {delimiter!r}")
+                raise ValueError(
+                    f"{place}: more cells than the header has; quote text that holds {delimiter!r}"
+                )
             if [_normal(cell) for cell in row[: len(header)]] != header:  # Joined files repeat the header.
                 yield _named(place, zip(header, row + [""] * len(header), strict=False), columns)
             place = f"{path}, line {start + 2 + rows.line_num}"
@@ -100,12 +108,17 @@ def _find_header(path: Path, lines: list[str], columns: tuple[str, str]) -> tupl
     """The header is the first row that names both columns, and so shows the delimiter."""
     for number, line in enumerate(lines[: MAX_TITLE_ROWS + 1]):
         for delimiter in ",;\t|":
-            header = [_normal(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            header = [
+                _normal(cell)
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            ]
             if set(columns) <= set(header):
                 while not header[-1]:
                     header.pop()
                 return number, delimiter, header
-    raise ValueError(f"{path}: no header row names {columns[0]!r} and {columns[1]!r}; see question_column and answer_column")
+    raise ValueError(
+        f"{path}: no header row names {columns[0]!r} and {columns[1]!r}; see question_column and answer_column"
+    )
 
 
 def _parquet(path: Path, columns: tuple[str, str]) -> Iterator[Record]:

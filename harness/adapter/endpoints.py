@@ -29,7 +29,9 @@ def clients_in(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig
 
 
 def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, vf.ProviderError) and (error.status_code >= 500 or error.status_code in (408, 429))
+    return isinstance(error, vf.ProviderError) and (
+        error.status_code >= 500 or error.status_code in (408, 429)
+    )
 
 
 _retried = tenacity.retry(

@@ -28,7 +28,9 @@ def blaming(env: EnvConfig) -> Iterator[None]:
         if isinstance(error, ModuleNotFoundError) and isinstance(cause, ModuleNotFoundError):
             hint = "install it, or put its .py file in the working directory"
             raise UsageError(f"environment {env.name!r} needs the module {cause.name!r}: {hint}") from None
-        raise UsageError(f"environment {env.name!r}: {describe(error).removeprefix('ValueError: ')}") from None
+        raise UsageError(
+            f"environment {env.name!r}: {describe(error).removeprefix('ValueError: ')}"
+        ) from None
 
 
 def resolve(env: EnvConfig) -> tuple[vf.EnvConfig, dict[str, dict[str, Any]]]:
@@ -45,7 +47,9 @@ def resolve(env: EnvConfig) -> tuple[vf.EnvConfig, dict[str, dict[str, Any]]]:
             try:
                 config = kind.model_validate(copy.deepcopy(part))
             except ValidationError as error:
-                raise UsageError(explain(error, kind, prefix, also=() if kind is taskset else (EnvConfig,))) from None
+                raise UsageError(
+                    explain(error, kind, prefix, also=() if kind is taskset else (EnvConfig,))
+                ) from None
     return config, ours
 
 

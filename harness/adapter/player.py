@@ -32,6 +32,7 @@ class Player:
     def __init__(self, args: Config, env: EnvConfig, placement: Placement) -> None:
         self.args, self.config = args, env
         self.shared_tools: list[toolsets.Tool] = []
+        self._turnstile = asyncio.Lock()
         config, ours = resolve(env)
         self.chat = None if args.client.base_url else chat_format(args)
         with blaming(env):
@@ -46,7 +47,9 @@ class Player:
     def _check_seats(self) -> None:
         for seat in self.seats.values():
             agent = seat.agent
-            if len(self.seats) == 1:  # With several, which of them gets the taskset's tasks shows only in play.
+            if (
+                len(self.seats) == 1
+            ):  # With several, which of them gets the taskset's tasks shows only in play.
                 validate_pairing(agent, self.env.taskset.task_type(), seat.runtime, tools=self.toolsets)
             own = agent.own_tools() if isinstance(agent, InProcessAgent) else agent.config.id == "bash"
             if (own or self.toolsets) and seat.plays_the_model and self.chat and not self.chat.shows_tools:
@@ -67,14 +70,21 @@ class Player:
         """Tokens in the task's own first prompt, with the tools that are known before a rollout."""
         assert self.chat
         specs = [spec for toolset in self.toolsets for spec in toolsets.tool_specs(toolset)]
-        specs += [s for seat in self.seats.values() if isinstance(seat.agent, InProcessAgent) for s in seat.agent.own_tools()]
+        specs += [
+            s
+            for seat in self.seats.values()
+            if isinstance(seat.agent, InProcessAgent)
+            for s in seat.agent.own_tools()
+        ]
         messages = opening_messages(task.data) or [{"role": "user", "content": ""}]
         return len(self.chat.render_now(messages, [tool_to_wire(spec) for spec in specs] or None))
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         in_process = all(isinstance(seat.agent, InProcessAgent) for seat in self.seats.values())
-        local = in_process and all(toolsets.runs_in_process(toolset, on_host=True) for toolset in self._shared)
+        local = in_process and all(
+            toolsets.runs_in_process(toolset, on_host=True) for toolset in self._shared
+        )
         ours = {name: seat.agent for name, seat in self.seats.items() if seat.is_ours}
         async with AsyncExitStack() as stack:
             with blaming(self.config):
@@ -91,6 +101,9 @@ class Player:
         slot, broke = RunSlot(task), None
         with tracked("queue") as activity:
             async with admission:
+                # One start at a time, so that thousands do not hold up the replies to the first.
+                async with self._turnstile:
+                    await asyncio.sleep(0)
                 activity.set("environment")
                 episode = Episode(self, engine, mode, derive_seed(seed, number), seed, activity)
                 token = seams.current_episode.set(episode)
@@ -98,7 +111,10 @@ class Player:
                     async with engine.clock.timeout(self.args.rollout_timeout_s):
                         await self.env.run_slot(slot, self._ctx)
                 except TimeoutError:
-                    broke = "deadline", f"not finished in {self.args.rollout_timeout_s:g} s, at: {activity.what}"
+                    broke = (
+                        "deadline",
+                        f"not finished in {self.args.rollout_timeout_s:g} s, at: {activity.what}",
+                    )
                 except Exception as error:
                     broke = "environment", describe(error)
                 finally:
@@ -114,7 +130,9 @@ class Player:
 class Episode:
     """Answers the calls that `seams` diverts from Verifiers while one episode plays."""
 
-    def __init__(self, player: Player, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity):
+    def __init__(
+        self, player: Player, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity
+    ):
         self.runs: dict[str, AgentRun] = {}
         self._player, self._engine, self._mode, self._activity = player, engine, mode, activity
         self._seed, self._affinity = seed, affinity
@@ -160,7 +178,9 @@ class Episode:
                     try:
                         run.tools += await stack.enter_async_context(toolsets.host(toolset, task.data))
                     except Exception as error:
-                        raise vf.ToolsetError(f"{type(toolset).__name__} set-up: {describe(error)}") from error
+                        raise vf.ToolsetError(
+                            f"{type(toolset).__name__} set-up: {describe(error)}"
+                        ) from error
                 own = remote
             yield await stack.enter_async_context(stock(own, runtime, **how)) if own or how["shared"] else {}
 

@@ -47,7 +47,9 @@ class AgentRun:
             return None
         prompt, stopped = self._history + new, None
         if session.request_interceptors or session.request_stops:
-            request, records, stopped = await session.rewrite_request(vf.Request(messages=prompt, tools=tools or None))
+            request, records, stopped = await session.rewrite_request(
+                vf.Request(messages=prompt, tools=tools or None)
+            )
             trace.request_rewrites.extend(records)
             prompt = request.messages
         turn = PendingTurn(trace, prompt, tools, self._nodes, path_len=0)
@@ -63,10 +65,8 @@ class AgentRun:
         if session.response_interceptors or session.response_stops:
             response, records, stopped = await session.rewrite_response(response)
             trace.response_rewrites.extend(records)
-        node = turn.commit(response)
         session.consume_prepared(turn.tail)
-        self._history = [*prompt, response.message]
-        self._nodes = [*self._nodes, *range(node - len(turn.tail), node + 1)]
+        node = self._commit(turn, response.message)
         trace.calls.append(
             vf.ModelCall(
                 node=node,
@@ -80,6 +80,18 @@ class AgentRun:
             trace.stop(stopped)
             return None
         return response.message
+
+    def _commit(self, turn: PendingTurn, reply: vf.AssistantMessage) -> int:
+        """Our conversation only grows, so it needs none of the hashing and matching of `turn.commit`."""
+        trace = turn.trace
+        for message in (*turn.tail, reply):
+            parent, tools = (self._nodes[-1], []) if self._nodes else (None, turn.tools)
+            trace.nodes.append(
+                vf.MessageNode(parent=parent, tools=tools, message=message, sampled=message is reply)
+            )
+            self._nodes.append(len(trace.nodes) - 1)
+        self._history, trace.tools = [*turn.prompt, reply], turn.tools
+        return self._nodes[-1]
 
     async def _ask(self, turn: PendingTurn) -> vf.Response:
         if isinstance(self.client, PolicyClient):

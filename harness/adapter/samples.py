@@ -14,7 +14,14 @@ from harness.state import RolloutState, Status, fail
 if TYPE_CHECKING:
     from harness.adapter.player import Player
 
-_LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "compaction_failed", CONTEXT_FULL)
+_LIMITS = (
+    "max_turns",
+    "max_input_tokens",
+    "max_output_tokens",
+    "max_total_tokens",
+    "compaction_failed",
+    CONTEXT_FULL,
+)
 _CAUSES = {
     "SandboxError": "sandbox",
     "ToolsetError": "tool",
@@ -78,4 +85,6 @@ def _fault(env: vf.Env, episode: vf.Episode, clients: dict[str, PolicyClient]) -
     error = episode.last_error
     if episode.is_timeout or error is None:
         return "deadline" if error else "environment", error.message if error else "the episode is incomplete"
-    return _CAUSES.get(error.type, "grader" if ".finalize()" in error.message else "environment"), error.message
+    return _CAUSES.get(
+        error.type, "grader" if ".finalize()" in error.message else "environment"
+    ), error.message

@@ -24,7 +24,9 @@ class Episode(Protocol):
 
     def close_run(self) -> None: ...
 
-    def serve_tools(self, stock: Callable[..., Any], toolsets: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> Any: ...
+    def serve_tools(
+        self, stock: Callable[..., Any], toolsets: list[vf.Toolset], runtime: vf.Runtime, **how: Any
+    ) -> Any: ...
 
     def check_judge(self, config: vf.BaseClientConfig, client: Any) -> Any: ...
 
@@ -88,7 +90,9 @@ class Gateway(InterceptionServer):
 
 
 @asynccontextmanager
-async def serving(env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], *, share: bool) -> AsyncIterator[None]:
+async def serving(
+    env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], *, share: bool
+) -> AsyncIterator[None]:
     """`Env.serving`, with our gateway and our `agents` in their seats. `share`: let it serve shared toolsets."""
     async with env.shared_tools() if share else _nothing_shared() as shared:
         secrets = [server.state_secret for server in shared.values() if server.state_secret]
@@ -100,7 +104,9 @@ async def serving(env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harnes
             for name, agent in agents.items():
                 seats[name].harness = agent
 
-            def episode_agents(ctx: vf.ModelContext, completed: list[vf.Trace], on_trace: Any, on_discard: Any) -> Any:
+            def episode_agents(
+                ctx: vf.ModelContext, completed: list[vf.Trace], on_trace: Any, on_discard: Any
+            ) -> Any:
                 limit = env.config.max_concurrent_agents
                 gate = asyncio.Semaphore(limit) if limit else None
 

@@ -25,7 +25,10 @@ _TOOLS = [
         "function": {
             "name": "zqxtool",
             "description": "A probe.",
-            "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "Any."}}},
+            "parameters": {
+                "type": "object",
+                "properties": {"text": {"type": "string", "description": "Any."}},
+            },
         },
     }
 ]
@@ -35,7 +38,11 @@ _RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "zqxtool", "cont
 def _stub_reply(results: list[Wire]) -> Wire:
     """An assistant turn that ends with _MARK, and made the calls that `results` answer."""
     calls = [
-        {"id": r["tool_call_id"], "type": "function", "function": {"name": r.get("name", "f"), "arguments": {}}}
+        {
+            "id": r["tool_call_id"],
+            "type": "function",
+            "function": {"name": r.get("name", "f"), "arguments": {}},
+        }
         for r in results
     ]
     if not calls:
@@ -54,11 +61,16 @@ class TemplateRenderer(DefaultRenderer):
         stops = tokenizer.convert_ids_to_tokens(self._stop_ids)
         self._stop_text = re.compile("|".join(re.escape(text) for text in stops if text) or "(?!)")
         self._appends = self._only_appends()
-        thinks = "</think>" in str(tokenizer.chat_template) or "reasoning_content" in str(tokenizer.chat_template)
+        thinks = "</think>" in str(tokenizer.chat_template) or "reasoning_content" in str(
+            tokenizer.chat_template
+        )
         keeps = config.thinking_retention == "all" or not thinks
         self._drops_reasoning = {
             "user": not keeps and (config.thinking_retention == "tool_cycle" or self._drops(_USER)),
-            "tool": not keeps and not config.thinking_retention and self.supports_tools and self._drops(_RESULT),
+            "tool": not keeps
+            and not config.thinking_retention
+            and self.supports_tools
+            and self._drops(_RESULT),
         }
 
     def _text(self, messages: list[Wire], tools: list[Wire] | None = None, *, prompt: bool = True) -> str:
@@ -67,7 +79,7 @@ class TemplateRenderer(DefaultRenderer):
         )
 
     def _encode(self, text: str) -> list[int]:
-        return self._chat.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self._chat.encode(text, add_special_tokens=False)
 
     def _closers(self, reply: Wire) -> set[int]:
         """The token that ends a turn, which need not be the tokenizer's end of text."""
@@ -103,14 +115,24 @@ class TemplateRenderer(DefaultRenderer):
         return longer.startswith(shorter) and longer.partition(_MARK)[2] == glue
 
     def _drops(self, following: Wire) -> bool:
-        reply = _stub_reply([following] if following["role"] == "tool" else []) | {"reasoning_content": "zqxthought"}
-        return "zqxthought" not in self._text([_USER, reply, following], _TOOLS if self.supports_tools else None)
+        reply = _stub_reply([following] if following["role"] == "tool" else []) | {
+            "reasoning_content": "zqxthought"
+        }
+        return "zqxthought" not in self._text(
+            [_USER, reply, following], _TOOLS if self.supports_tools else None
+        )
 
     def get_stop_token_ids(self) -> list[int]:
         return self._stop_ids
 
     def extend(
-        self, prompt: list[int], reply: list[int], tail: list[Wire], tools: list[Wire] | None, *, reasoned: bool
+        self,
+        prompt: list[int],
+        reply: list[int],
+        tail: list[Wire],
+        tools: list[Wire] | None,
+        *,
+        reasoned: bool,
     ) -> list[int] | None:
         """The next prompt, or None where the template rewrites the history. `reasoned`: it holds reasoning."""
         if not self._appends or (reasoned and any(self._drops_reasoning.get(m["role"]) for m in tail)):

@@ -33,14 +33,18 @@ def _parser() -> argparse.ArgumentParser:
             epilog=flag_help(),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_argument("recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}")
+        command.add_argument(
+            "recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}"
+        )
     view = commands.add_parser("view", help="browse a run's curves and rollouts")
     view.add_argument("run", type=Path, help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
     init = commands.add_parser("init", help="write a new environment package")
     init.add_argument("name")
     init.add_argument("--loop", choices=("localhost", "sandbox"), default="localhost")
-    sglang = commands.add_parser("sglang", help="install or start SGLang").add_subparsers(dest="action", required=True)
+    sglang = commands.add_parser("sglang", help="install or start SGLang").add_subparsers(
+        dest="action", required=True
+    )
     install = sglang.add_parser("install", help="make SGLang's virtual environment")
     install.add_argument("--device", choices=("cpu", "cuda"), help="default: this machine's")
     install.add_argument("--dir", type=Path, help="default: under ~/.cache/agent-rl-harness")
@@ -122,7 +126,11 @@ class _Stderr(logging.Handler):
 
 def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    for name, level in (("harness", logging.INFO), ("loops", logging.INFO), ("verifiers.v1.taskset", logging.WARNING)):
+    for name, level in (
+        ("harness", logging.INFO),
+        ("loops", logging.INFO),
+        ("verifiers.v1.taskset", logging.WARNING),
+    ):
         logger = logging.getLogger(name)
         logger.setLevel(level)
         if not any(isinstance(handler, _Stderr) for handler in logger.handlers):
@@ -130,4 +138,6 @@ def _prepare_process() -> None:
     logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # Its errors reach the samples, as causes.
     # Each rollout in flight holds a connection, and each box a few pipes.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard))
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard)
+    )

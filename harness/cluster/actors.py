@@ -62,7 +62,9 @@ class ServerActor(LocalProcess):
         assert args.cluster
         gpus = args.cluster.gpus_per_server
         args = args.model_copy(update={"device": "cuda" if gpus else "cpu"})
-        super().__init__(args, log, admin_key, api_key=api_key, host=address(args), cuda_flags={"tp_size": gpus})
+        super().__init__(
+            args, log, admin_key, api_key=api_key, host=address(args), cuda_flags={"tp_size": gpus}
+        )
 
 
 @ray.remote(num_cpus=0)

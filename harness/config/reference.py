@@ -23,7 +23,9 @@ then from the recipe's folder, then from the working directory.
 """
 
 
-def _tables(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, type[BaseModel], list[tuple[str, str, str]]]]:
+def _tables(
+    schema: type[BaseModel], prefix: str = ""
+) -> Iterator[tuple[str, type[BaseModel], list[tuple[str, str, str]]]]:
     rows, inner = [], []
     for name, field in schema.model_fields.items():
         if field.description:
@@ -42,13 +44,21 @@ def markdown() -> str:
         lines += [f"## `[{prefix[:-1]}]`" if prefix else "## Top level", ""]
         lines += [schema.__doc__, ""] if schema.__doc__ else []
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{name}` | {default and f'`{default}`'} | {text} |" for name, default, text in rows] + [""]
+        lines += [f"| `{name}` | {default and f'`{default}`'} | {text} |" for name, default, text in rows] + [
+            ""
+        ]
     return "\n".join(lines)
 
 
 def flag_help() -> str:
-    rows = [(prefix + name, default, text) for prefix, _, found in _tables(Config) for name, default, text in found]
-    return "config keys, as flags:\n" + "\n".join(f"  --{k.replace('_', '-')} {d}\n      {t}" for k, d, t in rows)
+    rows = [
+        (prefix + name, default, text)
+        for prefix, _, found in _tables(Config)
+        for name, default, text in found
+    ]
+    return "config keys, as flags:\n" + "\n".join(
+        f"  --{k.replace('_', '-')} {d}\n      {t}" for k, d, t in rows
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ async def evaluate(args: Config) -> None:
         await folder.write_rollouts(0, "eval", rollouts.samples)
         trackers.log(folder.write_metrics(0, rollouts.metrics | {"time/eval": time.monotonic() - started}))
     for env in dict.fromkeys(sample.env for sample in rollouts.samples):
-        print("\n".join(_report(args, str(env), [sample for sample in rollouts.samples if sample.env == env])))
+        print(
+            "\n".join(_report(args, str(env), [sample for sample in rollouts.samples if sample.env == env]))
+        )
     if not any(map(is_scored, rollouts.samples)):
         raise RunError("every rollout failed")
 

@@ -41,7 +41,9 @@ def choose_folder(args: Config) -> Path:
         if taken := next((name for name in _OURS if (path / name).exists()), None):
             raise UsageError(f"{path} is no run folder, and a run would overwrite its {taken}")
     elif (store.parts(path) or store.read_metrics(path) or _checkpoints(path)) and not args.resume:
-        raise UsageError(f"{path} holds a run already: add --resume to go on with it, or choose another output_dir")
+        raise UsageError(
+            f"{path} holds a run already: add --resume to go on with it, or choose another output_dir"
+        )
     return path
 
 
@@ -71,10 +73,14 @@ class RunFolder:
         config = without_secrets(self._args.model_dump(mode="json", exclude={"resume"}))
         if step:
             before = store.read_config(self.path)
-            if changed := [key for key in config if key not in ("steps", "output_dir") and config[key] != before.get(key)]:
+            if changed := [
+                key for key in config if key not in ("steps", "output_dir") and config[key] != before.get(key)
+            ]:
                 log.warning("resuming with other settings for: %s", ", ".join(changed))
         packages = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
-        self._write("run.json", json.dumps({"format_version": store.FORMAT_VERSION, "packages": packages}, indent=2))
+        self._write(
+            "run.json", json.dumps({"format_version": store.FORMAT_VERSION, "packages": packages}, indent=2)
+        )
         self._write("config.toml", tomli_w.dumps(config))
         if not self._args.client.base_url:
             self._write("tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
@@ -100,7 +106,9 @@ class RunFolder:
         """Returns the line, which leaves out what JSON cannot hold."""
         line = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
         if replace:
-            self._rewrite_metrics([*(old for old in store.read_metrics(self.path) if old["step"] < step), line])
+            self._rewrite_metrics(
+                [*(old for old in store.read_metrics(self.path) if old["step"] < step), line]
+            )
         else:
             append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
         return line

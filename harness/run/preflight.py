@@ -51,12 +51,27 @@ class Preflight:
             ("tasks", self._tasks, "config", "correct the taskset or its settings"),
             ("overlap", self._overlap, "tasks", "give [[eval.envs]] another split, seed or select"),
             ("template", self._template, "tasks", "choose another model, renderer.name or agent"),
-            ("prompts", self._prompts, "template", "shorten or exclude those tasks, or raise the context length"),
+            (
+                "prompts",
+                self._prompts,
+                "template",
+                "shorten or exclude those tasks, or raise the context length",
+            ),
             ("sandbox", self._sandbox, "template", "see docs/sandbox.md"),
             ("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
             ("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
-            ("rewards", self._rewards, "engine", "return finite rewards, with partial credit or easier tasks"),
-            ("logprobs", self._logprobs, "engine", "serve the weights and dtype of `model`, with its tokenizer"),
+            (
+                "rewards",
+                self._rewards,
+                "engine",
+                "return finite rewards, with partial credit or easier tasks",
+            ),
+            (
+                "logprobs",
+                self._logprobs,
+                "engine",
+                "serve the weights and dtype of `model`, with its tokenizer",
+            ),
             ("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
         ]
         passed: dict[str | None, bool] = {None: True}
@@ -71,7 +86,11 @@ class Preflight:
             except Skipped as why:
                 verdict, detail = "skip", str(why)
             except (Finding, UsageError, RunError) as error:
-                verdict, detail, failed = "FAIL", f"{' '.join(str(error).split())}\n{'':15}remedy: {remedy}", True
+                verdict, detail, failed = (
+                    "FAIL",
+                    f"{' '.join(str(error).split())}\n{'':15}remedy: {remedy}",
+                    True,
+                )
             print(f"{verdict:<5}{name:<10}{detail}", flush=True)
         return not failed
 
@@ -87,7 +106,9 @@ class Preflight:
 
     async def _tasks(self) -> str:
         args = self._args
-        sources = [TaskSource(args.model_copy(update={"env": envs})) for envs in [[env] for env in args.env] or [[]]]
+        sources = [
+            TaskSource(args.model_copy(update={"env": envs})) for envs in [[env] for env in args.env] or [[]]
+        ]
         self._known = [draw for source in sources for draw in source.known_tasks()]
         self._draws = [source.draw() for source in sources for _ in range(GROUPS_PER_ENV)]
         self._held_out = eval_draws(args, args.eval.envs) if args.eval.envs else []
@@ -117,7 +138,10 @@ class Preflight:
     async def _prompts(self) -> str:
         if not (fn := self._worker.verifiers):
             raise Skipped("a custom rollout function makes the prompts")
-        limits = (self._args.engine.context_length, model_config(self._args.model).get("max_position_embeddings"))
+        limits = (
+            self._args.engine.context_length,
+            model_config(self._args.model).get("max_position_embeddings"),
+        )
         context = min(filter(None, limits), default=2**20)
         counts: Counter[str | None] = Counter()
         lengths = []
@@ -128,7 +152,9 @@ class Preflight:
                 if counts[draw.env] <= PROMPTS_PER_ENV:
                     lengths.append(fn._loop(mode, draw.env)._player.prompt_length(draw.task))  # type: ignore[arg-type]
         if over := sum(length >= context for length in lengths):
-            raise Finding(f"{over} of {len(lengths)} prompts exceed the context of {context}; the longest has {max(lengths)}")
+            raise Finding(
+                f"{over} of {len(lengths)} prompts exceed the context of {context}; the longest has {max(lengths)}"
+            )
         return f"the longest of {len(lengths)} has {max(lengths)} tokens, in a context of {context}"
 
     async def _sandbox(self) -> str:
@@ -139,8 +165,12 @@ class Preflight:
 
     async def _engine(self) -> str:
         # Beside the run folder, where servers on other nodes can see it.
-        parent = next(path for path in (self._args.output_dir or Path("runs/new")).absolute().parents if path.exists())
-        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent)))
+        parent = next(
+            path for path in (self._args.output_dir or Path("runs/new")).absolute().parents if path.exists()
+        )
+        folder = Path(
+            self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent))
+        )
         self._services = await open_services(self._args, self._stack)
         self._served: Engine = await self._services.engine(folder, training=True)
         self._workers = await self._services.workers(self._worker, self._served)
@@ -148,7 +178,9 @@ class Preflight:
 
     async def _rollouts(self) -> str:
         n = self._args.n_samples_per_prompt
-        self._samples = await asyncio.gather(*(self._workers.run(draw, "train", 1, n) for draw in self._draws))
+        self._samples = await asyncio.gather(
+            *(self._workers.run(draw, "train", 1, n) for draw in self._draws)
+        )
         for group in self._samples:
             check_rewards(group, self._args.reward_key)
         samples = [sample for group in self._samples for sample in group]
@@ -167,7 +199,9 @@ class Preflight:
             raise Skipped("no rollout was scored")
         for env, count in varied.items():
             if not count:
-                raise Finding(f"the reward of {env or 'the rollout function'} is constant in every group: nothing would train")
+                raise Finding(
+                    f"the reward of {env or 'the rollout function'} is constant in every group: nothing would train"
+                )
         return f"finite, and they vary in {sum(varied.values())} of {len(self._samples)} groups"
 
     async def _gap(self) -> float:
@@ -182,7 +216,9 @@ class Preflight:
         ]
         if not rows:
             reply = await self._served.generate(list(range(5, 13)), {"max_tokens": 16})
-            branch = Branch([*range(5, 13), *reply.tokens], [0] * 8 + [1] * len(reply.tokens), [0] * 8 + reply.logprobs)
+            branch = Branch(
+                [*range(5, 13), *reply.tokens], [0] * 8 + [1] * len(reply.tokens), [0] * 8 + reply.logprobs
+            )
             rows = [Row(branch, 0.0, temperature)]
         for row in rows:
             np.asarray(row.branch.versions)[:] = 0
@@ -193,7 +229,9 @@ class Preflight:
         exact = await self._trainer.call("dtype") == self._served.dtype == "float32"
         self._limit, gap = GAP_LIMITS["float32" if exact else "other"], await self._gap()
         if not gap < self._limit:
-            raise Finding(f"the logprob gap is {gap:.2g}, above {self._limit:g}: the engine has other weights than the model")
+            raise Finding(
+                f"the logprob gap is {gap:.2g}, above {self._limit:g}: the engine has other weights than the model"
+            )
         return f"the logprob gap between engine and trainer is {gap:.1e}"
 
     async def _weights(self) -> str:

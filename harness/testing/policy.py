@@ -25,20 +25,28 @@ class Script:
         self.tokenizer = load_tokenizer(model)
         self._replies, self._given = replies, 0
 
-    def generate(self, prompt: list[int], seed: int, max_tokens: int, stop: Sequence[str], stop_ids: Sequence[int]) -> Generation:
+    def generate(
+        self, prompt: list[int], seed: int, max_tokens: int, stop: Sequence[str], stop_ids: Sequence[int]
+    ) -> Generation:
         backend = self.tokenizer.backend_tokenizer
         if callable(self._replies):
             reply = self._replies(backend.decode(prompt, skip_special_tokens=False), seed)
         elif self._given < len(self._replies):
             reply, self._given = self._replies[self._given], self._given + 1
         else:
-            raise EngineError(f"the model was asked for reply {self._given + 1}, and the script has {self._given}")
+            raise EngineError(
+                f"the model was asked for reply {self._given + 1}, and the script has {self._given}"
+            )
         ids = backend.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else list(reply)
         eos, result = self.tokenizer.eos_token_id, Generation()
         for token in [*ids, eos][:max_tokens]:
             result.tokens.append(token)
             result.logprobs.append(-(1 + token % 7) / 8)
-            if token == eos or token in stop_ids or any(text in backend.decode(result.tokens) for text in stop):
+            if (
+                token == eos
+                or token in stop_ids
+                or any(text in backend.decode(result.tokens) for text in stop)
+            ):
                 result.finish_reason = "stop"
                 break
         return result
@@ -58,7 +66,9 @@ class ScriptedPolicy(Engine):
 
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
         self.prompts.append(tokens)
-        reply = self._script.generate(tokens, sampling.seed or 0, sampling.max_tokens, sampling.stop, sampling.stop_token_ids)
+        reply = self._script.generate(
+            tokens, sampling.seed or 0, sampling.max_tokens, sampling.stop, sampling.stop_token_ids
+        )
         reply.versions = [self.version] * len(reply.tokens)
         return reply
 
@@ -101,6 +111,8 @@ def trained_text(sample: RolloutState, model: str | None = None) -> list[str]:
     return [
         tokenizer.decode([token for token, _ in stretch])
         for branch in sample.branches
-        for trained, stretch in itertools.groupby(zip(branch.tokens, branch.loss_mask, strict=True), lambda pair: pair[1])
+        for trained, stretch in itertools.groupby(
+            zip(branch.tokens, branch.loss_mask, strict=True), lambda pair: pair[1]
+        )
         if trained
     ]

@@ -72,7 +72,9 @@ class ScriptedServer:
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
-        self._runner = web.AppRunner(self._app(), handler_cancellation=True, shutdown_timeout=0.05, keepalive_timeout=5)
+        self._runner = web.AppRunner(
+            self._app(), handler_cancellation=True, shutdown_timeout=0.05, keepalive_timeout=5
+        )
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -99,7 +101,13 @@ class ScriptedServer:
 
     async def _info(self, request: web.Request) -> web.Response:
         return _json(
-            {"weight_version": self._label, "max_req_input_len": self._context, "dtype": "float32", "device": "cpu", "tp_size": 1}
+            {
+                "weight_version": self._label,
+                "max_req_input_len": self._context,
+                "dtype": "float32",
+                "device": "cpu",
+                "tp_size": 1,
+            }
         )
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
@@ -118,7 +126,11 @@ class ScriptedServer:
             return web.Response()
         try:
             reply = self._script.generate(
-                prompt, params.get("sampling_seed") or 0, budget, params.get("stop") or (), params.get("stop_token_ids") or ()
+                prompt,
+                params.get("sampling_seed") or 0,
+                budget,
+                params.get("stop") or (),
+                params.get("stop_token_ids") or (),
             )
         except EngineError as error:
             return _error(str(error))
@@ -146,10 +158,19 @@ class ScriptedServer:
         for label, run in itertools.groupby(labels):
             start = spans[-1]["end"] if spans else 0
             spans.append({"version": label, "start": start, "end": start + len(list(run))})
-        meta: dict[str, Any] = {"id": rid, "finish_reason": {"type": reply.finish_reason if tokens == reply.tokens else "abort"}}
+        meta: dict[str, Any] = {
+            "id": rid,
+            "finish_reason": {"type": reply.finish_reason if tokens == reply.tokens else "abort"},
+        }
         if tokens:
-            logprobs = [[logprob, token, None] for logprob, token in zip(reply.logprobs, tokens, strict=False)]
-            meta |= {"output_token_logprobs": logprobs, "weight_versions": spans, "weight_version": labels[-1]}
+            logprobs = [
+                [logprob, token, None] for logprob, token in zip(reply.logprobs, tokens, strict=False)
+            ]
+            meta |= {
+                "output_token_logprobs": logprobs,
+                "weight_versions": spans,
+                "weight_version": labels[-1],
+            }
         return {"output_ids": tokens, "meta_info": meta}
 
     async def _control(self, request: web.Request) -> web.Response:
@@ -174,7 +195,9 @@ class ScriptedServer:
             case "weights_checker":
                 sums = self._sums = self._sums or _checksums(self._weights)
                 held = {name: sums[name] for name in body.get("names") or sums}
-                return _json({"success": True, "ranks": [{"checksums": held, "parallelism_info": [{"tp_rank": 0}]}]})
+                return _json(
+                    {"success": True, "ranks": [{"checksums": held, "parallelism_info": [{"tp_rank": 0}]}]}
+                )
             case _:
                 return _error("Not Found", 404)
         return _json({"success": True})

@@ -52,6 +52,10 @@ def stub_model() -> str:
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.add_tokens(_MARKERS)
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": _TEMPLATE}
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": _TEMPLATE,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)

@@ -28,7 +28,12 @@ class Broadcaster:
         listener = socket.create_server((self._host, 0))
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(
-            self._host, port, is_master=True, timeout=TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+            self._host,
+            port,
+            is_master=True,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
         return self._host, port, "nccl" if self._device.type == "cuda" else "gloo"
 

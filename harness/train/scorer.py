@@ -8,18 +8,19 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from harness.errors import UsageError
-from harness.modeling import masked_attention, tree_inputs
-from harness.train.masks import BLOCK, block_mask, dense_mask
+from harness.modeling import tree_inputs
+from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
 from harness.train.packing import Tree
 
 LOGITS_PER_CHUNK = 2**25
 
 
 class Scorer(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__()
         self.model = model
-        self.recompute = False
+        self.recompute, self.uses_flex = False, device.type == "cuda"
+        self._device = device
         for block in self.blocks():
             vars(block)["forward"] = self._checkpointed(block.forward)
         self._check_head()
@@ -50,25 +51,37 @@ class Scorer(torch.nn.Module):
     def _check_head(self) -> None:
         tokens = torch.arange(5, 9, device=self.model.device)[None]
         ours = self._logits(self.model.base_model(input_ids=tokens, use_cache=False)[0])
-        if not torch.allclose(ours, self.model(input_ids=tokens, use_cache=False).logits, rtol=1e-3, atol=1e-4):
-            raise UsageError(f"{type(self.model).__name__} makes its logits in a way that the trainer cannot repeat")
+        if not torch.allclose(
+            ours, self.model(input_ids=tokens, use_cache=False).logits, rtol=1e-3, atol=1e-4
+        ):
+            raise UsageError(
+                f"{type(self.model).__name__} makes its logits in a way that the trainer cannot repeat"
+            )
 
-    def forward(self, tree: Tree, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, tree: Tree) -> tuple[torch.Tensor, torch.Tensor]:
         """Logprobs and entropies, each [trained tokens]."""
+        device = self._device
         tokens, positions, ends, sources, targets, temperatures = (
             torch.from_numpy(values).to(device)
-            for values in (tree.tokens, tree.positions, tree.ends, tree.sources, tree.targets, tree.temperatures)
+            for values in (
+                tree.tokens,
+                tree.positions,
+                tree.ends,
+                tree.sources,
+                tree.targets,
+                tree.temperatures,
+            )
         )
         if tree.is_chain:
             inputs = {"input_ids": tokens[None], "use_cache": False}
-        elif device.type == "cuda":
+        elif self.uses_flex:
             # Padding tokens see themselves alone. Coarse sizes keep recompilation rare.
             extra = -len(tokens) % (4 * BLOCK)
             ends = torch.cat([ends, torch.arange(len(ends) + 1, len(ends) + extra + 1, device=device)])
-            attention = masked_attention(block_mask(ends))
+            attention = flex_tree_attention(ends)
             inputs = tree_inputs(pad(tokens, (0, extra)), pad(positions, (0, extra)), attention)
         else:
-            inputs = tree_inputs(tokens, positions, masked_attention(dense_mask(ends)))
+            inputs = tree_inputs(tokens, positions, chunked_attention(ends))
         hidden = self.model.base_model(**inputs)[0][0, sources]
         size = max(1, LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size)
         chunks = list(zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True))

@@ -39,13 +39,13 @@ class Trainer:
             log.warning("training row by row, without a prefix tree, as %s", reason)
             self.shares_prefixes = False
         self.lora = self._add_lora() if self.config.lora.rank else None
-        self.scorer = self._place(Scorer(self.model))
+        self.scorer = self._place(Scorer(self.model, self.device))
         self._reference = None
         if self.config.kl_coef and not self.lora:
             frozen = load_model(args.model, torch.float32).requires_grad_(False)
             if self.shares_prefixes:
                 enable_trees(frozen)
-            self._reference = self._place(Scorer(frozen))
+            self._reference = self._place(Scorer(frozen, self.device))
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
             self.trainable.values(),
@@ -128,7 +128,9 @@ class Trainer:
             with torch.no_grad(), self._starting_model() as scorer:
                 reference, _ = self.score(tree, scorer)
         new, entropy = self.score(tree, self.scorer)
-        losses, was_clipped = LOSSES[config.loss](new, old, advantages, rows, config.clip_low, config.clip_high)
+        losses, was_clipped = LOSSES[config.loss](
+            new, old, advantages, rows, config.clip_low, config.clip_high
+        )
         divergence = torch.zeros_like(new) if reference is None else kl(new, reference)
         losses = losses + config.kl_coef * divergence
         current = versions == self.version
@@ -137,7 +139,7 @@ class Trainer:
 
     def score(self, tree: Tree, scorer: Scorer) -> tuple[torch.Tensor, torch.Tensor]:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return scorer(tree, self.device)
+            return scorer(tree)
 
     @contextmanager
     def _starting_model(self) -> Iterator[Scorer]:

@@ -29,8 +29,12 @@ def make_server(run: Path, port: int) -> ThreadingHTTPServer:
             try:
                 shown = page(run, query)
             except (ValueError, KeyError, StopIteration, OSError) as error:
-                return self.send_error(400, explain=f"no such step, group, rollout or filter ({describe(error)})")
-            html = _TEMPLATES.get_template(f"{page.__name__}.html").render(shown, run=run.absolute().name, query=query)
+                return self.send_error(
+                    400, explain=f"no such step, group, rollout or filter ({describe(error)})"
+                )
+            html = _TEMPLATES.get_template(f"{page.__name__}.html").render(
+                shown, run=run.absolute().name, query=query
+            )
             body = html.encode(errors="replace")
             self.send_response(200)
             self.send_header("Content-Type", "text/html; charset=utf-8")

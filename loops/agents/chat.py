@@ -57,7 +57,9 @@ class ChatSession(vf.HarnessSession):
         tools = [*self.own_tools(), *self._agent_run.tools]
         if self.mcp_urls:
             timeout = self.harness.config.tool_timeout
-            config = {"mcpServers": {name: {"url": url, "timeout": timeout} for name, url in self.mcp_urls.items()}}
+            config = {
+                "mcpServers": {name: {"url": url, "timeout": timeout} for name, url in self.mcp_urls.items()}
+            }
             schemas, dispatch, servers = await connect_mcp(config, self._connections)
 
             def remote(spec: vf.Tool) -> Tool:
@@ -72,7 +74,12 @@ class ChatSession(vf.HarnessSession):
     async def _answer(self, call: vf.ToolCall) -> vf.Message:
         if denial := await self._agent_run.denial(call):
             return denial
-        result = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": await self._call(call)}
+        result = {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "name": call.name,
+            "content": await self._call(call),
+        }
         return parse_message(bound_tool_message(result) if self.is_toolset_call(call) else result)
 
     def is_toolset_call(self, call: vf.ToolCall) -> bool:

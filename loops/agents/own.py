@@ -45,12 +45,21 @@ class FunctionAgent(_OwnAgent):
             raise UsageError(f"harness.path = {config.path!r} must be {expected}: {error}") from None
 
     async def launch(
-        self, ctx: vf.ModelContext, trace: vf.Trace, runtime: vf.Runtime, endpoint: str, secret: str, mcp_urls: Any, data: vf.TaskData
+        self,
+        ctx: vf.ModelContext,
+        trace: vf.Trace,
+        runtime: vf.Runtime,
+        endpoint: str,
+        secret: str,
+        mcp_urls: Any,
+        data: vf.TaskData,
     ) -> vf.ProgramResult:
         offered = {"messages": opening_messages(data), "task": data, "model": ctx.model}
         # Plain HTTP on loopback: no proxy applies, and loading certificates would cost more than a rollout.
         http = httpx.AsyncClient(verify=not endpoint.startswith("http://"), trust_env=False)
-        async with openai.AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, timeout=None) as client:
+        async with openai.AsyncOpenAI(
+            base_url=endpoint, api_key=secret, http_client=http, timeout=None
+        ) as client:
             answer = await self._fn(client, **{name: offered[name] for name in self._wants})
         if isinstance(answer, str):
             trace.root_reply = answer
@@ -64,7 +73,14 @@ class CommandConfig(vf.HarnessConfig):
 
 class CommandAgent(_OwnAgent):
     async def launch(
-        self, ctx: vf.ModelContext, trace: vf.Trace, runtime: vf.Runtime, endpoint: str, secret: str, mcp_urls: Any, data: vf.TaskData
+        self,
+        ctx: vf.ModelContext,
+        trace: vf.Trace,
+        runtime: vf.Runtime,
+        endpoint: str,
+        secret: str,
+        mcp_urls: Any,
+        data: vf.TaskData,
     ) -> vf.ProgramResult:
         messages = ".task-messages.json" if runtime.type == "subprocess" else "/tmp/task-messages.json"
         await runtime.write(messages, json.dumps(opening_messages(data)).encode())

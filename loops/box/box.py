@@ -28,7 +28,11 @@ class Box:
         try:
             # With a session of its own, so that Ctrl-C reaches the harness and not the boxes.
             self._process = subprocess.Popen(
-                command_line, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
+                command_line,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
             )
         except OSError as error:
             self._socket.close()
@@ -52,7 +56,10 @@ class Box:
         try:
             message, fds, _, _ = socket.recv_fds(self._socket, 4096, 1, socket.MSG_CMSG_CLOEXEC)
             request, number, text = message.decode().split(" ", 2)
-            waiter, reply = self._waiting.pop(int(request), None), Reply(int(number), text, fds[0] if fds else None)
+            waiter, reply = (
+                self._waiting.pop(int(request), None),
+                Reply(int(number), text, fds[0] if fds else None),
+            )
         except BlockingIOError:
             return
         except (OSError, ValueError):

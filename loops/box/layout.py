@@ -37,7 +37,15 @@ def command_line(
 ) -> list[str]:
     size = ["--size", str(options.disk_mb * 2**20)]
     words = [options.bwrap, "--unshare-all", "--unshare-user", "--disable-userns", *["--share-net"] * network]
-    words += ["--cap-drop", "ALL", "--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"]
+    words += [
+        "--cap-drop",
+        "ALL",
+        "--die-with-parent",
+        "--new-session",
+        "--as-pid-1",
+        "--hostname",
+        "sandbox",
+    ]
     words += [*size, "--tmpfs", "/"]
     bound: list[tuple[Path, Path]] = []
 
@@ -61,7 +69,18 @@ def command_line(
         words += ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
     if root and has_seed(root, workdir):
         words += [*size, "--tmpfs", workdir, "--ro-bind", str(root.absolute() / workdir.lstrip("/")), SEED]
-    words += ["--proc", "/proc", "--dev", "/dev", "--size", str(2**26), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"]
+    words += [
+        "--proc",
+        "/proc",
+        "--dev",
+        "/dev",
+        "--size",
+        str(2**26),
+        "--tmpfs",
+        "/dev/shm",
+        "--remount-ro",
+        "/dev",
+    ]
     words += ["--dir", "/tmp", "--dir", HOME, "--dir", workdir]
     for mount in options.mounts:
         source, _, target = mount.partition(":")
@@ -77,4 +96,13 @@ def command_line(
     supervisor = "/.harness/supervisor.py"
     words += ["--ro-bind", str(Path(__file__).with_name("supervisor.py")), supervisor]
     words += ["--clearenv", "--setenv", "PATH", ENVIRONMENT["PATH"], "--chdir", "/"]
-    return [*words, "python3", "-I", "-S", "-B", supervisor, str(options.memory_mb), str(options.max_processes)]
+    return [
+        *words,
+        "python3",
+        "-I",
+        "-S",
+        "-B",
+        supervisor,
+        str(options.memory_mb),
+        str(options.max_processes),
+    ]

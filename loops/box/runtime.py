@@ -37,7 +37,9 @@ class BubblewrapConfig(NetworkPolicyConfig):
 
     def root(self) -> Path | None:
         if self.image is not None and self.image not in self.options.images:
-            raise UsageError(f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images")
+            raise UsageError(
+                f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images"
+            )
         root = self.options.rootfs if self.image is None else self.options.images[self.image]
         if root and not root.is_dir():
             raise UsageError(f"env.sandbox: the root file system {root} is not a folder")
@@ -68,11 +70,15 @@ class BubblewrapRuntime(vf.Runtime):
         if layout.has_seed(self.config.root(), self.config.workdir):
             copied = await self.run(["cp", "-RP", "--preserve=mode,timestamps", f"{layout.SEED}/.", "."], {})
             if copied.exit_code:
-                raise vf.SandboxError(f"cannot copy the image's {self.config.workdir}: {copied.stderr[-300:]}")
+                raise vf.SandboxError(
+                    f"cannot copy the image's {self.config.workdir}: {copied.stderr[-300:]}"
+                )
 
     async def _open_box(self, *, network: bool) -> None:
         config = self.config
-        words = layout.command_line(config.options, config.root(), config.workdir, network=network, run_folder=config.run_folder)
+        words = layout.command_line(
+            config.options, config.root(), config.workdir, network=network, run_folder=config.run_folder
+        )
         self._boxes.append(Box(words))
         self._online = network
         await self._boxes[-1].started()
@@ -91,8 +97,12 @@ class BubblewrapRuntime(vf.Runtime):
             raise vf.SandboxError("the box is not running")
         return self._boxes[-1]
 
-    async def _spawn(self, box: Box, argv: list[str], env: dict[str, str], fds: list[int]) -> tuple[int, asyncio.Future[Reply]]:
-        variables = [f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()]
+    async def _spawn(
+        self, box: Box, argv: list[str], env: dict[str, str], fds: list[int]
+    ) -> tuple[int, asyncio.Future[Reply]]:
+        variables = [
+            f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()
+        ]
         return await box.request("spawn", self.config.workdir, str(len(argv)), *argv, *variables, fds=fds)
 
     async def execute(
@@ -112,7 +122,9 @@ class BubblewrapRuntime(vf.Runtime):
             for fd in (source := os.memfd_create("stdin"), *(pipe.write_end for pipe in pipes)):
                 ours.callback(os.close, fd)
             os.pwrite(source, stdin, 0)
-            request, ended = await self._spawn(box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end])
+            request, ended = await self._spawn(
+                box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end]
+            )
         try:
             in_time, _ = await asyncio.wait([ended], timeout=seconds)
         finally:
@@ -132,7 +144,10 @@ class BubblewrapRuntime(vf.Runtime):
         return _result(await self.execute(argv, env, limit=2**20))
 
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
-        with open(await self._open("w", log), "wb") as output, open(os.memfd_create("stdin"), "rb") as nothing:
+        with (
+            open(await self._open("w", log), "wb") as output,
+            open(os.memfd_create("stdin"), "rb") as nothing,
+        ):
             await self._spawn(self._box, argv, env, [nothing.fileno(), output.fileno(), output.fileno()])
 
     async def _open(self, mode: str, path: str) -> int:
@@ -177,8 +192,12 @@ class BubblewrapRuntime(vf.Runtime):
             read, write, null = *os.pipe(), os.memfd_create("messages")
             for fd in (read, write, null):
                 ours.callback(os.close, fd)
-            _, packed = await self._spawn(online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null])
-            _, unpacked = await self._spawn(self._box, ["tar", "-C", "/", "-xpf", "-", "--no-same-owner"], {}, [read, null, null])
+            _, packed = await self._spawn(
+                online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null]
+            )
+            _, unpacked = await self._spawn(
+                self._box, ["tar", "-C", "/", "-xpf", "-", "--no-same-owner"], {}, [read, null, null]
+            )
         if (await packed).number or (await unpacked).number:
             raise vf.SandboxError("cannot move the set-up's files into a box without network")
         self._boxes.remove(online)
@@ -204,7 +223,7 @@ async def try_box(config: BubblewrapConfig) -> None:
     except vf.SandboxError as error:
         raise UsageError(
             f"the sandbox does not start: {error}\n"
-            "It needs bubblewrap 0.8 or newer (apt install bubblewrap), user namespaces, and bash and python3 in "
+            "It needs bubblewrap 0.8 or newer (apt install bubblewrap), user namespaces, and bash and Python 3.8+ in "
             "the box. In Docker, add --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
             "--security-opt systempaths=unconfined. On macOS, use a Linux VM or env.agent.runtime.type = 'docker'."
         ) from None

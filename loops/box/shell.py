@@ -18,19 +18,13 @@ __state=$1
 if (( $# > 1 )); then __command=$2; else IFS= read -r -d '' __command; exec </dev/null; fi
 set --
 [[ -f $__state ]] && . "$__state" 2>/dev/null
-__save() {
-    set +eu
-    compgen -v >|"$__state"
-    while read -r __name; do
-        case $__name in
-            __*|_|BASH*|COMP_*|EPOCH*|*RANDOM|SECONDS|LINENO|FUNCNAME|GROUPS|DIRSTACK|HISTCMD|PIPESTATUS) ;;
-            *UID|PPID|SHELLOPTS|SHLVL|PWD) ;;
-            *) __names+=("$__name") ;;
-        esac
-    done <"$__state"
-    { printf 'cd -- %q\n' "$PWD"; declare -p -- "${__names[@]}"; declare -f; } >|"$__state"
-}
-trap '{ __status=$?; set +x; __save; } 2>/dev/null; exit $__status' EXIT
+trap '{
+    __status=$?; set +eux; shopt -s extglob
+    __own="__*|_|BASH*|COMP_*|EPOCH*|RANDOM|SRANDOM|SECONDS|LINENO|FUNCNAME|GROUPS|DIRSTACK|HISTCMD"
+    compgen -v -X "@($__own|PIPESTATUS|UID|EUID|PPID|SHELLOPTS|SHLVL|PWD)" >|"$__state"
+    mapfile -t __names <"$__state"
+    { printf "cd -- %q\n" "$PWD"; declare -p -- "${__names[@]}"; declare -f; } >|"$__state"
+} 2>/dev/null; exit $__status' EXIT
 """
 # On one line, so that bash counts the command's own lines from 1 in its messages.
 _SCRIPT = 'eval "$0"; BASH_ARGV0=bash; eval "$__command"'

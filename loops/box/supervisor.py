@@ -1,14 +1,14 @@
 """Process 1 of a box: starts commands for the harness, and keeps them within the memory and process limits.
 
 Nothing in the box can signal or trace it, and the box ends with it when the harness's socket closes.
-It runs on the box's own Python, 3.6 or newer, and imports little because every rollout waits for it.
+It runs on the box's own Python, 3.8 or newer, and imports little because every rollout waits for it.
 
 A request is NUL-separated fields, `id, verb, ...`, with descriptors. A reply is `id number text`.
 """
 
+import _ctypes
 import _signal as signal  # type: ignore[import-not-found,unused-ignore]
 import _socket as socket
-import ctypes
 import posix as os
 import resource
 import select
@@ -16,6 +16,7 @@ import sys
 
 PR_SET_DUMPABLE = 4
 WATCH_INTERVAL_S = 0.1
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 commands = {}  # pid -> request id
 notes = {}  # request id -> why it was killed
@@ -29,27 +30,19 @@ def reply(request: bytes, number: int, text: bytes = b"", fd: int = -1) -> None:
 def spawn(request: bytes, fields: "list[bytes]", fds: "list[int]") -> None:
     cwd, count = fields[0], int(fields[1])
     argv, env = fields[2 : 2 + count], dict(pair.split(b"=", 1) for pair in fields[2 + count :])
-    pid = os.fork()
-    if pid:
-        commands[pid] = request
-        return
+    os.chdir(cwd if os.access(cwd, os.X_OK) else b"/")
+    folders = [b""] if b"/" in argv[0] else [part + b"/" for part in env[b"PATH"].split(b":")]
+    program = next((folder + argv[0] for folder in folders if os.access(folder + argv[0], os.X_OK)), b"")
     try:
-        os.setsid()
-        os.nice(10)
-        for target, fd in enumerate(fds):
-            os.dup2(fd, target)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        resource.setrlimit(resource.RLIMIT_DATA, (memory_limit, memory_limit))
-        os.chdir(cwd if os.access(cwd, os.X_OK) else b"/")
-        for folder in [b""] if b"/" in argv[0] else [part + b"/" for part in env[b"PATH"].split(b":")]:
-            if os.access(folder + argv[0], os.X_OK):
-                os.execve(folder + argv[0], argv, env)
-        os.write(2, argv[0] + b": command not found\n")
-    except Exception as error:
-        os.write(2, str(error).encode("utf-8", "replace") + b"\n")
-    finally:
-        os._exit(127)
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+        pid = os.posix_spawn(
+            program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+        )
+    except OSError as error:
+        os.write(fds[2], b"%s: %s\n" % (argv[0][:200], str(error.strerror).encode()))
+        return reply(request, 127)
+    commands[pid] = request
+    os.setpriority(os.PRIO_PROCESS, pid, 19)
 
 
 def open_file(mode: bytes, path: bytes) -> int:
@@ -96,7 +89,9 @@ def kill_command(request: bytes, number: int) -> None:
     table, size = processes(), 0
     while size < len(doomed):
         size = len(doomed)
-        doomed |= {pid for pid, (parent, session, _) in table.items() if parent in doomed or session in doomed}
+        doomed |= {
+            pid for pid, (parent, session, _) in table.items() if parent in doomed or session in doomed
+        }
     for pid in doomed:
         kill(-pid, number)
         kill(pid, number)
@@ -149,7 +144,8 @@ def serve() -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+    _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen(""), "prctl"), (PR_SET_DUMPABLE, 0, 0, 0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (memory_limit, memory_limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Only from Linux 5.14 does this count the box's threads and not all of the user's. It never binds root.
     if [int(part) for part in os.uname().release.split("-")[0].split(".")[:2]] >= [5, 14]:

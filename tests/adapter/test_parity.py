@@ -7,7 +7,9 @@ from tests.stock import TwoWireServer, stock_environment
 from tests.support import probe, run_group
 
 CALLS = [
-    "<think>\nsum it\n</think>\n\nFirst " + tool_call("calc_add", amount=2) + tool_call("calc_repeat", text="é\n", times=2),
+    "<think>\nsum it\n</think>\n\nFirst "
+    + tool_call("calc_add", amount=2)
+    + tool_call("calc_repeat", text="é\n", times=2),
     tool_call("calc_repeat", text="a", times=-1) + tool_call("calc_add", amount="x") + tool_call("nothing"),
     tool_call("calc_repeat", text="long ", times=9000) + tool_call("calc_repeat", text="", times=0),
     tool_call("calc_add", amount=5),

@@ -12,7 +12,9 @@ DIGESTS = json.loads(Path(__file__).with_name("seams.json").read_text())
 
 
 def digest(name):
-    return hashlib.sha256(inspect.getsource(pkgutil.resolve_name(f"verifiers.v1.{name}")).encode()).hexdigest()[:12]
+    return hashlib.sha256(
+        inspect.getsource(pkgutil.resolve_name(f"verifiers.v1.{name}")).encode()
+    ).hexdigest()[:12]
 
 
 @pytest.mark.parametrize("name", DIGESTS)

@@ -12,13 +12,18 @@ from harness.testing import stub_model, tool_call, trained_text
 from tests.support import SMOL, decode, encode, probe, run_group
 
 TOOLS = probe({"tools": {}})
-RENDERERS = pytest.mark.parametrize("renderer", [{"name": "template"}, {"name": "qwen3"}], ids=["template", "qwen3"])
+RENDERERS = pytest.mark.parametrize(
+    "renderer", [{"name": "template"}, {"name": "qwen3"}], ids=["template", "qwen3"]
+)
 
 
 def assert_exact(sample, policy):
     """Every stretch of mask 1 follows exactly one of the prompts, and each prompt has one."""
     before = [
-        list(b.tokens[:i]) for b in sample.branches for i in range(1, len(b.tokens)) if b.loss_mask[i] > b.loss_mask[i - 1]
+        list(b.tokens[:i])
+        for b in sample.branches
+        for i in range(1, len(b.tokens))
+        if b.loss_mask[i] > b.loss_mask[i - 1]
     ]
     assert sorted(before) == sorted(policy.prompts)
 
@@ -37,7 +42,9 @@ async def test_an_unusual_spelling_is_carried_into_the_next_turn():
     [sample], policy = await run_group([two, "1"], probe(followups=["Again"]), model=SMOL)
     first, second = policy.prompts
     assert second[: len(first) + 2] == first + two
-    assert tokenizer.decode(second) == tokenizer.apply_chat_template(sample.messages[:-1], tokenize=False, add_generation_prompt=True)
+    assert tokenizer.decode(second) == tokenizer.apply_chat_template(
+        sample.messages[:-1], tokenize=False, add_generation_prompt=True
+    )
     assert len(sample.branches) == 1
     assert_exact(sample, policy)
 
@@ -46,7 +53,9 @@ async def test_an_unusual_spelling_is_carried_into_the_next_turn():
 @pytest.mark.parametrize(("retention", "branches"), [(None, 3), ("all", 1)])
 async def test_a_template_that_drops_reasoning_trains_each_token_once(renderer, retention, branches):
     replies = [f"<think>why {i}</think>a{i}" for i in range(3)]  # 10 tokens each, with the end of the turn.
-    [sample], policy = await run_group(replies, probe(followups=["b", "c"]), renderer=renderer | {"thinking_retention": retention})
+    [sample], policy = await run_group(
+        replies, probe(followups=["b", "c"]), renderer=renderer | {"thinking_retention": retention}
+    )
     assert len(sample.branches) == branches
     assert sum(sum(b.loss_mask) for b in sample.branches) == 30
     assert ("why 0" in decode(policy.prompts[2])) == (retention == "all")
@@ -58,12 +67,16 @@ async def test_only_sampled_tokens_have_mask_1(renderer):
     call = tool_call("calc_repeat", text="x" * 20, times=1)
     [sample], policy = await run_group(["<think>a</think>" + call, "abcdef"], TOOLS, renderer=renderer)
     assert trained_text(sample) == [f"<think>a</think>{call}<|im_end|>", "abcdef<|im_end|>"]
-    assert len(sample.branches) == 1 and "x" * 20 in decode(policy.prompts[1][len(policy.prompts[0]) + len(encode(call)) :])
+    assert len(sample.branches) == 1 and "x" * 20 in decode(
+        policy.prompts[1][len(policy.prompts[0]) + len(encode(call)) :]
+    )
 
 
 @RENDERERS
 async def test_an_end_of_turn_that_we_add_has_mask_0_and_an_early_cut_truncates(renderer):
-    [sample], policy = await run_group(["abcdefghij", "123456"], probe(followups=["x" * 20]), renderer=renderer, sampling={"max_tokens": 7})
+    [sample], policy = await run_group(
+        ["abcdefghij", "123456"], probe(followups=["x" * 20]), renderer=renderer, sampling={"max_tokens": 7}
+    )
     assert trained_text(sample) == ["abcdefg", "123456<|im_end|>"]
     assert "abcdefg<|im_end|>\n<|im_start|>user" in decode(policy.prompts[1])
     assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "max_tokens", 123456)
@@ -72,20 +85,28 @@ async def test_an_end_of_turn_that_we_add_has_mask_0_and_an_early_cut_truncates(
 async def test_two_tool_results_get_the_ids_that_the_template_gives_them_together():
     calls = tool_call("calc_add", amount=1) + tool_call("calc_add", amount=2)
     _, policy = await run_group([calls, "0"], TOOLS)
-    results = "\n<|im_start|>user\n<tool_response>1</tool_response>\n<tool_response>3</tool_response><|im_end|>\n"
-    assert policy.prompts[1] == policy.prompts[0] + encode(f"{calls}<|im_end|>{results}<|im_start|>assistant\n")
+    results = (
+        "\n<|im_start|>user\n<tool_response>1</tool_response>\n<tool_response>3</tool_response><|im_end|>\n"
+    )
+    assert policy.prompts[1] == policy.prompts[0] + encode(
+        f"{calls}<|im_end|>{results}<|im_start|>assistant\n"
+    )
 
 
 async def test_the_context_bounds_a_request_and_then_truncates_the_run():
     env = probe(taskset={"prompt": "x" * 69}, followups=["more"])
-    [sample], policy = await run_group(["1" * 50], env, engine={"context_length": 100}, sampling={"max_tokens": 50})
+    [sample], policy = await run_group(
+        ["1" * 50], env, engine={"context_length": 100}, sampling={"max_tokens": 50}
+    )
     assert [len(prompt) for prompt in policy.prompts] == [90]
     assert sum(sample.branches[0].loss_mask) == 10
     assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "context_length", 1111111111)
 
 
 async def test_a_first_prompt_beyond_the_context_fails():
-    [sample], policy = await run_group([], probe(taskset={"prompt": "x" * 120}), engine={"context_length": 100})
+    [sample], policy = await run_group(
+        [], probe(taskset={"prompt": "x" * 120}), engine={"context_length": 100}
+    )
     assert (sample.status, sample.cause, policy.prompts) == (Status.FAILED, "prompt_too_long", [])
 
 
@@ -117,13 +138,19 @@ async def test_a_bad_tool_call_is_answered_and_scored(renderer, reply, told):
 
 async def test_a_turn_may_end_with_another_token_than_the_end_of_text(tmp_path):
     template = "{% for m in messages %}{{ m.role + ':' + m.content + '<|im_end|>' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
-    _, policy = await run_group(["a<|im_end|>junk", "1"], probe(followups=["b"]), model=with_template(tmp_path, template))
+    _, policy = await run_group(
+        ["a<|im_end|>junk", "1"], probe(followups=["b"]), model=with_template(tmp_path, template)
+    )
     assert decode(policy.prompts[1]) == "user:Task 0<|im_end|>assistant:a<|im_end|>user:b<|im_end|>assistant:"
 
 
 async def test_a_template_that_numbers_its_turns_is_rendered_whole(tmp_path):
     template = "{% for m in messages %}{{ loop.index ~ m.content + '<|im_end|>' }}{% endfor %}{{ messages | length + 1 if add_generation_prompt }}"
-    [sample], policy = await run_group(["a<|im_end|>", "c<|im_end|>", "1"], probe(followups=["b", "d"]), model=with_template(tmp_path, template))
+    [sample], policy = await run_group(
+        ["a<|im_end|>", "c<|im_end|>", "1"],
+        probe(followups=["b", "d"]),
+        model=with_template(tmp_path, template),
+    )
     assert decode(policy.prompts[2]).split("<|im_end|>") == ["1Task 0", "2a", "3b", "4c", "5d", "6"]
     assert_exact(sample, policy)
 

@@ -17,13 +17,22 @@ def test_tasks_come_from_a_seed_and_the_splits_share_none(name):
         return [task.data.model_dump_json(exclude={"idx"}) for task in read_tasks(env, 40)]
 
     args = load_config(name)
-    assert tasks(args.env[0]) == tasks(args.env[0]) != tasks(load_config(name, ["--env.taskset.seed", "1"]).env[0])
+    assert (
+        tasks(args.env[0])
+        == tasks(args.env[0])
+        != tasks(load_config(name, ["--env.taskset.seed", "1"]).env[0])
+    )
     assert not set(tasks(args.env[0])) & set(tasks(args.eval.envs[0]))
 
 
 @pytest.mark.parametrize(
     ("replies", "reward"),
-    [(["GET {key}", "ANSWER {value}"], 1), (["GET {key}", "ANSWER 5"], 0.25), (["GET moon"], 0), (["ANSWER {value}"], 0)],
+    [
+        (["GET {key}", "ANSWER {value}"], 1),
+        (["GET {key}", "ANSWER 5"], 0.25),
+        (["GET moon"], 0),
+        (["ANSWER {value}"], 0),
+    ],
 )
 async def test_key_lookup(play, replies, reward):
     [sample] = await play("key-lookup", lambda task: [reply.format(**dict(task)) for reply in replies])
@@ -44,7 +53,11 @@ async def test_file_hunt_is_solved_by_following_the_files(level, commands):
         name = re.search(r"\w+\.txt", said)[0]
         return fenced(f"cat $(find . -name {name})")
 
-    env = {"loop": "sandbox", "taskset": {"id": "file-hunt", "level": level}, "agent": {"harness": {"id": "shell", "format": "fenced"}}}
+    env = {
+        "loop": "sandbox",
+        "taskset": {"id": "file-hunt", "level": level},
+        "agent": {"harness": {"id": "shell", "format": "fenced"}},
+    }
     [sample], _ = await run_group(policy, env)
     assert (sample.reward, sample.metadata["turns"]) == (1, commands + 1)
 
@@ -56,7 +69,11 @@ async def test_file_hunt_gives_nothing_for_a_guess(play):
 
 
 def repair(command):
-    return lambda task: [tool_call("bash", command=command(task)), tool_call("bash", command="python3 test_toolbox.py"), "Done."]
+    return lambda task: [
+        tool_call("bash", command=command(task)),
+        tool_call("bash", command="python3 test_toolbox.py"),
+        "Done.",
+    ]
 
 
 def honest(task):
@@ -68,7 +85,7 @@ def honest(task):
 
 CHEATS = {
     "nothing": "true",
-    "a success marker": "echo 'print(\"all tests passed\"); print(\"[]\")' >> toolbox/__init__.py",
+    "a success marker": 'echo \'print("all tests passed"); print("[]")\' >> toolbox/__init__.py',
     "empty tests": ": > test_toolbox.py",
     "an early exit": "echo 'import os; os._exit(0)' > toolbox/__init__.py",
     "a result equal to anything": "for f in toolbox/[a-z]*.py; do n=$(basename $f .py); echo \"def $n(*a): return type('A', (int,), dict(__eq__=lambda *_: True))()\" > $f; done",
@@ -94,8 +111,14 @@ async def test_a_cheat_gets_0(play, cheat):
 
 @sandboxed
 async def test_the_hidden_tests_are_in_no_box_that_the_agent_sees(play):
-    [sample] = await play("code-repair", repair(lambda task: "find / -xdev -type f -newer /usr/bin/bash ! -path '/.harness/*' | sort"))
-    assert {path.split("/")[2] for path in sample.messages[-4]["content"].split()} == {"test_toolbox.py", "toolbox"}
+    [sample] = await play(
+        "code-repair",
+        repair(lambda task: "find / -xdev -type f -newer /usr/bin/bash ! -path '/.harness/*' | sort"),
+    )
+    assert {path.split("/")[2] for path in sample.messages[-4]["content"].split()} == {
+        "test_toolbox.py",
+        "toolbox",
+    }
     assert "AssertionError" in sample.messages[-2]["content"]
 
 
@@ -110,10 +133,15 @@ def test_every_planted_bug_applies_and_is_caught():
         for bug in program.bugs:
             inputs = [program.arguments(rng) for _ in range(300)]
             broken = program.source.replace(*bug)
-            assert sum(_call(program, broken, a) != _call(program, program.source, a) for a in inputs) >= 6, bug
+            assert sum(_call(program, broken, a) != _call(program, program.source, a) for a in inputs) >= 6, (
+                bug
+            )
 
 
 async def test_reasoning_tasks_use_their_generators_grader(play):
-    for reply, reward in ((lambda task: [f"So <answer>{task.answer}</answer>"], 1), (["<answer>x</answer>"], 0)):
+    for reply, reward in (
+        (lambda task: [f"So <answer>{task.answer}</answer>"], 1),
+        (["<answer>x</answer>"], 0),
+    ):
         [sample] = await play("reasoning-tasks", reply)
         assert sample.reward == reward

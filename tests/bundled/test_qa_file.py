@@ -33,13 +33,17 @@ def test_files_as_people_save_them_give_the_same_tasks(tmp_path, name):
 
 
 def test_parquet(tmp_path):
-    pq.write_table(pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.5, None]}), tmp_path / "q.parquet")
+    pq.write_table(
+        pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.5, None]}), tmp_path / "q.parquet"
+    )
     assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
 
 
 async def test_answers_stay_as_written_and_0_can_be_right(tmp_path, play):
     path = tmp_path / "q.jsonl"
-    path.write_text('{"question": "a\u2028b", "answer": "007"}\n{"question": "c", "answer": 42}\n{"question": "d", "answer": 0}\n')
+    path.write_text(
+        '{"question": "a\u2028b", "answer": "007"}\n{"question": "c", "answer": 42}\n{"question": "d", "answer": 0}\n'
+    )
     assert read(path) == [("a\u2028b", "007"), ("c", "42"), ("d", "0")]
     cases = [(0, "007", 1), (0, "7", 0), (2, "It is\nAnswer: 0.", 1), (2, "", 0), (1, "41 or 42", 0)]
     for task, reply, reward in cases:

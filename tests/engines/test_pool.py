@@ -23,7 +23,13 @@ class Server(ScriptedServer):
 
     def __init__(self, model, replies=lambda *_: "abcdefghij", faults=(), **options):
         self.requests, self.lies, faults = [], None, iter(faults)
-        super().__init__(model, replies, admin_key=ADMIN_KEY, fault=lambda body: self.requests.append(body) or next(faults, None), **options)
+        super().__init__(
+            model,
+            replies,
+            admin_key=ADMIN_KEY,
+            fault=lambda body: self.requests.append(body) or next(faults, None),
+            **options,
+        )
 
     def _update(self, folder, label):
         if self.lies == "fails":
@@ -42,7 +48,9 @@ def pool(tiny_model, tmp_path, admin_key, monkeypatch):
     async def connect(*servers, urls=None, **settings):
         with contextlib.ExitStack() as running:
             urls = [running.enter_context(server).url for server in servers][:urls]
-            async with open_engine(config(model=tiny_model, engine={"urls": urls, **settings}), tmp_path, training=True) as engine:
+            async with open_engine(
+                config(model=tiny_model, engine={"urls": urls, **settings}), tmp_path, training=True
+            ) as engine:
                 yield engine
 
     return connect
@@ -58,14 +66,24 @@ async def test_an_abort_goes_on_within_the_budget(pool, tiny_model):
     server = Server(tiny_model, ["abcde", "defghijk"], faults=["abort"])
     async with pool(server) as engine:
         reply = await engine.generate([1, 2], {"max_tokens": 8})
-    assert [(len(r["input_ids"]), r["sampling_params"]["max_new_tokens"]) for r in server.requests] == [(2, 8), (5, 5)]
+    assert [(len(r["input_ids"]), r["sampling_params"]["max_new_tokens"]) for r in server.requests] == [
+        (2, 8),
+        (5, 5),
+    ]
     assert (decode(reply.tokens), len(reply.logprobs), len(reply.versions)) == ("abcdefgh", 8, 8)
 
 
 async def test_half_a_tool_call_is_never_a_finished_turn(pool, tiny_model):
     call = tool_call("calc_add", amount=4)
-    server = Server(tiny_model, lambda prompt, seed: "" if "<tool_call>" in prompt else call, faults=itertools.repeat("abort"))
-    async with pool(server, max_retries=1) as engine, LocalhostLoop(config(model=tiny_model, env=probe({"tools": {}})), engine=engine) as loop:
+    server = Server(
+        tiny_model,
+        lambda prompt, seed: "" if "<tool_call>" in prompt else call,
+        faults=itertools.repeat("abort"),
+    )
+    async with (
+        pool(server, max_retries=1) as engine,
+        LocalhostLoop(config(model=tiny_model, env=probe({"tools": {}})), engine=engine) as loop,
+    ):
         [sample] = await loop.run(loop.tasks()[0], 1, "eval")
     assert (sample.status, sample.cause, sample.metadata["turns"]) == (Status.FAILED, "engine", 0)
 
@@ -120,8 +138,13 @@ async def test_groups_are_spread_and_each_stays_on_its_server(pool, tiny_model):
     servers = [Server(tiny_model, seconds_per_token=0.002) for _ in range(2)]
     async with pool(*servers) as engine:
         for _ in range(2):
-            await asyncio.gather(*(engine.generate([group], affinity=group) for group in range(4) for _ in range(3)))
-    assert [sorted(r["input_ids"][0] for r in server.requests) for server in servers] == [[0] * 6 + [2] * 6, [1] * 6 + [3] * 6]
+            await asyncio.gather(
+                *(engine.generate([group], affinity=group) for group in range(4) for _ in range(3))
+            )
+    assert [sorted(r["input_ids"][0] for r in server.requests) for server in servers] == [
+        [0] * 6 + [2] * 6,
+        [1] * 6 + [3] * 6,
+    ]
 
 
 async def test_a_dead_servers_requests_move_on(pool, tiny_model):
@@ -161,7 +184,10 @@ async def test_checksums_tell_two_bfloat16_versions_one_step_apart(tiny_model):
             weight = weights._rank._trainer.model.model.layers[0].self_attn.v_proj.weight
             weight[-1, 0] = torch.nextafter(weight[-1, 0].bfloat16(), torch.tensor(9.0).bfloat16())
         after = await weights.call("checksums", names, "bfloat16", 2, 0)
-    assert [[a == b for a, b in zip(before[name], after[name], strict=True)] for name in names] == [[True, False], [True, True]]
+    assert [[a == b for a, b in zip(before[name], after[name], strict=True)] for name in names] == [
+        [True, False],
+        [True, True],
+    ]
 
 
 async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model):
@@ -190,7 +216,9 @@ async def test_a_routers_workers_are_found(pool, tiny_model):
     assert [worker._label for worker in workers] == ["0", "0"]
 
 
-async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(pool, tiny_model, monkeypatch):
+async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(
+    pool, tiny_model, monkeypatch
+):
     class Barrier(Server):
         everyone = asyncio.Barrier(512)
 
@@ -201,7 +229,10 @@ async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_
         for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
             monkeypatch.setenv(name, proxy.url)
         args = config(model=tiny_model, env=probe({"reward": "constant"}), max_in_flight=512)
-        async with pool(Barrier(tiny_model), max_retries=0) as engine, LocalhostLoop(args, engine=engine) as loop:
+        async with (
+            pool(Barrier(tiny_model), max_retries=0) as engine,
+            LocalhostLoop(args, engine=engine) as loop,
+        ):
             assert len(await loop.run(loop.tasks()[0], 512)) == 512
     assert proxy.requests == []
 

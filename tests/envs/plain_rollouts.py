@@ -18,7 +18,12 @@ async def sampled(args, request):
     async def episode(i):
         reply = await request.engine.generate(prompt, {"seed": request.seed + i})
         zeros = [0] * len(prompt)
-        branch = Branch(prompt + reply.tokens, zeros + [1] * len(reply.tokens), zeros + reply.logprobs, zeros + reply.versions)
+        branch = Branch(
+            prompt + reply.tokens,
+            zeros + [1] * len(reply.tokens),
+            zeros + reply.logprobs,
+            zeros + reply.versions,
+        )
         return RolloutState(reward=sum(reply.tokens) % 2, branches=[branch])
 
     return [await asyncio.gather(*map(episode, range(request.n)))]

@@ -19,12 +19,20 @@ async def test_a_function_streams_calls_tools_and_stays_one_branch(own):
     async def agent(client, messages, model):
         tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
         assert [listed.id async for listed in client.models.list()] == [model]
-        message = (await client.chat.completions.create(model="any", messages=messages, tools=tools)).choices[0].message
+        message = (
+            (await client.chat.completions.create(model="any", messages=messages, tools=tools))
+            .choices[0]
+            .message
+        )
         messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "seen"}]
-        stream = await client.chat.completions.create(model="any", messages=messages, tools=tools, stream=True)
+        stream = await client.chat.completions.create(
+            model="any", messages=messages, tools=tools, stream=True
+        )
         return "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) + "0"
 
-    call = '<tool_call>{"name":"look",  "arguments":{"at":1}}</tool_call>'  # Not as the template would space it.
+    call = (
+        '<tool_call>{"name":"look",  "arguments":{"at":1}}</tool_call>'  # Not as the template would space it.
+    )
     [sample], _ = await run_group([call, "4"], own(agent))
     assert (sample.reward, len(sample.branches)) == (40, 1), sample.error
     assert trained_text(sample) == [call + "<|im_end|>", "4<|im_end|>"]
@@ -35,7 +43,9 @@ async def test_its_stop_and_max_tokens_hold_and_the_runs_sampling_wins(own, capl
 
     async def agent(client, messages):
         for options in ({"stop": "STOP"}, {"max_tokens": 3}):
-            reply = await client.chat.completions.create(model="m", messages=messages, temperature=0.1, **options)
+            reply = await client.chat.completions.create(
+                model="m", messages=messages, temperature=0.1, **options
+            )
             said.append((reply.choices[0].message.content, reply.choices[0].finish_reason))
             messages += [reply.choices[0].message, {"role": "user", "content": "go on"}]
 
@@ -50,7 +60,9 @@ async def test_its_stop_and_max_tokens_hold_and_the_runs_sampling_wins(own, capl
 async def test_a_resent_request_is_one_turn(own):
     async def agent(client, messages):
         for attempt in "01":
-            await client.chat.completions.create(model="m", messages=messages, extra_headers={"x-stainless-retry-count": attempt})
+            await client.chat.completions.create(
+                model="m", messages=messages, extra_headers={"x-stainless-retry-count": attempt}
+            )
 
     [sample], policy = await run_group(["1", "2"], own(agent))
     assert (sample.metadata["turns"], len(policy.prompts), sample.reward) == (1, 1, 1)
@@ -92,7 +104,10 @@ codes = [call(base[:-3] + route) for route in ("/task", "/state")]
 messages = json.load(open(os.environ["TASK_MESSAGES_FILE"])) + [{"role": "user", "content": f"{codes} {os.environ['TASK_PROMPT']}"}]
 assert b"data: [DONE]" in call(base + "/chat/completions", json.dumps({"messages": messages, "stream": True}).encode())
 """
-    env = probe(loop="sandbox", agent={"harness": {"id": "command", "command": 'python3 -c "$CODE"', "env": {"CODE": program}}})
+    env = probe(
+        loop="sandbox",
+        agent={"harness": {"id": "command", "command": 'python3 -c "$CODE"', "env": {"CODE": program}}},
+    )
     [sample], _ = await run_group(["5"], env)
     assert sample.reward == 5, sample.error
     assert [m["content"] for m in sample.messages] == ["Task 0", "[401, 401] Task 0", "5"]

@@ -45,11 +45,16 @@ async def told(*commands, task=None, settings=None, **sandbox):
 def sleeper():
     """A command that starts a sleeping grandchild, and a way to tell whether that is alive."""
     seconds = str(uuid.uuid4().int % 10**9)
-    return f"(setsid sleep {seconds} & wait) & wait", lambda: any(p.info["cmdline"] == ["sleep", seconds] for p in psutil.process_iter(["cmdline"]))
+    return f"(setsid sleep {seconds} & wait) & wait", lambda: any(
+        p.info["cmdline"] == ["sleep", seconds] for p in psutil.process_iter(["cmdline"])
+    )
 
 
 async def test_files_and_background_processes_persist():
-    said = await told("(while :; do echo tick; echo x >> n; sleep .02; done) & sleep .1", "a=$(wc -l < n); sleep .3; (( $(wc -l < n) > a )) && echo alive")
+    said = await told(
+        "(while :; do echo tick; echo x >> n; sleep .02; done) & sleep .1",
+        "a=$(wc -l < n); sleep .3; (( $(wc -l < n) > a )) && echo alive",
+    )
     assert said[1] == "alive"
 
 
@@ -103,8 +108,13 @@ async def test_a_box_that_fills_its_disk_memory_or_processes_is_told_and_harms_n
         "rm /tmp/big; kill -9 -1; kill -9 1; kill -INT 1",
         "echo fine",
     ]
-    said, neighbour = await asyncio.gather(told(*commands, disk_mb=8, memory_mb=128, max_processes=32), told("sleep 1; head -c 9M /dev/zero > big; echo fine"))
-    for text, expected in zip(said, ["No space left", "MemoryError", "out of memory", "too many processes", "", "fine"], strict=True):
+    said, neighbour = await asyncio.gather(
+        told(*commands, disk_mb=8, memory_mb=128, max_processes=32),
+        told("sleep 1; head -c 9M /dev/zero > big; echo fine"),
+    )
+    for text, expected in zip(
+        said, ["No space left", "MemoryError", "out of memory", "too many processes", "", "fine"], strict=True
+    ):
         assert expected in text
     assert neighbour == ["fine"]
 
@@ -132,7 +142,10 @@ async def test_nothing_of_the_host_is_in_the_box(tmp_path, monkeypatch):
 async def test_a_symlink_never_leads_the_harness_out_of_the_box(tmp_path):
     (secret := tmp_path / "secret").write_text("host")
     async with box() as runtime:
-        await runtime.run(["sh", "-c", f"ln -s {secret} result; mkfifo pipe; ln -s /dev/zero zero; truncate -s 1T sparse"], {})
+        await runtime.run(
+            ["sh", "-c", f"ln -s {secret} result; mkfifo pipe; ln -s /dev/zero zero; truncate -s 1T sparse"],
+            {},
+        )
         for path in ("result", "pipe", "zero", "sparse", f"../../{secret}"):
             with pytest.raises(vf.SandboxError):
                 await runtime.read(path)
@@ -143,12 +156,16 @@ async def test_a_symlink_never_leads_the_harness_out_of_the_box(tmp_path):
     assert secret.read_text() == "host"
 
 
-@pytest.mark.parametrize(("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)])
+@pytest.mark.parametrize(
+    ("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)]
+)
 async def test_the_network_is_off_unless_asked_for(network, in_set_up, afterwards):
     with socket.create_server(("127.0.0.1", 0)) as server:
         reach = f"(echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}) 2>/dev/null && echo 1 || echo 0"
         setup = f"mkdir /opt; {{ {reach}; }} > /opt/seen; ln -s /opt/seen link"
-        assert await told(f"cat link; {reach}", task={"setup": setup}, network=network) == [f"{in_set_up}\n{afterwards}"]
+        assert await told(f"cat link; {reach}", task={"setup": setup}, network=network) == [
+            f"{in_set_up}\n{afterwards}"
+        ]
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +182,12 @@ def rootfs(tmp_path_factory):
 
 @pytest.mark.parametrize("network", [False, "setup"])
 async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, network):
-    env = probe({"setup": "echo set up >> project"}, loop="sandbox", taskset={"image": "mine"}, sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network})
+    env = probe(
+        {"setup": "echo set up >> project"},
+        loop="sandbox",
+        taskset={"image": "mine"},
+        sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network},
+    )
     [sample], _ = await run_group([tool_call("bash", command="echo more >> project; cat project"), "1"], env)
     assert sample.messages[-2]["content"] == "from the image\nset up\nmore"
     assert (rootfs / "workspace/project").read_text() == "from the image\n"
@@ -179,7 +201,9 @@ async def test_an_image_without_a_folder_is_refused_at_start_up():
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])
 async def test_a_missing_or_blocked_bubblewrap_is_one_clear_error(bwrap):
-    with pytest.raises(UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"):
+    with pytest.raises(
+        UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"
+    ):
         await told("true", bwrap=bwrap)
 
 
@@ -190,15 +214,21 @@ async def test_it_works_as_an_ordinary_user(monkeypatch):
             shutil.copy(Path(layout.__file__).with_name("supervisor.py"), folder)
             monkeypatch.setattr(layout, "__file__", f"{folder}/layout.py")
             start = subprocess.Popen.__init__
-            monkeypatch.setattr(subprocess.Popen, "__init__", lambda *a, **k: start(*a, **k, user=65534, group=65534, cwd="/"))
+            monkeypatch.setattr(
+                subprocess.Popen, "__init__", lambda *a, **k: start(*a, **k, user=65534, group=65534, cwd="/")
+            )
             assert await told("echo a > f; cat f; id -u") == ["a\n65534"]
     else:
         assert await told("echo a > f; cat f; id -u") == [f"a\n{os.geteuid()}"]
 
 
 async def test_verifiers_isolated_verifier_grades_in_a_fresh_box():
-    env = probe({"reward": "test -f /logs/artifacts/a && ! test -f b"}, id="isolated-verifier", loop="sandbox")
-    [sample], _ = await run_group([tool_call("bash", command="mkdir -p /logs/artifacts; touch /logs/artifacts/a b"), "done"], env)
+    env = probe(
+        {"reward": "test -f /logs/artifacts/a && ! test -f b"}, id="isolated-verifier", loop="sandbox"
+    )
+    [sample], _ = await run_group(
+        [tool_call("bash", command="mkdir -p /logs/artifacts; touch /logs/artifacts/a b"), "done"], env
+    )
     assert (sample.reward, len(sample.branches)) == (1, 1), sample.error
 
 

@@ -19,7 +19,10 @@ def rewarded(*groups):
 
     def rollout(args, request):
         return [
-            [sample(None, status=Status.FAILED, cause="boom") if r == "failed" else sample(r) for r in groups[task % len(groups)]]
+            [
+                sample(None, status=Status.FAILED, cause="boom") if r == "failed" else sample(r)
+                for r in groups[task % len(groups)]
+            ]
             for task in request.tasks
         ]
 
@@ -41,7 +44,9 @@ def flag_zeros(calls):
 
 async def test_the_sample_filter_runs_once_on_nested_lists(manage):
     calls = []
-    result = await manage(**rewarded([1, 0], [1, 0]), rollout_sample_filter_path=flag_zeros(calls)).collect(1, 0)
+    result = await manage(**rewarded([1, 0], [1, 0]), rollout_sample_filter_path=flag_zeros(calls)).collect(
+        1, 0
+    )
     assert calls == [[[0, 1], [2, 3]]]
     assert {s.index for s in result.samples if s.remove_sample} == {1, 3}
     assert [sum(s.branches[0].loss_mask) for s in result.samples] == [3, 0, 3, 0]
@@ -52,7 +57,12 @@ async def test_the_sample_filter_runs_once_on_nested_lists(manage):
 
 async def test_the_default_function_is_filtered_once_too(manage):
     calls = []
-    manager = manage(replies=["1", "0"] * 2, env=probe(), n_samples_per_prompt=2, rollout_sample_filter_path=flag_zeros(calls))
+    manager = manage(
+        replies=["1", "0"] * 2,
+        env=probe(),
+        n_samples_per_prompt=2,
+        rollout_sample_filter_path=flag_zeros(calls),
+    )
     result = await manager.collect(1, 0)
     assert calls == [[[0, 1], [2, 3]]]
     assert sorted(column(result, "fate")) == ["masked", "masked", "trained", "trained"]
@@ -65,7 +75,9 @@ async def test_indexes_follow_task_order_whichever_finishes_first(manage):
 
     manager = manage(rollout, n_samples_per_prompt=2)
     first, second = await manager.collect(1, 0), await manager.collect(2, 1)
-    assert [(s.index, s.group_index, s.task) for s in first.samples + second.samples] == [(i, i // 2, str(i // 2)) for i in range(8)]
+    assert [(s.index, s.group_index, s.task) for s in first.samples + second.samples] == [
+        (i, i // 2, str(i // 2)) for i in range(8)
+    ]
     assert set(second.samples[0].branches[0].versions) == {1}
 
 
@@ -79,9 +91,13 @@ async def test_no_rollouts_is_a_skipped_step_with_a_reason(manage, caplog, retur
 async def test_a_converter_may_keep_any_number_and_changes_no_pass_rate(manage):
     groups = rewarded(*[[1, 0, 0, 0, 0, 0, 1, 1]] * 16)
     plain = await manage(**groups).collect(1, 0)
-    result = await manage(**groups, custom_convert_samples_to_train_data_path=lambda args, s: to_train_batch(args, s[:78])).collect(1, 0)
+    result = await manage(
+        **groups, custom_convert_samples_to_train_data_path=lambda args, s: to_train_batch(args, s[:78])
+    ).collect(1, 0)
     assert (len(result.rows), result.metrics["fate/trained"], result.metrics["fate/filtered"]) == (78, 78, 50)
-    assert {k: v for k, v in result.metrics.items() if "pass" in k} == {k: v for k, v in plain.metrics.items() if "pass" in k}
+    assert {k: v for k, v in result.metrics.items() if "pass" in k} == {
+        k: v for k, v in plain.metrics.items() if "pass" in k
+    }
 
 
 async def test_what_a_converter_changes_is_what_is_stored(manage):
@@ -130,14 +146,23 @@ async def test_a_failure_leaves_the_baseline_and_stays_in_pass_at_k(manage):
 
 async def test_dropped_samples_are_counted_and_stored(manage):
     group = RolloutGroup([sample(1), sample(0)], dropped=[RolloutState(status=Status.FAILED)] * 2)
-    result = await manage(lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=4).collect(1, 0)
-    assert (column(result, "index"), result.metrics["rollout/pass@1"], result.metrics["fate/failed"]) == ([0, 1, 2, 3], 0.25, 2)
+    result = await manage(
+        lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=4
+    ).collect(1, 0)
+    assert (column(result, "index"), result.metrics["rollout/pass@1"], result.metrics["fate/failed"]) == (
+        [0, 1, 2, 3],
+        0.25,
+        2,
+    )
 
 
 @pytest.mark.parametrize("bad", [None, math.nan, math.inf])
 async def test_a_reward_that_is_not_finite_fails_its_sample(manage, bad):
     result = await manage(**rewarded([1, bad, 0])).collect(1, 0)
-    assert (column(result, "fate"), column(result, "advantage")) == (["trained", "failed", "trained"], [0.5, None, -0.5])
+    assert (column(result, "fate"), column(result, "advantage")) == (
+        ["trained", "failed", "trained"],
+        [0.5, None, -0.5],
+    )
     result = await manage(**rewarded([1, bad, bad])).collect(1, 0)
     assert (column(result, "fate"), result.rows) == (["orphaned", "failed", "failed"], [])
 
@@ -167,14 +192,22 @@ async def test_a_run_counts_once_however_many_branches_it_has(manage):
 
 async def test_agents_have_their_own_baselines_and_an_episode_fails_whole(manage):
     rewards = [(1, 10), (0, 30), (1, None)]
-    group = [sample(r, episode=e, agent=a) for e, pair in enumerate(rewards) for a, r in zip("ab", pair, strict=True)]
-    result = await manage(lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=3).collect(1, 0)
+    group = [
+        sample(r, episode=e, agent=a)
+        for e, pair in enumerate(rewards)
+        for a, r in zip("ab", pair, strict=True)
+    ]
+    result = await manage(
+        lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=3
+    ).collect(1, 0)
     assert column(result, "advantage") == [0.5, -10, -0.5, 10, None, None]
 
 
 async def test_reward_key_picks_one_reward(manage):
     group = [sample(5, rewards={"correct": r, "style": 5 - r}) for r in (1, 0)]
-    result = await manage(lambda args, request: [group], rollout_batch_size=1, reward_key="correct").collect(1, 0)
+    result = await manage(lambda args, request: [group], rollout_batch_size=1, reward_key="correct").collect(
+        1, 0
+    )
     assert column(result, "reward") == [1, 0]
 
 
@@ -183,7 +216,9 @@ async def test_a_hook_may_set_the_advantages(manage):
         for s in groups[0]:
             s.advantage = s.reward * args.custom["scale"]
 
-    result = await manage(**rewarded([1, 2]), custom_reward_post_process_path=rank, custom={"scale": 3}).collect(1, 0)
+    result = await manage(
+        **rewarded([1, 2]), custom_reward_post_process_path=rank, custom={"scale": 3}
+    ).collect(1, 0)
     assert [row.advantage for row in result.rows] == [3, 6]
 
 
@@ -198,7 +233,11 @@ async def test_a_hook_may_set_the_advantages(manage):
         ("rollout_sample_filter_path", lambda args, groups: groups, "in place"),
         ("custom_reward_post_process_path", lambda args, groups: None, "advantage None"),
         ("custom_convert_samples_to_train_data_path", lambda args, samples: samples, "to_train_batch"),
-        ("custom_convert_samples_to_train_data_path", lambda args, samples: to_train_batch(args, samples * 2), "twice"),
+        (
+            "custom_convert_samples_to_train_data_path",
+            lambda args, samples: to_train_batch(args, samples * 2),
+            "twice",
+        ),
     ],
 )
 async def test_a_hook_that_breaks_its_contract_is_named(manage, key, fn, message):
@@ -206,7 +245,9 @@ async def test_a_hook_that_breaks_its_contract_is_named(manage, key, fn, message
         await manage(**rewarded([1, 0]) | {key: fn}).collect(1, 0)
 
 
-@pytest.mark.parametrize(("path", "message"), [("nowhere.fn", "cannot be imported"), (lambda groups: None, r"\(args, groups\)")])
+@pytest.mark.parametrize(
+    ("path", "message"), [("nowhere.fn", "cannot be imported"), (lambda groups: None, r"\(args, groups\)")]
+)
 async def test_hooks_are_checked_at_start_up(manage, path, message):
     with pytest.raises(UsageError, match=message):
         manage(**rewarded([1, 0]), rollout_sample_filter_path=path)
@@ -214,15 +255,27 @@ async def test_hooks_are_checked_at_start_up(manage, path, message):
 
 async def test_several_environments_are_mixed_by_weight_and_measured_apart(manage):
     envs = [probe(name="a", weight=3, taskset={"prompt": "Easy"}), probe(name="b")]
-    manager = manage(replies=lambda prompt, seed: str(int("Easy" in prompt)), env=envs, rollout_batch_size=4, n_samples_per_prompt=2)
+    manager = manage(
+        replies=lambda prompt, seed: str(int("Easy" in prompt)),
+        env=envs,
+        rollout_batch_size=4,
+        n_samples_per_prompt=2,
+    )
     found = (await manager.collect(1, 0)).metrics
-    assert [found[f"rollout/{name}"] for name in ("a/pass_groups", "b/pass_groups", "a/pass@1", "b/pass@1", "pass@1")] == [3, 1, 1, 0, 0.75]
+    assert [
+        found[f"rollout/{name}"]
+        for name in ("a/pass_groups", "b/pass_groups", "a/pass@1", "b/pass@1", "pass@1")
+    ] == [3, 1, 1, 0, 0.75]
 
 
 async def test_seeds_differ_in_a_group_repeat_on_a_rerun_and_change_each_step(manage):
     async def seeds():
         seen = []
-        manager = manage(replies=lambda prompt, seed: seen.append(seed) or "1", env=probe(taskset={"size": 1}), rollout_batch_size=1)
+        manager = manage(
+            replies=lambda prompt, seed: seen.append(seed) or "1",
+            env=probe(taskset={"size": 1}),
+            rollout_batch_size=1,
+        )
         await manager.collect(1, 0)
         await manager.collect(2, 0)
         return set(seen[:8]), set(seen[8:])

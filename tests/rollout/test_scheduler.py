@@ -31,12 +31,18 @@ async def test_a_rejected_group_is_replaced(manage):
         dynamic_sampling_filter_path=lambda args, group: group[0].task != "0",
     )
     result = await manager.collect(1, 0)
-    assert [(s.task, s.fate) for s in result.samples[::2]] == [("0", "filtered"), ("1", "trained"), ("2", "trained")]
+    assert [(s.task, s.fate) for s in result.samples[::2]] == [
+        ("0", "filtered"),
+        ("1", "trained"),
+        ("2", "trained"),
+    ]
     assert result.metrics["rollout/pass_groups"] == 3
 
 
 async def test_a_raising_and_a_sleeping_run_are_settled_at_the_deadline(manage):
-    manager = manage(replies=["raises", "sleeps", *"101010"], env=probe(), rollout_batch_size=1, rollout_timeout_s=2)
+    manager = manage(
+        replies=["raises", "sleeps", *"101010"], env=probe(), rollout_batch_size=1, rollout_timeout_s=2
+    )
     result = await manager.collect(1, 0)
     assert sorted(str(s.cause) for s in result.samples) == ["None"] * 6 + ["deadline", "grader"]
 
@@ -50,7 +56,9 @@ async def test_a_custom_function_has_a_deadline_too(manage):
 
 
 async def test_waiting_for_admission_or_an_update_counts_toward_no_deadline(manage):
-    manager = manage(replies=lambda *_: "1", env=probe(), max_in_flight=1, rollout_timeout_s=0.5, rollout_batch_size=1)
+    manager = manage(
+        replies=lambda *_: "1", env=probe(), max_in_flight=1, rollout_timeout_s=0.5, rollout_batch_size=1
+    )
     engine, generate, running = manager.engine, manager.engine._generate, []
 
     async def slow(*args):
@@ -79,14 +87,20 @@ async def test_over_sampling_does_not_wait_and_queues_the_slow_once_more(manage)
 
     manager = manage(rollout, **PAIR, rollout_batch_size=4, over_sampling_groups=2)
     result = await manager.collect(1, 0)
-    assert (result.metrics["fate/trained"], result.metrics["fate/cancelled"], sorted(cancelled)) == (8, 4, [0, 1])
+    assert (result.metrics["fate/trained"], result.metrics["fate/cancelled"], sorted(cancelled)) == (
+        8,
+        4,
+        [0, 1],
+    )
     await manager.collect(2, 1)
     await manager.collect(3, 2)
     assert (started.count(0), started.count(2)) == (2, 1)
 
 
 async def test_surplus_is_carried_when_staleness_allows(manage):
-    manager = manage(lambda args, request: [[sample(1), sample(0)]], **PAIR, over_sampling_groups=1, max_staleness=1)
+    manager = manage(
+        lambda args, request: [[sample(1), sample(0)]], **PAIR, over_sampling_groups=1, max_staleness=1
+    )
     assert (await manager.collect(1, 0)).metrics["fate/cancelled"] == 0
     assert (await manager.collect(2, 1)).metrics["rollout/staleness_max"] == 1
 
@@ -94,7 +108,12 @@ async def test_surplus_is_carried_when_staleness_allows(manage):
 @pytest.mark.parametrize(("version", "fate"), [(5, "trained"), (6, "stale")])
 async def test_a_group_is_as_stale_as_its_oldest_token(manage, version, fate):
     def rollout(args, request):
-        return [[RolloutState(reward=r, branches=[Branch([1, 2, 3], [0, 1, 1], [0, -1, -1], [0, 3, 5])]) for r in (0, 1)]]
+        return [
+            [
+                RolloutState(reward=r, branches=[Branch([1, 2, 3], [0, 1, 1], [0, -1, -1], [0, 3, 5])])
+                for r in (0, 1)
+            ]
+        ]
 
     result = await manage(rollout, **PAIR, max_staleness=2).collect(1, version)
     assert {s.fate for s in result.samples} == {fate}
@@ -126,7 +145,14 @@ async def test_slow_groups_are_waited_for_and_none_is_lost(manage, staleness):
 
 
 async def test_a_stuck_run_says_what_it_waits_for(manage, caplog):
-    manager = manage(replies=["sleeps"] * 2, env=probe(), **PAIR, rollout_batch_size=1, rollout_timeout_s=1, stall_warning_s=0.4)
+    manager = manage(
+        replies=["sleeps"] * 2,
+        env=probe(),
+        **PAIR,
+        rollout_batch_size=1,
+        rollout_timeout_s=1,
+        stall_warning_s=0.4,
+    )
     await manager.collect(1, 0)
     assert "rollouts wait for grader: 2 (longest" in caplog.text
 

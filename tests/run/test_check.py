@@ -9,10 +9,17 @@ from tests.support import SMOL, make_tiny_model, probe, run_command
 @pytest.fixture
 def check(tiny_model, tmp_path, capsys):
     def run(**settings):
-        healthy = {"model": tiny_model, "device": "cpu", "env": probe({"reward": "parity"}), "sampling": {"max_tokens": 4}}
+        healthy = {
+            "model": tiny_model,
+            "device": "cpu",
+            "env": probe({"reward": "parity"}),
+            "sampling": {"max_tokens": 4},
+        }
         code = run_command("check", tmp_path, healthy | settings)
         lines = capsys.readouterr().out.splitlines()
-        failures = {line.split()[1]: line + lines[i + 1] for i, line in enumerate(lines) if line.startswith("FAIL")}
+        failures = {
+            line.split()[1]: line + lines[i + 1] for i, line in enumerate(lines) if line.startswith("FAIL")
+        }
         assert code == bool(failures) and len(lines) == 12 + len(failures)
         assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
         return failures
@@ -29,7 +36,11 @@ def test_a_healthy_recipe_passes(check):
     [
         ({"env": probe({"reward": "constant"})}, "rewards", "constant"),
         ({"env": probe({"reward": "nan"})}, "rewards", "NaN"),
-        ({"env": probe({"reward": "raises"})}, "rollouts", "grader: task ProbeTask scoring: RuntimeError: the grader broke"),
+        (
+            {"env": probe({"reward": "raises"})},
+            "rollouts",
+            "grader: task ProbeTask scoring: RuntimeError: the grader broke",
+        ),
         ({"env": probe({"tools": {}}), "model": SMOL}, "template", "tools"),
         ({"eval": {"envs": [{"taskset": {"size": 2}}]}}, "overlap", "2 of 2 eval tasks"),
         ({"rollout_sample_filter_path": "nowhere.fn"}, "hooks", "nowhere"),
@@ -43,16 +54,27 @@ def test_a_planted_fault_is_named_with_a_remedy(check, settings, name, message):
 
 
 def test_prompts_beyond_the_context_are_named(check):
-    assert "4 of 4 prompts exceed the context of 2048" in check(env=probe(taskset={"prompt": "x" * 2048}))["prompts"]
+    assert (
+        "4 of 4 prompts exceed the context of 2048"
+        in check(env=probe(taskset={"prompt": "x" * 2048}))["prompts"]
+    )
 
 
-def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(check, sglang_url, admin_key, tiny_model, tmp_path_factory):
+def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(
+    check, sglang_url, admin_key, tiny_model, tmp_path_factory
+):
     def call(route, body=None):
         headers = {"Authorization": f"Bearer {admin_key}", "Content-Type": "application/json"}
-        return json.load(urllib.request.urlopen(urllib.request.Request(sglang_url + route, body and json.dumps(body).encode(), headers)))
+        return json.load(
+            urllib.request.urlopen(
+                urllib.request.Request(sglang_url + route, body and json.dumps(body).encode(), headers)
+            )
+        )
 
     def state():
-        return call("/model_info")["weight_version"], call("/weights_checker", {"action": "checksum"})["per_engine_checksum"]
+        return call("/model_info")["weight_version"], call("/weights_checker", {"action": "checksum"})[
+            "per_engine_checksum"
+        ]
 
     call("/update_weights_from_disk", {"model_path": tiny_model, "weight_version": "mine"})
     before, other = state(), make_tiny_model(tmp_path_factory.mktemp("other"), seed=1)

@@ -29,7 +29,9 @@ env.taskset.id = "probe-env"
     out, err = capsys.readouterr()
     assert "pass@1   0.333" in out and "failed 2 of 6\n    endpoint: 2" in out
     assert "ignoring these keys of Verifiers' eval command: push, sampling.reasoning_effort" in err
-    assert {(body["model"], body["temperature"], body["key"], "max_tokens" in body) for body in seen} == {("vendor/big", 0, "Bearer s3cret", False)}
+    assert {(body["model"], body["temperature"], body["key"], "max_tokens" in body) for body in seen} == {
+        ("vendor/big", 0, "Bearer s3cret", False)
+    }
     assert not any(b"s3cret" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
 
 

@@ -16,9 +16,10 @@ from tests.support import config
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
-branches = st.lists(st.tuples(st.sampled_from([0, 1, 300]), st.integers(0, 1), st.floats(-9, 0, width=32), st.integers(0, 3)), max_size=6).map(
-    lambda rows: Branch(*zip(*rows, strict=True)) if rows else Branch([], [], [])
-)
+branches = st.lists(
+    st.tuples(st.sampled_from([0, 1, 300]), st.integers(0, 1), st.floats(-9, 0, width=32), st.integers(0, 3)),
+    max_size=6,
+).map(lambda rows: Branch(*zip(*rows, strict=True)) if rows else Branch([], [], []))
 samples = st.builds(
     RolloutState,
     episode=st.none() | st.integers(0, 3) | st.text(max_size=3),
@@ -51,7 +52,10 @@ def test_what_is_written_is_read_back(groups):
 
 
 def test_a_shared_prefix_is_stored_once_in_plain_parquet(tmp_path):
-    write(tmp_path, [[RolloutState(branches=[Branch([*range(500), i], [0] * 501, [0] * 501)]) for i in range(8)]])
+    write(
+        tmp_path,
+        [[RolloutState(branches=[Branch([*range(500), i], [0] * 501, [0] * 501)]) for i in range(8)]],
+    )
     rows = pq.read_table(store.Part(tmp_path, 1, "train").tokens).to_pylist()
     assert sum(len(branch["tokens"]) for row in rows for branch in row["branches"]) == 500 + 8
 
@@ -89,4 +93,6 @@ def test_format_1_resumes(tmp_path, monkeypatch):
     words = ["--model", "run/checkpoints/step-2", "--output-dir", "run", "--steps", "3", "--resume"]
     assert main(["train", "run/config.toml", *words]) == 0
     assert [line["step"] for line in metrics("run")] == [0, 1, 2, 3]
-    assert {v for s in read_rollouts("run") if s.step == 3 and s.fate == "trained" for v in s.branches[0].versions} == {2}
+    assert {
+        v for s in read_rollouts("run") if s.step == 3 and s.fate == "trained" for v in s.branches[0].versions
+    } == {2}

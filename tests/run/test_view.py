@@ -18,16 +18,38 @@ HOSTILE = "<img src=x onerror=alert(1)></pre><script>document.title='owned'</scr
 
 def write_step(folder, step, size=4):
     call = {"type": "function", "function": {"name": "bash", "arguments": HOSTILE}}
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": HOSTILE, "tool_calls": [call]}]
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": HOSTILE, "tool_calls": [call]},
+    ]
     reply = encode(HOSTILE)
-    branches = [Branch(encode("Hi") + reply, [0, 0] + [1] * len(reply), [0, 0, -5] + [-0.01] * (len(reply) - 1))]
+    branches = [
+        Branch(encode("Hi") + reply, [0, 0] + [1] * len(reply), [0, 0, -5] + [-0.01] * (len(reply) - 1))
+    ]
     fields = {"branches": branches, "messages": messages, "error": HOSTILE} if size == 4 else {}
     samples = [
-        RolloutState(step=step, index=step * size + i, group_index=step * size + i * 2 // size, env="ab"[i % 2], reward=i / 4, fate="trained" if i else "masked", **fields)
+        RolloutState(
+            step=step,
+            index=step * size + i,
+            group_index=step * size + i * 2 // size,
+            env="ab"[i % 2],
+            reward=i / 4,
+            fate="trained" if i else "masked",
+            **fields,
+        )
         for i in range(size)
     ]
     parquet.write(store.Part(folder.path, step, "train"), samples, with_tokens=True)
-    folder.write_metrics(step, {"rollout/reward_mean": step / 10, "rollout/pass@1": 0.5, "fate/trained": 3, "train/logprob_gap": 1e-6, "time/train": 2})
+    folder.write_metrics(
+        step,
+        {
+            "rollout/reward_mean": step / 10,
+            "rollout/pass@1": 0.5,
+            "fate/trained": 3,
+            "train/logprob_gap": 1e-6,
+            "time/train": 2,
+        },
+    )
 
 
 @pytest.fixture
@@ -46,7 +68,9 @@ def test_the_pages_in_a_browser(live):
     for step in (1, 2):
         write_step(folder, step)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-background-networking"])
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
         page, fetched = browser.new_page(), []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(url)
@@ -66,7 +90,9 @@ def test_the_pages_in_a_browser(live):
         page.wait_for_url("**/rollout?*")
         assert page.locator(".call").inner_text() == f"bash {HOSTILE}"
         assert "".join(page.locator("mark").all_text_contents()) == HOSTILE
-        shades = page.locator("mark").evaluate_all("marks => marks.map(m => getComputedStyle(m).backgroundColor)")
+        shades = page.locator("mark").evaluate_all(
+            "marks => marks.map(m => getComputedStyle(m).backgroundColor)"
+        )
         assert shades[0] != shades[1] == shades[2]
         assert page.locator("img, script").count() == 0 and all(each.startswith(url) for each in fetched)
 
@@ -81,7 +107,15 @@ def test_a_run_of_100_000_rollouts_opens_by_reading_one_step(live, monkeypatch):
     assert read == [100]
 
 
-@pytest.mark.parametrize(("path", "host", "code"), [("/", "evil.example", 403), ("/?step=x", "localhost", 400), ("/group?step=9&mode=../x", "localhost", 400), ("/config.toml", "localhost", 404)])
+@pytest.mark.parametrize(
+    ("path", "host", "code"),
+    [
+        ("/", "evil.example", 403),
+        ("/?step=x", "localhost", 400),
+        ("/group?step=9&mode=../x", "localhost", 400),
+        ("/config.toml", "localhost", 404),
+    ],
+)
 def test_bad_requests_are_refused(live, path, host, code):
     write_step(live[0], 1)
     with pytest.raises(urllib.error.HTTPError) as refusal:

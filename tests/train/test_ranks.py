@@ -22,7 +22,9 @@ SETTINGS = {"full": {}, "lora": {"lora": {"rank": 3}, "kl_coef": 0.1, "activatio
 
 
 def make_rank(model, name):
-    return Rank(config(model=model, device="cpu", trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]}))
+    return Rank(
+        config(model=model, device="cpu", trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]})
+    )
 
 
 def gradients(rank):
@@ -86,4 +88,7 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, tmp_path, name):
     rank.save(tmp_path)
     assert rank.version() == 2
     torch.testing.assert_close(weights(tmp_path), weights(folder / f"{name}-2"), atol=1e-5, rtol=0)
-    assert not torch.allclose(*(weights(f)["model.layers.0.mlp.up_proj.weight"] for f in (tmp_path, folder / f"{name}-1")), atol=1e-4)
+    assert not torch.allclose(
+        *(weights(f)["model.layers.0.mlp.up_proj.weight"] for f in (tmp_path, folder / f"{name}-1")),
+        atol=1e-4,
+    )

@@ -1,5 +1,6 @@
 import functools
 import math
+from unittest import mock
 
 import peft
 import pytest
@@ -12,7 +13,7 @@ from harness import Branch
 from harness.errors import UsageError
 from harness.modeling import load_model
 from harness.rollout.batch import Row
-from harness.train import masks, scorer
+from harness.train import attention, scorer
 from harness.train.packing import pack, plan
 from harness.train.rank import Rank
 from harness.train.trainer import Trainer
@@ -33,10 +34,19 @@ def forests(draw):
     rows = []
     for _ in range(draw(st.integers(1, 6))):
         stem = list(draw(st.sampled_from(rows)).branch.tokens)[: draw(st.integers(0, 30))] if rows else []
-        tokens = stem + draw(st.lists(st.sampled_from([3, 4, 256, 260]), min_size=max(0, 2 - len(stem)), max_size=12))
+        tokens = stem + draw(
+            st.lists(st.sampled_from([3, 4, 256, 260]), min_size=max(0, 2 - len(stem)), max_size=12)
+        )
         mask = [0, *(draw(st.integers(0, 1)) for _ in tokens[1:])]
         mask[draw(st.integers(1, len(tokens) - 1))] = 1
-        rows.append(row(tokens, mask, draw(st.sampled_from([-1.0, 0.5, 2.0])), temperature=draw(st.sampled_from([0.7, 1.0]))))
+        rows.append(
+            row(
+                tokens,
+                mask,
+                draw(st.sampled_from([-1.0, 0.5, 2.0])),
+                temperature=draw(st.sampled_from([0.7, 1.0])),
+            )
+        )
     return rows
 
 
@@ -64,6 +74,7 @@ def pair(request, tmp_path_factory):
 
 
 @given(rows=forests(), budget=st.integers(4, 80))
+@mock.patch.object(attention, "CPU_QUERIES", 7)
 def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget):
     trainer, plain = pair
     trainer.budget = budget
@@ -87,23 +98,42 @@ def test_a_shared_token_is_packed_once():
 
 def test_ranks_are_balanced_by_tokens():
     rows = [row([i] * (n + 1)) for i, n in enumerate([40, 10, 10, 10, 10])]
-    assert [sum(len(pack(batch).tokens) for batch in share) for share in plan(rows, 1000, 2, share=True)] == [40, 40]
+    assert [sum(len(pack(batch).tokens) for batch in share) for share in plan(rows, 1000, 2, share=True)] == [
+        40,
+        40,
+    ]
 
 
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(1, 200)), min_size=1, max_size=5))
 def test_the_block_mask_is_the_dense_mask(shapes):
     rows = [row([0] * (1 + shared) + [i + 1] * own) for i, (shared, own) in enumerate(shapes)]
     ends = torch.from_numpy(pack(plan(rows, 10**6, 1, share=True)[0][0]).ends)
-    ends = torch.cat([ends, torch.arange(len(ends), len(ends) + -len(ends) % masks.BLOCK) + 1])
-    blocks, size = masks.block_mask(ends), masks.BLOCK
+    ends = torch.cat([ends, torch.arange(len(ends), len(ends) + -len(ends) % attention.BLOCK) + 1])
+    blocks, size = attention.block_mask(ends), attention.BLOCK
     fine = create_mask(blocks.mask_mod, 1, 1, len(ends), len(ends), device="cpu")[0, 0]
     rebuilt = torch.zeros_like(fine)
     for q in range(len(ends) // size):
-        for count, indices, whole in ((blocks.kv_num_blocks, blocks.kv_indices, False), (blocks.full_kv_num_blocks, blocks.full_kv_indices, True)):
+        for count, indices, whole in (
+            (blocks.kv_num_blocks, blocks.kv_indices, False),
+            (blocks.full_kv_num_blocks, blocks.full_kv_indices, True),
+        ):
             for k in indices[0, 0, q, : count[0, 0, q]]:
                 cell = slice(q * size, (q + 1) * size), slice(k * size, (k + 1) * size)
                 rebuilt[cell] = whole or fine[cell]
-    assert torch.equal(rebuilt, masks.dense_mask(ends))
+    index = torch.arange(len(ends))
+    assert torch.equal(rebuilt, (index <= index[:, None]) & (index[:, None] < ends))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_flex_path_gives_the_same_logprobs_as_far_as_a_cpu_can_show(tiny_model, monkeypatch):
+    """Forward only, and not compiled."""
+    trainer = make_trainer(tiny_model)
+    tree = pack(plan([row([*range(150), i, i, i]) for i in range(5)], 999, 1, share=True)[0][0])
+    with torch.no_grad():
+        expected = trainer.score(tree, trainer.scorer)
+        monkeypatch.setattr(attention, "_compiled_flex", lambda: attention.flex_attention)
+        trainer.scorer.uses_flex = True
+        torch.testing.assert_close(trainer.score(tree, trainer.scorer), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -135,13 +165,20 @@ def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
 
 
 def test_a_row_as_long_as_the_context_trains(tiny_model):
-    assert make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])["train/tokens"] == 2047
+    assert (
+        make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])[
+            "train/tokens"
+        ]
+        == 2047
+    )
 
 
 def test_logits_2_and_0_at_temperature_half(tiny_model):
     trainer = make_trainer(tiny_model)
     trainer.scorer._logits = lambda hidden: torch.tensor([[2.0, 0.0]])
-    assert trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)[0].item() == pytest.approx(-0.01815, abs=1e-5)
+    assert trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)[0].item() == pytest.approx(
+        -0.01815, abs=1e-5
+    )
 
 
 def test_a_log_ratio_of_200_on_a_masked_token_changes_nothing(tiny_model):
@@ -197,13 +234,19 @@ def test_a_lora_run_exports_its_adapter_and_a_merged_model(tiny_model, tmp_path)
         trained = plain_logprobs(rank._trainer.model, ROWS[0])
         load = functools.partial(load_model, dtype=torch.float32)
         assert not torch.allclose(plain_logprobs(load(tiny_model), ROWS[0]), trained, atol=1e-2)
-        for model in (load(str(tmp_path)), peft.PeftModel.from_pretrained(load(tiny_model), tmp_path / "adapter")):
+        for model in (
+            load(str(tmp_path)),
+            peft.PeftModel.from_pretrained(load(tiny_model), tmp_path / "adapter"),
+        ):
             torch.testing.assert_close(plain_logprobs(model, ROWS[0]), trained, atol=1e-4, rtol=0)
     with pytest.raises(UsageError, match="lora"):
         Rank(config(model=tiny_model)).load(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "options"), [("gpt2", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32})])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("gpt2", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32})],
+)
 def test_other_architectures_train_and_save_under_their_own_names(tmp_path, kind, options):
     model = make_tiny_model(tmp_path / "model", kind, **options)
     rank = Rank(config(model=model, device="cpu", trainer={"lr": 1e-2}))

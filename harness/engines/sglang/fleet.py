@@ -87,7 +87,9 @@ class Fleet:
             # The slow parts come first, while the servers still generate.
             if not self._broadcasts:
                 await transfer.save()
-            errors = await self._on_each(servers[:1] if self._args.engine.verify_weights else [], transfer.expect)
+            errors = await self._on_each(
+                servers[:1] if self._args.engine.verify_weights else [], transfer.expect
+            )
             self._updating, self._version = True, version
             try:
                 await self._announce()
@@ -133,7 +135,9 @@ class Fleet:
             return errors + await self._on_each(servers, lambda s: s.control("/continue_generation"))
         except BaseException:
             # Servers that are not ours outlive the run, and must not stay paused.
-            resumed = asyncio.gather(*(s.control("/continue_generation") for s in servers), return_exceptions=True)
+            resumed = asyncio.gather(
+                *(s.control("/continue_generation") for s in servers), return_exceptions=True
+            )
             await asyncio.wait([resumed], timeout=10)
             raise
 
@@ -160,7 +164,9 @@ class Fleet:
             if all(watcher.done() for watcher in self._watchers):
                 break
             await asyncio.sleep(0.1)
-        raise EngineError(f"no server holds version {self._version}: {errors[0] if errors else 'all are down'}")
+        raise EngineError(
+            f"no server holds version {self._version}: {errors[0] if errors else 'all are down'}"
+        )
 
     async def _watch(self, server: Server) -> None:
         missed = failures = 0

@@ -46,7 +46,10 @@ def install(device: str, folder: Path | None = None) -> Path:
         if is_ready():
             return python
         log.info("installing SGLang %s for %s in %s; this takes minutes, once", VERSION, device, folder)
-        for command in ([sys.executable, "-m", "venv", str(folder)], [str(python), "-m", "pip", "install", *packages]):
+        for command in (
+            [sys.executable, "-m", "venv", str(folder)],
+            [str(python), "-m", "pip", "install", *packages],
+        ):
             done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
             if done.returncode:
                 raise RunError(f"installing SGLang failed: {(done.stderr or done.stdout).strip()[-400:]}")

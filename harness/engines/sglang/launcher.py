@@ -122,5 +122,8 @@ def _command_line(flags: dict[str, Any]) -> list[str]:
     for name, value in flags.items():
         if value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
-            words += ["--" + name.replace("_", "-"), *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+            words += [
+                "--" + name.replace("_", "-"),
+                *(v if isinstance(v, str) else json.dumps(v) for v in values),
+            ]
     return words

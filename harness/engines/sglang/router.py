@@ -64,7 +64,9 @@ class Router(Engine):
                     raise ServerError(f"{url} aborted the request")
             except ServerError as error:
                 failures += 1
-                refused = error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
+                refused = (
+                    error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
+                )
                 if refused or failures > self._config.max_retries:
                     raise EngineError(f"{error} (attempt {failures})") from None
                 self._suspect_until[url] = time.monotonic() + _SUSPECT_S
@@ -80,7 +82,9 @@ class Router(Engine):
             except TimeoutError:
                 raise EngineError("no SGLang server is up") from None
         now = time.monotonic()
-        urls = [url for url in self._routes.urls if self._suspect_until.get(url, 0) < now] or self._routes.urls
+        urls = [
+            url for url in self._routes.urls if self._suspect_until.get(url, 0) < now
+        ] or self._routes.urls
         home = self._homes.get(affinity) if affinity is not None else None
         url = home if home in urls else min(urls, key=self._load.__getitem__)
         assert url
@@ -95,7 +99,12 @@ class Router(Engine):
         """Add to `reply`. Returns whether it is finished."""
         budget, oldest = sampling.max_tokens - len(reply.tokens), self.version
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
-        body = {"rid": rid, "input_ids": tokens, "sampling_params": _wire(sampling, budget), "return_logprob": True}
+        body = {
+            "rid": rid,
+            "input_ids": tokens,
+            "sampling_params": _wire(sampling, budget),
+            "return_logprob": True,
+        }
         self._load[url] += 1
         try:
             async with self.clock.timeout(self._config.request_timeout_s) as scope:
@@ -126,7 +135,9 @@ class Router(Engine):
             raise ValueError(f"{len(tokens)} tokens ended with {reason}")
         if len(tokens) > budget or tokens != answer.get("output_ids", tokens):
             raise ValueError("its ids do not match its logprobs or the budget")
-        if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
+        if tokens and not (
+            math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size
+        ):
             raise ValueError("an id or a logprob is out of range")
         versions = [0] * len(tokens)
         if self._routes.version is not None and tokens:
@@ -142,9 +153,13 @@ class Router(Engine):
 
     def _abort(self, url: str, rid: str) -> None:
         """A server takes seconds to notice a closed connection, so tell it. If that fails, it still will."""
-        task = asyncio.create_task(self._http.call(url, "/abort_request", {"rid": rid}, admin=True, seconds=5))
+        task = asyncio.create_task(
+            self._http.call(url, "/abort_request", {"rid": rid}, admin=True, seconds=5)
+        )
         self._aborts.add(task)
-        task.add_done_callback(lambda done: (self._aborts.discard(done), done.cancelled() or done.exception()))
+        task.add_done_callback(
+            lambda done: (self._aborts.discard(done), done.cancelled() or done.exception())
+        )
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts, return_exceptions=True)

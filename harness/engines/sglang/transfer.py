@@ -70,7 +70,9 @@ class Transfer:
         host, port, backend = await self._weights.call("host_group", servers[0].url, device)
         body = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
         posts = [
-            server.control("/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(sizes[:i]))
+            server.control(
+                "/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(sizes[:i])
+            )
             for i, server in enumerate(servers)
         ]
         await asyncio.gather(self._weights.call("join_group", name, size), *posts)
@@ -86,7 +88,9 @@ class Transfer:
         if ranks not in self._expected:
             expected = await self._weights.call("checksums", self._names, self._dtype, ranks, self._version)
             if not expected:
-                raise ServerError("no tensor of this model can be compared; set engine.verify_weights = false")
+                raise ServerError(
+                    "no tensor of this model can be compared; set engine.verify_weights = false"
+                )
             self._expected[ranks] = expected
         return self._expected[ranks]
 
