@@ -32,8 +32,11 @@ def run_main_job(recipe, loop, folder, tolerance):
         "sampling": {"max_tokens": 24},
         "trainer": recipe.get("trainer", {}) | {"lr": 1e-4},
     }
+    # The hook only looks: it notes where the job's processes listen.
+    settings |= {"rollout_all_samples_process_path": "plain_rollouts.log_listeners", "custom": {"log": folder / "ips"}}
     done = harness("train", write_recipe(folder, settings), "--output-dir", folder / "run", timeout=1800)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    assert {ip.removeprefix("::ffff:") for ip in (folder / "ips").read_text().split()} - {"::1"} == {"127.0.0.1"}
 
     samples, lines = list(read_rollouts(folder / "run")), metrics(folder / "run")
     assert Counter((s.step, s.group_index) for s in samples) == {
@@ -43,13 +46,8 @@ def run_main_job(recipe, loop, folder, tolerance):
         assert sample.status in (Status.COMPLETED, Status.TRUNCATED) and math.isfinite(sample.reward)
         assert 2 <= sum(sum(branch.loss_mask) for branch in sample.branches) <= 48
         for branch in sample.branches:
-            assert (
-                len(branch.tokens) == len(branch.loss_mask) == len(branch.logprobs)
-                and not branch.loss_mask[0]
-            )
-            for trained, logprob, version in zip(
-                branch.loss_mask, branch.logprobs, branch.versions, strict=True
-            ):
+            assert len(branch.tokens) == len(branch.loss_mask) == len(branch.logprobs) and not branch.loss_mask[0]
+            for trained, logprob, version in zip(branch.loss_mask, branch.logprobs, branch.versions, strict=True):
                 assert (-math.inf < logprob <= 0 and version == sample.step - 1) if trained else logprob == 0
     gaps = [line["train/logprob_gap"] for line in lines]
     assert len(gaps) == STEPS and max(gaps) < tolerance

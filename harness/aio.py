@@ -64,6 +64,7 @@ class WorkClock:
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
         loop, end = asyncio.get_running_loop(), self.now() + seconds
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

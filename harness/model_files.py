@@ -33,9 +33,7 @@ def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
 
 def eos_token_ids(model: str) -> set[int]:
     """The ids at which SGLang ends a reply by itself."""
-    found = [
-        model_config(model, name).get("eos_token_id") for name in ("config.json", "generation_config.json")
-    ]
+    found = [model_config(model, name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
     found.append(load_tokenizer(model).eos_token_id)
     return {i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
 

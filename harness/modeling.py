@@ -46,9 +46,7 @@ transformers.AttentionInterface.register("token_tree", _attend)
 transformers.AttentionMaskInterface.register("token_tree", sdpa_mask)
 
 
-def tree_inputs(
-    tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]
-) -> dict[str, Any]:
+def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]) -> dict[str, Any]:
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
@@ -64,9 +62,7 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     try:
         with _LOADING:
-            model, info = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, output_loading_info=True
-            )
+            model, info = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except Exception as error:
         raise UsageError(f"cannot load the model {name!r}: {describe(error)[:300]}") from None
     if info["missing_keys"]:
@@ -97,9 +93,7 @@ def enable_trees(model: Any) -> str | None:
     mask[5:, 2:5] = False
     positions = torch.tensor([0, 1, 2, 3, 4, 2, 3], device=model.device)
 
-    def attend(
-        module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any
-    ) -> torch.Tensor:
+    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> torch.Tensor:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
     alone = model(input_ids=tokens[path][None], use_cache=False).logits[0].float()

@@ -32,14 +32,10 @@ class Loop(ABC):
     _default_agent: ClassVar[str]
     _keep: ClassVar[Callable[[list[RolloutState], Mode], list[RolloutState]]]
 
-    def __init__(
-        self, args: Config, env: str | EnvConfig | None = None, *, engine: Engine | None = None
-    ) -> None:
+    def __init__(self, args: Config, env: str | EnvConfig | None = None, *, engine: Engine | None = None) -> None:
         """`env` names one of several environments. With no `engine`, entering starts the config's."""
         self._args, self._env, self._engine = args, _choose(args, env), engine
-        placement = _Placement(
-            lambda table: make_agent(table or {"id": self._default_agent}, args), self._runtime
-        )
+        placement = _Placement(lambda table: make_agent(table or {"id": self._default_agent}, args), self._runtime)
         self._player = Player(args, self._env, placement)
         self._admission = asyncio.Semaphore(args.max_in_flight)
         self._resources = AsyncExitStack()
@@ -65,9 +61,7 @@ class Loop(ABC):
         type(self)._keep([], mode)
         index, self._groups = self._groups, self._groups + 1
         seed = derive_seed(self._args.seed, index)
-        group = await self._run(
-            task, n or self._args.n_samples_per_prompt, mode, self._engine, seed, self._admission
-        )
+        group = await self._run(task, n or self._args.n_samples_per_prompt, mode, self._engine, seed, self._admission)
         for sample in (*group, *group.dropped):
             sample.group_index, sample.task = index, task.key
         return group
@@ -79,8 +73,7 @@ class Loop(ABC):
             await self._start()
         async with asyncio.TaskGroup() as playing:
             episodes = [
-                playing.create_task(self._player.play(task, engine, mode, seed, i, admission))
-                for i in range(n)
+                playing.create_task(self._player.play(task, engine, mode, seed, i, admission)) for i in range(n)
             ]
         samples = [sample for episode in episodes for sample in episode.result()]
         check_rewards(samples, self._args.reward_key)

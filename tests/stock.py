@@ -22,13 +22,8 @@ class TwoWireServer(ScriptedServer):
     async def _vllm(self, request):
         body = orjson.loads(await request.read())
         params = body["sampling_params"]
-        reply = self._script.generate(
-            body["token_ids"], 0, params["max_tokens"], (), params["stop_token_ids"]
-        )
-        entries = [
-            {"token": f"token_id:{t}", "logprob": p}
-            for t, p in zip(reply.tokens, reply.logprobs, strict=True)
-        ]
+        reply = self._script.generate(body["token_ids"], 0, params["max_tokens"], (), params["stop_token_ids"])
+        entries = [{"token": f"token_id:{t}", "logprob": p} for t, p in zip(reply.tokens, reply.logprobs, strict=True)]
         choice = {
             "token_ids": reply.tokens,
             "logprobs": {"content": entries},

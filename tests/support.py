@@ -60,9 +60,7 @@ def encode(text):
 def sample(reward, seed=0, **fields):
     """A sample with 4 prompt tokens and 3 trained ones."""
     tokens = [1, 2, 3, 4, *random.Random(seed).choices(range(200), k=3)]
-    return RolloutState(
-        reward=reward, branches=[Branch(tokens, [0] * 4 + [1] * 3, [0] * 4 + [-5.5] * 3)], **fields
-    )
+    return RolloutState(reward=reward, branches=[Branch(tokens, [0] * 4 + [1] * 3, [0] * 4 + [-5.5] * 3)], **fields)
 
 
 async def run_group(replies, env=None, n=1, mode="eval", **overrides):
@@ -110,14 +108,13 @@ def chat_endpoint(answer):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append(body | {"key": self.headers["Authorization"]})
             reply = answer(body)
+            content = reply if isinstance(reply, str) else f"refused {self.headers['Authorization']}"
             choice = {
                 "index": 0,
                 "finish_reason": "stop",
-                "message": {"role": "assistant", "content": str(reply)},
+                "message": {"role": "assistant", "content": content},
             }
-            data = json.dumps(
-                {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]}
-            )
+            data = json.dumps({"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
             self.send_response(reply if isinstance(reply, int) else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(data)))
@@ -155,6 +152,4 @@ def write_recipe(folder, settings):
 def run_command(command, folder, settings, *words):
     """`harness COMMAND` in this process, with its run folder at `folder/run`. Returns the exit code."""
     Path(folder).mkdir(exist_ok=True)
-    return main(
-        [command, str(write_recipe(folder, settings)), "--output-dir", str(Path(folder, "run")), *words]
-    )
+    return main([command, str(write_recipe(folder, settings)), "--output-dir", str(Path(folder, "run")), *words])

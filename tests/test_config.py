@@ -15,9 +15,7 @@ TWO = {"env": [{"taskset": {"id": "a"}}, {"name": "b-2", "taskset": {"id": "a"}}
 
 
 def test_flags_reach_every_kind_of_key():
-    words = (
-        "--steps 3 --engine.urls http://a http://b --no-shuffle --resume --trainer.lora.rank=4 --model 007"
-    )
+    words = "--steps 3 --engine.urls http://a http://b --no-shuffle --resume --trainer.lora.rank=4 --model 007"
     args = load_config(
         "key-lookup", [*words.split(), "--custom.depth", "2", "--env.taskset.num-tasks", "5", "--seed", "-1"]
     )
@@ -70,9 +68,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
         load_config(path)
 
 
-@pytest.mark.parametrize(
-    "sampling", [{"temperature": 0}, {"presence_penalty": 1}, {"repetition_penalty": 1.1}]
-)
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"presence_penalty": 1}, {"repetition_penalty": 1.1}])
 def test_training_refuses_sampling_that_logprobs_would_not_describe(sampling):
     with pytest.raises(UsageError, match="training"):
         check_training(load_config("key-lookup", sampling=sampling))
@@ -101,9 +97,7 @@ def test_secrets_are_left_out_and_the_rest_loads_again():
     assert (again.reward_key, again.sampling, again.trainer) == ("asked", args.sampling, args.trainer)
 
 
-@pytest.mark.parametrize(
-    "recipe", [*BUNDLED, *sorted(ROOT.glob("recipes/*.toml"))], ids=lambda r: Path(r).name
-)
+@pytest.mark.parametrize("recipe", [*BUNDLED, *sorted(ROOT.glob("recipes/*.toml"))], ids=lambda r: Path(r).name)
 def test_every_shipped_recipe_loads_and_could_train(recipe):
     from harness.adapter.environment import resolve
 

@@ -18,9 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def blocks(language):
     return [
-        code
-        for page in PAGES
-        for code in re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
+        code for page in PAGES for code in re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.M | re.S)
     ]
 
 
@@ -55,9 +53,7 @@ def test_the_recipes_run(folder, scripted, recipe):
 
 
 def test_every_flag_and_link_exists():
-    commands = [
-        line.partition("#")[0].rstrip("& ").split() for code in blocks("sh") for line in code.splitlines()
-    ]
+    commands = [line.partition("#")[0].rstrip("& ").split() for code in blocks("sh") for line in code.splitlines()]
     recipes = [words[3:] for words in commands if words[:2] in (["harness", "train"], ["harness", "eval"])]
     assert all(load_config("key-lookup", flags) for flags in recipes) and recipes
     for page in PAGES:

@@ -20,9 +20,7 @@ def test_a_branch_takes_any_sequences_and_sums_past_255():
     assert branch.tokens.itemsize == branch.logprobs.itemsize == 4
 
 
-@pytest.mark.parametrize(
-    "fields", [([1, 2], [0], [0, 0]), ([1], [1], [0], [0, 0]), ([1, 2, 3], [1, 2, 0], [0, 0, 0])]
-)
+@pytest.mark.parametrize("fields", [([1, 2], [0], [0, 0]), ([1], [1], [0], [0, 0]), ([1, 2, 3], [1, 2, 0], [0, 0, 0])])
 def test_a_misaligned_branch_is_refused(fields):
     with pytest.raises(ValueError, match="Branch"):
         Branch(*fields)

@@ -27,11 +27,7 @@ def surface():
             for method, fn in inspect.getmembers(found, inspect.isfunction) if inspect.isclass(found) else ():
                 if not method.startswith("_") and (method == "generate" or not issubclass(found, Engine)):
                     yield f"{module.__name__}.{name}.{method}{signature(fn)}"
-    yield from (
-        f"{prefix}{key} = {default}".strip()
-        for prefix, _, rows in _tables(Config)
-        for key, default, _ in rows
-    )
+    yield from (f"{prefix}{key} = {default}".strip() for prefix, _, rows in _tables(Config) for key, default, _ in rows)
 
 
 def test_the_public_surface_is_pinned():

@@ -76,6 +76,4 @@ def tools(tiny):
 
 def sandbox(tiny):
     table = probe({"reward": "lines"})
-    return compare(
-        tiny, table, tool_call("bash", command="echo line >> file; cat file"), 3, "sandbox", "bash", 50
-    )
+    return compare(tiny, table, tool_call("bash", command="echo line >> file; cat file"), 3, "sandbox", "bash", 50)

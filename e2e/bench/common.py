@@ -46,11 +46,7 @@ def cpu_seconds():
 def peak_mb():
     # Not getrusage, whose peak a process inherits from its parent.
     return (
-        int(
-            next(
-                line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-            ).split()[1]
-        )
+        int(next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line).split()[1])
         / 1024
     )
 
@@ -61,9 +57,7 @@ def tool_tokenizer():
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL, unk_token=None)
-    tokenizer.add_tokens(
-        ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-    )
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"])
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         yield folder

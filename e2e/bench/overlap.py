@@ -1,4 +1,4 @@
-"""Wall time of the real training loop with `max_staleness` 4, against 0. Only the trainer and the server are scripted."""
+"""Wall time of the real training loop with `max_staleness` 4, against 0. The trainer and server are scripted."""
 
 import asyncio
 import random
@@ -62,15 +62,11 @@ async def side(url, staleness, steps):
             "output_dir": Path(folder),
         }
         await training.train(
-            config(
-                env=probe(taskset={"size": -1}), engine={"urls": [url], "verify_weights": False}, **settings
-            )
+            config(env=probe(taskset={"size": -1}), engine={"urls": [url], "verify_weights": False}, **settings)
         )
         seconds, lines = time.monotonic() - started[0], metrics(folder)
     fates = {fate: sum(line[f"fate/{fate}"] for line in lines) for fate in FATES}
-    assert (
-        fates["trained"] == steps * 64 and max(line["rollout/staleness_max"] for line in lines) <= staleness
-    )
+    assert fates["trained"] == steps * 64 and max(line["rollout/staleness_max"] for line in lines) <= staleness
     return {
         "seconds": seconds,
         "stale_or_cancelled": (fates["stale"] + fates["cancelled"]) / sum(fates.values()),

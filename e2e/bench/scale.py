@@ -30,9 +30,7 @@ async def side(url, turns, in_flight, tasks, steps):
     from harness.rollout.worker import RolloutWorker
 
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
-    env = probe(
-        {"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns}
-    )
+    env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})
     args = config(
         model=SMOL,
         env=env,
@@ -84,10 +82,7 @@ def compare(tiny):
         if tiny:
             return {"ours": apart(side, url, 3, 8, 10, 1)}
         cases = {
-            name: [size | apart(side, url, *(BASE | size).values()) for size in pair]
-            for name, pair in PAIRS.items()
+            name: [size | apart(side, url, *(BASE | size).values()) for size in pair] for name, pair in PAIRS.items()
         }
-    growth = {
-        name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()
-    }
+    growth = {name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()}
     return {"ratio": max(growth.values()), "growth": growth, **cases}

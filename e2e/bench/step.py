@@ -20,9 +20,9 @@ def prompts(model):
 
     def length(text):
         return len(
-            load_tokenizer(model).apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True
-            )["input_ids"]
+            load_tokenizer(model).apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+                "input_ids"
+            ]
         )
 
     for number in range(2 * STEPS):
@@ -62,9 +62,7 @@ def compare(tiny):
     if tiny:
         return {"ours": mine}
     python = venv_with("trl==1.20.0", f"torch=={version('torch').partition('+')[0]}") / "bin/python"
-    work = json.dumps(
-        {"model": SMOL, "prompts": list(prompts(SMOL)), "tokens": SAMPLED_TOKENS, "steps": STEPS}
-    )
+    work = json.dumps({"model": SMOL, "prompts": list(prompts(SMOL)), "tokens": SAMPLED_TOKENS, "steps": STEPS})
     said = subprocess.run(
         [python, "-I", Path(__file__).with_name("step_trl.py"), work],
         stdout=subprocess.PIPE,

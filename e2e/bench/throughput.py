@@ -43,10 +43,7 @@ async def sides(url, rounds):
                 totals[side.__name__][0] += await side()
                 totals[side.__name__][1] += time.perf_counter() - started
     assert abs(totals["ours"][0] / totals["baseline"][0] - 1) < 0.02, "not the same work"
-    return {
-        name: {"tokens": tokens, "tokens_per_s": tokens / seconds}
-        for name, (tokens, seconds) in totals.items()
-    }
+    return {name: {"tokens": tokens, "tokens_per_s": tokens / seconds} for name, (tokens, seconds) in totals.items()}
 
 
 def reply(prompt, seed):

@@ -36,9 +36,7 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
         "trainer": {"lr": 1e-3},
         "engine": {"type": "sglang", "servers": 2},
     }
-    assert (
-        run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
-    )
+    assert run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
     assert [line["fate/trained"] + line["fate/tied"] for line in metrics(tmp_path / "run")] == [16] * 8
     assert "restarting the server" in caplog.text
     assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True, True]
@@ -74,6 +72,5 @@ def test_a_fifth_of_5000_requests_meet_faults(scripted, admin_key, tmp_path):
     trained = [sample for sample in samples if sample.fate == "trained"]
     assert sum(line["train/tokens"] for line in lines) == 7 * len(trained)
     assert all(
-        trained_text(s, scripted["model"]) == [f"{int(s.messages[-1]['content']):06d}<|im_end|>"]
-        for s in trained
+        trained_text(s, scripted["model"]) == [f"{int(s.messages[-1]['content']):06d}<|im_end|>"] for s in trained
     )

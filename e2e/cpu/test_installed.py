@@ -17,9 +17,7 @@ CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPAT
 
 
 def run(*command, cwd=None):
-    done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=CLEAN, capture_output=True, text=True, timeout=900
-    )
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=CLEAN, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

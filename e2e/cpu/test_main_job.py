@@ -18,9 +18,7 @@ def servers_of(model):
 
 def test_the_localhost_loop_on_a_server_that_the_harness_starts_and_stops(tiny_model, tmp_path):
     before = servers_of(tiny_model)
-    run_main_job(
-        {"model": tiny_model, "device": "cpu", "engine": {"type": "sglang"}}, "localhost", tmp_path, 1e-3
-    )
+    run_main_job({"model": tiny_model, "device": "cpu", "engine": {"type": "sglang"}}, "localhost", tmp_path, 1e-3)
     assert servers_of(tiny_model) == before
 
 

@@ -16,9 +16,7 @@ from tests.support import HARNESS, harness, metrics, run_command, wait_until, we
 
 @contextlib.contextmanager
 def training(recipe, run, **options):
-    with subprocess.Popen(
-        [*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options
-    ) as process:
+    with subprocess.Popen([*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options) as process:
         try:
             yield process
         finally:
@@ -53,9 +51,7 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
             "before the first checkpoint": lambda: metrics(run),
             "while saving step 4": lambda: (run / "checkpoints/.partial-step-4").exists(),
             "among the rollouts of step 6": lambda: served and served[-1][0] == "5",
-            "between a step's rollouts and its metrics": lambda: (
-                run / "rollouts/step-000009-train.parquet"
-            ).exists(),
+            "between a step's rollouts and its metrics": lambda: (run / "rollouts/step-000009-train.parquet").exists(),
         }
         for moment, has_come in moments.items():
             served.clear()
@@ -94,9 +90,7 @@ def test_each_signal_saves_and_exits_75(scripted, tmp_path):
     assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
 
 
-def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_on_a_terminal(
-    scripted, tmp_path
-):
+def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_on_a_terminal(scripted, tmp_path):
     settings = {
         "env": [],
         "rollout_function_path": "plain_rollouts.freezes_at_step_4",
@@ -106,9 +100,7 @@ def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_
     }
     screen, terminal = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "160"}
-    with training(
-        write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env
-    ) as process:
+    with training(write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env) as process:
         shown = b""
         while b"step 3/9  rollout  waiting for rollout function: 1" not in shown:
             assert process.poll() is None
@@ -132,8 +124,6 @@ def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
     done = harness("train", recipe, "--output-dir", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     memory, descriptors = zip(*map(json.loads, Path(tmp_path, "usage").read_text().splitlines()), strict=True)
-    print(
-        f"memory {memory[49] >> 20} to {memory[-1] >> 20} MB; descriptors {max(descriptors[:100])} to {max(descriptors[-100:])}"
-    )
+    print(f"MB: {memory[49] >> 20} to {memory[-1] >> 20}; descriptors: {descriptors[49]} to {descriptors[-1]}")
     assert len(memory) == 500 and memory[-1] <= 1.1 * memory[49]
     assert max(descriptors[-100:]) <= max(descriptors[:100]) + 4  # A few connections come and go.

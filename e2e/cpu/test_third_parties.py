@@ -56,9 +56,7 @@ def test_mini_swe_agent_trains_unchanged_and_token_exact(tmp_path, admin_key):
         }
         assert run_command("train", tmp_path, settings | {"max_replacement_groups": 0}) == 0
     samples = sorted(read_rollouts(tmp_path / "run"), key=lambda sample: -(sample.reward or 0))
-    assert [(sample.reward, sample.fate) for sample in samples] == [(1, "trained"), (0, "trained")], samples[
-        -1
-    ].error
+    assert [(sample.reward, sample.fate) for sample in samples] == [(1, "trained"), (0, "trained")], samples[-1].error
     for sample, first in zip(samples, work, strict=True):
         [branch] = sample.branches
         assert trained_text(sample, model) == [f"{first}<|im_end|>", f"{submit}<|im_end|>"]
@@ -70,9 +68,7 @@ def test_mini_swe_agent_trains_unchanged_and_token_exact(tmp_path, admin_key):
 def test_training_finds_the_workers_of_a_real_router(tiny_model, sglang_url, admin_key, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         port, metrics_port = one.getsockname()[1], other.getsockname()[1]
-    listen = (
-        f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}".split()
-    )
+    listen = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}".split()
     command = [venv_with("smg==1.13.0") / "bin/smg", "launch", "--worker-urls", sglang_url, *listen]
 
     def has_worker():

@@ -20,19 +20,14 @@ def model(tmp_path_factory):
 def group(shared, own):
     rng = random.Random(0)
     prompt = rng.choices(range(256), k=shared)
-    return [
-        row(prompt + rng.choices(range(256), k=own), [0] * shared + [1] * own, advantage=i - 3.5)
-        for i in range(8)
-    ]
+    return [row(prompt + rng.choices(range(256), k=own), [0] * shared + [1] * own, advantage=i - 3.5) for i in range(8)]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 5e-2)])
 def test_flex_attention_gives_the_gradient_of_the_rows(model, dtype, tolerance):
     def trainer(**settings):
         return Trainer(
-            config(
-                model=model, device="cuda", dtype=dtype, trainer={"clip_low": 1, "clip_high": 1e9, **settings}
-            )
+            config(model=model, device="cuda", dtype=dtype, trainer={"clip_low": 1, "clip_high": 1e9, **settings})
         )
 
     tree = trainer()

@@ -17,6 +17,7 @@ from code_repair.programs import PROGRAMS, Program
 
 __all__ = ["CodeRepairTaskset"]
 
+PROMPT = "`python3 test_toolbox.py` fails. Fix the bug in the toolbox package. Other tests will check your fix."
 EVAL_PROGRAMS = 2
 HIDDEN_CASES = 40
 MAX_SOURCE_BYTES = 100_000
@@ -56,9 +57,7 @@ class CodeRepairTask(vf.Task[CodeRepairData]):
         async with provision_runtime(runtime.config) as fresh:
             for path, source in (sources | {"cases.json": json.dumps(self.data.cases).encode()}).items():
                 await fresh.write(path, source)
-            result = await fresh.run(
-                ["timeout", "-s", "KILL", str(GRADING_SECONDS), "python3", "-c", _CALLER], {}
-            )
+            result = await fresh.run(["timeout", "-s", "KILL", str(GRADING_SECONDS), "python3", "-c", _CALLER], {})
         try:
             return float(json.loads(result.stdout.rstrip().rpartition("\n")[2]) == self.data.expected)
         except (ValueError, RecursionError):
@@ -97,10 +96,7 @@ def _make(rng: random.Random, target: Program) -> CodeRepairData:
     failing: list[list[Any]] = []
     while len(failing) < 6:  # One is shown, and the rest are hidden.
         arguments = target.arguments(rng)
-        if (
-            _call(target, broken, arguments) != _call(target, target.source, arguments)
-            and arguments not in failing
-        ):
+        if _call(target, broken, arguments) != _call(target, target.source, arguments) and arguments not in failing:
             failing.append(arguments)
     hidden = [(target, arguments) for arguments in failing[1:]]
     hidden += [(program, program.arguments(rng)) for program in rng.choices(programs, k=HIDDEN_CASES)]
@@ -113,7 +109,7 @@ def _make(rng: random.Random, target: Program) -> CodeRepairData:
     )
     files = {f"toolbox/{p.name}.py": broken if p is target else p.source for p in programs}
     return CodeRepairData(
-        prompt="`python3 test_toolbox.py` fails. Find the bug in the toolbox package and fix it. Other tests will check your fix.",
+        prompt=PROMPT,
         files=files | {"toolbox/__init__.py": "", "test_toolbox.py": tests + 'print("all tests passed")\n'},
         broken=target.name,
         cases=[(program.name, arguments) for program, arguments in hidden],

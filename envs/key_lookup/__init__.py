@@ -50,8 +50,7 @@ class KeyLookupTask(vf.Task[KeyLookupData]):
     @vf.reward(weight=0.75)
     async def answered(self, trace: vf.Trace) -> float:
         return float(
-            trace.num_turns == 2
-            and re.fullmatch(rf"ANSWER {self.data.value}\.?", trace.last_reply) is not None
+            trace.num_turns == 2 and re.fullmatch(rf"ANSWER {self.data.value}\.?", trace.last_reply) is not None
         )
 
 
@@ -69,9 +68,7 @@ class KeyLookupTaskset(vf.Taskset[KeyLookupTask, KeyLookupConfig]):
         keys = KEYS[:EVAL_KEYS] if config.split == "eval" else KEYS[EVAL_KEYS:]
         for key in itertools.islice(itertools.cycle(keys), config.num_tasks):
             prompt = [*EXAMPLE, question(key)]
-            data = KeyLookupData(
-                system_prompt=SYSTEM_PROMPT, prompt=prompt, key=key, value=rng.randrange(100, 1000)
-            )
+            data = KeyLookupData(system_prompt=SYSTEM_PROMPT, prompt=prompt, key=key, value=rng.randrange(100, 1000))
             yield KeyLookupTask(data, config.task)
 
 

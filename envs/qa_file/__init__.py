@@ -35,9 +35,7 @@ class QaTask(vf.Task[QaData]):
             import math_verify
 
             # On the event loop, because its time limits work by signals, which only the main thread gets.
-            return float(
-                math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply))
-            )
+            return float(math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply)))
         last_line = re.sub(r"(?i)^(final )?answer:", "", reply.rpartition("\n")[2].strip())
         return float(_plain(answer) in (_plain(reply), _plain(last_line)))
 

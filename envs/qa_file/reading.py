@@ -94,9 +94,7 @@ def _table(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
     try:
         for row in rows:
             if any(cell.strip() for cell in row[len(header) :]):
-                raise ValueError(
-                    f"{place}: more cells than the header has; quote text that holds {delimiter!r}"
-                )
+                raise ValueError(f"{place}: more cells than the header has; quote text that holds {delimiter!r}")
             if [_normal(cell) for cell in row[: len(header)]] != header:  # Joined files repeat the header.
                 yield _named(place, zip(header, row + [""] * len(header), strict=False), columns)
             place = f"{path}, line {start + 2 + rows.line_num}"
@@ -109,8 +107,7 @@ def _find_header(path: Path, lines: list[str], columns: tuple[str, str]) -> tupl
     for number, line in enumerate(lines[: MAX_TITLE_ROWS + 1]):
         for delimiter in ",;\t|":
             header = [
-                _normal(cell)
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                _normal(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             ]
             if set(columns) <= set(header):
                 while not header[-1]:

@@ -47,13 +47,9 @@ class ReasoningTaskset(vf.Taskset[ReasoningTask, ReasoningConfig]):
         config, known = self.config, reasoning_gym.factory.DATASETS
         if config.generator not in known:
             nearest = difflib.get_close_matches(config.generator, known, n=1, cutoff=0)[0]
-            raise ValueError(
-                f"reasoning-gym has no generator {config.generator!r}; the nearest is {nearest!r}"
-            )
+            raise ValueError(f"reasoning-gym has no generator {config.generator!r}; the nearest is {nearest!r}")
         seed = (2 * config.seed + (config.split == "eval")) * SEED_STRIDE
-        dataset = reasoning_gym.create_dataset(
-            config.generator, size=config.num_tasks, seed=seed, **config.options
-        )
+        dataset = reasoning_gym.create_dataset(config.generator, size=config.num_tasks, seed=seed, **config.options)
         for entry in dataset:
             answer = None if entry["answer"] is None else str(entry["answer"])
             task = ReasoningTask(

@@ -32,9 +32,7 @@ def _with_quick_encode(tokenizer: Any) -> Any:
 
     def ids(text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets other threads run.
-        return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
+        return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     remembered = functools.lru_cache(maxsize=1024)(ids)
 
@@ -52,9 +50,7 @@ class ChatFormat:
         name = MODEL_RENDERER_MAP.get(model, "template") if config.name == "auto" else config.name
         self.name = "template" if name == "default" else name
         if self.name == "template" and not self.tokenizer.chat_template:
-            raise UsageError(
-                f"the model {model!r} has no chat template; use an instruct model or renderer.name"
-            )
+            raise UsageError(f"the model {model!r} has no chat template; use an instruct model or renderer.name")
         self._renderer: Any
         try:
             if self.name == "template":
@@ -65,9 +61,7 @@ class ChatFormat:
                 self._renderer = renderers.create_renderer(self.tokenizer, kind(**options))
             self._renderer.render_ids([{"role": "user", "content": "a"}], add_generation_prompt=True)
         except Exception as error:
-            raise UsageError(
-                f"the renderer {name!r} does not fit {model!r}: {describe(error)[:300]}"
-            ) from None
+            raise UsageError(f"the renderer {name!r} does not fit {model!r}: {describe(error)[:300]}") from None
         self.stop_ids: list[int] = self._renderer.get_stop_token_ids()
         self.shows_tools: bool = getattr(self._renderer, "supports_tools", True)
         self._prompts: OrderedDict[bytes, asyncio.Future[list[int]] | list[int]] = OrderedDict()
@@ -79,9 +73,7 @@ class ChatFormat:
         """A group's episodes share one rendering of their prompt, which nobody may change."""
         key = orjson.dumps([messages, tools])
         ids = self._prompts.get(key)
-        if ids is None or (
-            isinstance(ids, asyncio.Future) and ids.get_loop() is not asyncio.get_running_loop()
-        ):
+        if ids is None or (isinstance(ids, asyncio.Future) and ids.get_loop() is not asyncio.get_running_loop()):
             if len(key) < INLINE_BYTES:
                 ids = self.render_now(messages, tools)
             else:
@@ -111,9 +103,7 @@ class ChatFormat:
         return await _sized(work, len(orjson.dumps(tail)))
 
     async def parse(self, reply: list[int], prompt: list[int], tools: list[Wire] | None) -> ParsedResponse:
-        return await _sized(
-            lambda: self._renderer.parse_response(reply, tools=tools, prompt_ids=prompt), len(reply)
-        )
+        return await _sized(lambda: self._renderer.parse_response(reply, tools=tools, prompt_ids=prompt), len(reply))
 
     def cut_at_stop(self, reply: list[int], stops: list[str]) -> list[int]:
         """`reply` as an agent sees it: up to the first stop string. Only a token that straddles it changes."""

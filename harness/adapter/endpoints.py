@@ -1,5 +1,6 @@
 """Judges and seats with an endpoint of their own: retried within a bound, and never hosted by default."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -28,10 +29,16 @@ def clients_in(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig
             yield from clients_in(item, path)
 
 
+def secrets_of(configs: list[Any]) -> set[str]:
+    found: set[str] = set()
+    for _, client in clients_in(configs, ""):
+        variables = (client.api_key_var, *client.headers_from_env.values())
+        found.update(client.headers.values(), (os.environ.get(name, "") for name in variables))
+    return {secret for secret in found if len(secret) > 5}  # Shorter ones are placeholders, and match by chance.
+
+
 def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, vf.ProviderError) and (
-        error.status_code >= 500 or error.status_code in (408, 429)
-    )
+    return isinstance(error, vf.ProviderError) and (error.status_code >= 500 or error.status_code in (408, 429))
 
 
 _retried = tenacity.retry(

@@ -28,9 +28,7 @@ def blaming(env: EnvConfig) -> Iterator[None]:
         if isinstance(error, ModuleNotFoundError) and isinstance(cause, ModuleNotFoundError):
             hint = "install it, or put its .py file in the working directory"
             raise UsageError(f"environment {env.name!r} needs the module {cause.name!r}: {hint}") from None
-        raise UsageError(
-            f"environment {env.name!r}: {describe(error).removeprefix('ValueError: ')}"
-        ) from None
+        raise UsageError(f"environment {env.name!r}: {describe(error).removeprefix('ValueError: ')}") from None
 
 
 def resolve(env: EnvConfig) -> tuple[vf.EnvConfig, dict[str, dict[str, Any]]]:
@@ -47,9 +45,7 @@ def resolve(env: EnvConfig) -> tuple[vf.EnvConfig, dict[str, dict[str, Any]]]:
             try:
                 config = kind.model_validate(copy.deepcopy(part))
             except ValidationError as error:
-                raise UsageError(
-                    explain(error, kind, prefix, also=() if kind is taskset else (EnvConfig,))
-                ) from None
+                raise UsageError(explain(error, kind, prefix, also=() if kind is taskset else (EnvConfig,))) from None
     return config, ours
 
 
@@ -63,8 +59,13 @@ def read_tasks(env: EnvConfig, limit: int | None = None) -> Iterable[vf.Task]:
             raise UsageError(explain(error, vf.SelectConfig, "env.select.")) from None
         taskset = vf.load_taskset(config.taskset).select(selection)
         if limit is None and not taskset.bounded:
-            return iter(taskset)
+            return _endless(env, taskset)
         tasks = list(itertools.islice(taskset, limit))
     if not tasks:
         raise UsageError(f"environment {env.name!r} has no tasks")
     return tasks
+
+
+def _endless(env: EnvConfig, taskset: Iterable[vf.Task]) -> Iterator[vf.Task]:
+    with blaming(env):
+        yield from taskset

@@ -13,7 +13,7 @@ from verifiers.v1.utils.compile import validate_pairing
 
 from harness.adapter import seams, toolsets
 from harness.adapter.chat_format import chat_format
-from harness.adapter.endpoints import RETRIES, RetryingClient, falls_back_to_hosted
+from harness.adapter.endpoints import RETRIES, RetryingClient, falls_back_to_hosted, secrets_of
 from harness.adapter.environment import blaming, resolve
 from harness.adapter.policy import PolicyClient
 from harness.adapter.run import AgentRun, InProcessAgent, opening_messages
@@ -31,7 +31,6 @@ from harness.state import Mode, RolloutState, fail
 class Player:
     def __init__(self, args: Config, env: EnvConfig, placement: Placement) -> None:
         self.args, self.config = args, env
-        self.shared_tools: list[toolsets.Tool] = []
         self._turnstile = asyncio.Lock()
         config, ours = resolve(env)
         self.chat = None if args.client.base_url else chat_format(args)
@@ -43,13 +42,12 @@ class Player:
             self.toolsets = [*self._shared, *taskset.task_type().toolsets(taskset.config.task)]
             self._check_seats()
             self._ctx = self._model_context()
+        self._secrets = secrets_of([self._ctx.client, config])
 
     def _check_seats(self) -> None:
         for seat in self.seats.values():
             agent = seat.agent
-            if (
-                len(self.seats) == 1
-            ):  # With several, which of them gets the taskset's tasks shows only in play.
+            if len(self.seats) == 1:  # With several, which of them gets the taskset's tasks shows only in play.
                 validate_pairing(agent, self.env.taskset.task_type(), seat.runtime, tools=self.toolsets)
             own = agent.own_tools() if isinstance(agent, InProcessAgent) else agent.config.id == "bash"
             if (own or self.toolsets) and seat.plays_the_model and self.chat and not self.chat.shows_tools:
@@ -71,10 +69,7 @@ class Player:
         assert self.chat
         specs = [spec for toolset in self.toolsets for spec in toolsets.tool_specs(toolset)]
         specs += [
-            s
-            for seat in self.seats.values()
-            if isinstance(seat.agent, InProcessAgent)
-            for s in seat.agent.own_tools()
+            s for seat in self.seats.values() if isinstance(seat.agent, InProcessAgent) for s in seat.agent.own_tools()
         ]
         messages = opening_messages(task.data) or [{"role": "user", "content": ""}]
         return len(self.chat.render_now(messages, [tool_to_wire(spec) for spec in specs] or None))
@@ -82,16 +77,14 @@ class Player:
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         in_process = all(isinstance(seat.agent, InProcessAgent) for seat in self.seats.values())
-        local = in_process and all(
-            toolsets.runs_in_process(toolset, on_host=True) for toolset in self._shared
-        )
+        local = in_process and all(toolsets.runs_in_process(toolset, on_host=True) for toolset in self._shared)
         ours = {name: seat.agent for name, seat in self.seats.items() if seat.is_ours}
         async with AsyncExitStack() as stack:
             with blaming(self.config):
-                self.shared_tools = []
+                shared: list[toolsets.Tool] = []
                 for toolset in self._shared if local else ():
-                    self.shared_tools += await stack.enter_async_context(toolsets.host(toolset, None))
-                await stack.enter_async_context(seams.serving(self.env, self._ctx, ours, share=not local))
+                    shared += await stack.enter_async_context(toolsets.host(toolset, None))
+                await stack.enter_async_context(seams.serving(self.env, self._ctx, ours, shared if local else None))
             yield
 
     async def play(
@@ -111,10 +104,7 @@ class Player:
                     async with engine.clock.timeout(self.args.rollout_timeout_s):
                         await self.env.run_slot(slot, self._ctx)
                 except TimeoutError:
-                    broke = (
-                        "deadline",
-                        f"not finished in {self.args.rollout_timeout_s:g} s, at: {activity.what}",
-                    )
+                    broke = ("deadline", f"not finished in {self.args.rollout_timeout_s:g} s")
                 except Exception as error:
                     broke = "environment", describe(error)
                 finally:
@@ -124,15 +114,15 @@ class Player:
             sample.episode, sample.env = number, self.config.name
             if broke:
                 fail(sample, *broke)
+            for secret in self._secrets if sample.error else ():  # An endpoint's error may quote its key.
+                sample.error = sample.error and sample.error.replace(secret, "<redacted>")
         return samples
 
 
 class Episode:
     """Answers the calls that `seams` diverts from Verifiers while one episode plays."""
 
-    def __init__(
-        self, player: Player, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity
-    ):
+    def __init__(self, player: Player, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity):
         self.runs: dict[str, AgentRun] = {}
         self._player, self._engine, self._mode, self._activity = player, engine, mode, activity
         self._seed, self._affinity = seed, affinity
@@ -152,13 +142,7 @@ class Episode:
         return client
 
     def close_run(self) -> None:
-        if not self._is_cancelled():
-            self._activity.set("grader")
-
-    @staticmethod
-    def _is_cancelled() -> bool:
-        task = asyncio.current_task()
-        return bool(task and task.cancelling())
+        self._activity.set("grader")
 
     @asynccontextmanager
     async def serve_tools(
@@ -169,8 +153,7 @@ class Episode:
         async with AsyncExitStack() as stack:
             if run and isinstance(player.seats[run.session.trace.agent.name].agent, InProcessAgent):
                 task, remote = run.session.trace.task, []
-                if isinstance(task.data, player.env.taskset.task_type().data_type()):
-                    run.tools += player.shared_tools
+                run.tools += how["shared"].pop(seams.IN_PROCESS, ())
                 for toolset in own:
                     if not toolsets.runs_in_process(toolset, on_host=runtime.type == "subprocess"):
                         remote.append(toolset)
@@ -178,9 +161,7 @@ class Episode:
                     try:
                         run.tools += await stack.enter_async_context(toolsets.host(toolset, task.data))
                     except Exception as error:
-                        raise vf.ToolsetError(
-                            f"{type(toolset).__name__} set-up: {describe(error)}"
-                        ) from error
+                        raise vf.ToolsetError(f"{type(toolset).__name__} set-up: {describe(error)}") from error
                 own = remote
             yield await stack.enter_async_context(stock(own, runtime, **how)) if own or how["shared"] else {}
 

@@ -45,9 +45,7 @@ class _Anchor:
 
 
 class PolicyClient(vf.Client):
-    def __init__(
-        self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int
-    ) -> None:
+    def __init__(self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int) -> None:
         self.ledger = Ledger()
         self.sampling = sampling
         self.fault: tuple[str, str] | None = None
@@ -62,9 +60,7 @@ class PolicyClient(vf.Client):
         except vf.ProviderError:
             raise
         except Exception as error:
-            raise self._fail(
-                "engine" if isinstance(error, EngineError) else "template", describe(error)
-            ) from None
+            raise self._fail("engine" if isinstance(error, EngineError) else "template", describe(error)) from None
 
     async def _reply(self, turn: PendingTurn, sampling: Sampling) -> vf.Response:
         tools = [tool_to_wire(tool) for tool in turn.tools] or None
@@ -72,9 +68,7 @@ class PolicyClient(vf.Client):
             raise self._fail("template", "the agent offers tools, which the chat template cannot show")
         prompt, reasoned = await self._prompt(turn, tools)
         if len(prompt) >= self._engine.context_length:
-            text = (
-                f"{len(prompt)} prompt tokens fill the maximum context length, {self._engine.context_length}"
-            )
+            text = f"{len(prompt)} prompt tokens fill the maximum context length, {self._engine.context_length}"
             if not self.ledger.branches:
                 raise self._fail("prompt_too_long", text)
             turn.trace.stop(CONTEXT_FULL)
@@ -85,9 +79,7 @@ class PolicyClient(vf.Client):
         parsed = await self._chat.parse(generated.tokens if shown is None else shown, prompt, tools)
         finished = generated.finish_reason == "stop"
         # A call that the token limit cut short is no call. Any other bad one is answered with an error.
-        attempts = [
-            c for c in parsed.tool_calls if finished or c.status != ToolCallParseStatus.UNCLOSED_BLOCK
-        ]
+        attempts = [c for c in parsed.tool_calls if finished or c.status != ToolCallParseStatus.UNCLOSED_BLOCK]
         message = vf.AssistantMessage(
             content=parsed.content or None,
             reasoning_content=parsed.reasoning_content or None,
@@ -110,9 +102,7 @@ class PolicyClient(vf.Client):
             if anchor := self._anchors.get(id(turn.trace.nodes[turn.prefix_node_ids[position]].message)):
                 tail = [_wire(message) for message in turn.prompt[position + 1 :]]
                 reply = anchor.span.reply() if anchor.shown is None else anchor.shown
-                ids = await self._chat.extend(
-                    anchor.span.prompt(), reply, tail, tools, reasoned=anchor.reasoned
-                )
+                ids = await self._chat.extend(anchor.span.prompt(), reply, tail, tools, reasoned=anchor.reasoned)
                 if ids:
                     return ids, anchor.reasoned
                 break

@@ -47,9 +47,7 @@ class AgentRun:
             return None
         prompt, stopped = self._history + new, None
         if session.request_interceptors or session.request_stops:
-            request, records, stopped = await session.rewrite_request(
-                vf.Request(messages=prompt, tools=tools or None)
-            )
+            request, records, stopped = await session.rewrite_request(vf.Request(messages=prompt, tools=tools or None))
             trace.request_rewrites.extend(records)
             prompt = request.messages
         turn = PendingTurn(trace, prompt, tools, self._nodes, path_len=0)
@@ -86,9 +84,7 @@ class AgentRun:
         trace = turn.trace
         for message in (*turn.tail, reply):
             parent, tools = (self._nodes[-1], []) if self._nodes else (None, turn.tools)
-            trace.nodes.append(
-                vf.MessageNode(parent=parent, tools=tools, message=message, sampled=message is reply)
-            )
+            trace.nodes.append(vf.MessageNode(parent=parent, tools=tools, message=message, sampled=message is reply))
             self._nodes.append(len(trace.nodes) - 1)
         self._history, trace.tools = [*turn.prompt, reply], turn.tools
         return self._nodes[-1]

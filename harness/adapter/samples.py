@@ -85,6 +85,4 @@ def _fault(env: vf.Env, episode: vf.Episode, clients: dict[str, PolicyClient]) -
     error = episode.last_error
     if episode.is_timeout or error is None:
         return "deadline" if error else "environment", error.message if error else "the episode is incomplete"
-    return _CAUSES.get(
-        error.type, "grader" if ".finalize()" in error.message else "environment"
-    ), error.message
+    return _CAUSES.get(error.type, "grader" if ".finalize()" in error.message else "environment"), error.message

@@ -7,11 +7,12 @@ import asyncio
 import copy
 import importlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import verifiers.v1 as vf
+from aiohttp import web
 from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.session import RolloutSession
@@ -30,6 +31,8 @@ class Episode(Protocol):
 
     def check_judge(self, config: vf.BaseClientConfig, client: Any) -> Any: ...
 
+
+IN_PROCESS = "<in process>"
 
 current_episode: ContextVar[Any] = ContextVar("episode", default=None)
 
@@ -80,8 +83,6 @@ class Gateway(InterceptionServer):
             episode.close_run()
 
     async def handle_models(self, request: Any) -> Any:
-        from aiohttp import web
-
         session = self.sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if session is None or not isinstance(session.ctx.client, vf.TrainClientConfig):
             return await super().handle_models(request)
@@ -91,22 +92,22 @@ class Gateway(InterceptionServer):
 
 @asynccontextmanager
 async def serving(
-    env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], *, share: bool
+    env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], shared_tools: list[Any] | None
 ) -> AsyncIterator[None]:
-    """`Env.serving`, with our gateway and our `agents` in their seats. `share`: let it serve shared toolsets."""
-    async with env.shared_tools() if share else _nothing_shared() as shared:
+    """`Env.serving`, with our gateway, and our `agents` in their seats. With no `shared_tools`, it serves its own."""
+    async with env.shared_tools() if shared_tools is None else nullcontext({}) as shared:
         secrets = [server.state_secret for server in shared.values() if server.state_secret]
         config = env.config.interception if env.config.interception.type == "server" else None
         async with Gateway(config, env._requires_tunnel(shared), secrets) as gateway:
-            env._shared_tools, env._interception = shared, gateway
+            # Ours ride where Verifiers' do, so that they reach the same runs.
+            env._shared_tools = {IN_PROCESS: cast(Any, shared_tools)} if shared_tools else shared
+            env._interception = gateway
             # Building a seat resolves its config and imports its agent, so it is done once and copied.
             seats = type(env)._episode_agents(env, ctx, [], None, None)._agents
             for name, agent in agents.items():
                 seats[name].harness = agent
 
-            def episode_agents(
-                ctx: vf.ModelContext, completed: list[vf.Trace], on_trace: Any, on_discard: Any
-            ) -> Any:
+            def episode_agents(ctx: vf.ModelContext, completed: list[vf.Trace], on_trace: Any, on_discard: Any) -> Any:
                 limit = env.config.max_concurrent_agents
                 gate = asyncio.Semaphore(limit) if limit else None
 
@@ -124,11 +125,6 @@ async def serving(
                 yield
             finally:
                 await env.stop()
-
-
-@asynccontextmanager
-async def _nothing_shared() -> AsyncIterator[dict[str, Any]]:
-    yield {}
 
 
 @contextmanager

@@ -87,9 +87,7 @@ def arrange(
             raise UsageError(explain(error, SamplingConfig, f"env.{name}.sampling.")) from None
         stop_ids = chat.stop_ids if chat else []
         plays = spec.client is None and spec.model in (None, args.model)
-        seats[name] = Seat(
-            agent, is_ours, runtime, plays, Sampling(**dict(sampling), stop_token_ids=stop_ids)
-        )
+        seats[name] = Seat(agent, is_ours, runtime, plays, Sampling(**dict(sampling), stop_token_ids=stop_ids))
         specs[name] = spec.model_copy(update=update)
     if not any(seat.plays_the_model for seat in seats.values()):
         raise UsageError(f"no seat of {env.name!r} plays the run's model: each has an endpoint of its own")

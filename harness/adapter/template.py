@@ -61,16 +61,11 @@ class TemplateRenderer(DefaultRenderer):
         stops = tokenizer.convert_ids_to_tokens(self._stop_ids)
         self._stop_text = re.compile("|".join(re.escape(text) for text in stops if text) or "(?!)")
         self._appends = self._only_appends()
-        thinks = "</think>" in str(tokenizer.chat_template) or "reasoning_content" in str(
-            tokenizer.chat_template
-        )
+        thinks = "</think>" in str(tokenizer.chat_template) or "reasoning_content" in str(tokenizer.chat_template)
         keeps = config.thinking_retention == "all" or not thinks
         self._drops_reasoning = {
             "user": not keeps and (config.thinking_retention == "tool_cycle" or self._drops(_USER)),
-            "tool": not keeps
-            and not config.thinking_retention
-            and self.supports_tools
-            and self._drops(_RESULT),
+            "tool": not keeps and not config.thinking_retention and self.supports_tools and self._drops(_RESULT),
         }
 
     def _text(self, messages: list[Wire], tools: list[Wire] | None = None, *, prompt: bool = True) -> str:
@@ -115,12 +110,8 @@ class TemplateRenderer(DefaultRenderer):
         return longer.startswith(shorter) and longer.partition(_MARK)[2] == glue
 
     def _drops(self, following: Wire) -> bool:
-        reply = _stub_reply([following] if following["role"] == "tool" else []) | {
-            "reasoning_content": "zqxthought"
-        }
-        return "zqxthought" not in self._text(
-            [_USER, reply, following], _TOOLS if self.supports_tools else None
-        )
+        reply = _stub_reply([following] if following["role"] == "tool" else []) | {"reasoning_content": "zqxthought"}
+        return "zqxthought" not in self._text([_USER, reply, following], _TOOLS if self.supports_tools else None)
 
     def get_stop_token_ids(self) -> list[int]:
         return self._stop_ids

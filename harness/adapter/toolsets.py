@@ -28,16 +28,8 @@ class Tool:
 def runs_in_process(toolset: vf.Toolset, *, on_host: bool) -> bool:
     """False for one that is placed elsewhere, or that needs a real MCP server to register with."""
     config = toolset.config
-    elsewhere = (
-        config.url
-        or "runtime" in config.model_fields_set
-        or (getattr(config, "colocated", 0) and not on_host)
-    )
-    return (
-        not elsewhere
-        and config.runtime.type == "subprocess"
-        and type(toolset).register is vf.Toolset.register
-    )
+    elsewhere = config.url or "runtime" in config.model_fields_set or (getattr(config, "colocated", 0) and not on_host)
+    return not elsewhere and config.runtime.type == "subprocess" and type(toolset).register is vf.Toolset.register
 
 
 _described: dict[tuple[type, str, str], tuple[vf.Tool, McpTool]] = {}
@@ -97,9 +89,7 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
             await seams.close_toolset(toolset)
 
 
-async def _call(
-    toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: Any
-) -> Any:
+async def _call(toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: Any) -> Any:
     try:
         with seams.toolset_state(toolset, trace):
             result = fn(**tool.fn_metadata.validate_arguments(arguments))

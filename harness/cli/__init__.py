@@ -33,18 +33,14 @@ def _parser() -> argparse.ArgumentParser:
             epilog=flag_help(),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_argument(
-            "recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}"
-        )
+        command.add_argument("recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}")
     view = commands.add_parser("view", help="browse a run's curves and rollouts")
     view.add_argument("run", type=Path, help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
     init = commands.add_parser("init", help="write a new environment package")
     init.add_argument("name")
     init.add_argument("--loop", choices=("localhost", "sandbox"), default="localhost")
-    sglang = commands.add_parser("sglang", help="install or start SGLang").add_subparsers(
-        dest="action", required=True
-    )
+    sglang = commands.add_parser("sglang", help="install or start SGLang").add_subparsers(dest="action", required=True)
     install = sglang.add_parser("install", help="make SGLang's virtual environment")
     install.add_argument("--device", choices=("cpu", "cuda"), help="default: this machine's")
     install.add_argument("--dir", type=Path, help="default: under ~/.cache/agent-rl-harness")
@@ -72,9 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> None:
-    skip = 2 if words[:2] == ["sglang", "serve"] else 1 if words and words[0] in _RECIPE_COMMANDS else 0
-    if skip and words[skip:] + [""] * (skip - 1) and not {"-h", "--help"} & set(words):
-        rest = words[skip:]
+    # Config flags are not argparse's to know: an environment brings its own.
+    serves = words[:2] == ["sglang", "serve"]
+    if (serves or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)) and not {"-h", "--help"} & set(words):
+        rest = words[1 + serves :]
         recipe = rest.pop(0) if rest and not rest[0].startswith("--") else None
         return _run_recipe(words[0], recipe, rest)
     options = _parser().parse_args(words)
@@ -138,6 +135,4 @@ def _prepare_process() -> None:
     logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # Its errors reach the samples, as causes.
     # Each rollout in flight holds a connection, and each box a few pipes.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard)
-    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard))

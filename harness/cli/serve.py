@@ -13,9 +13,7 @@ from harness.model_files import model_folder
 
 
 async def serve(source: str | None, flags: list[str]) -> None:
-    is_model = (
-        source and not source.endswith(".toml") and ("/" in source or Path(source, "config.json").exists())
-    )
+    is_model = source and not source.endswith(".toml") and ("/" in source or Path(source, "config.json").exists())
     args = load_config({"model": source} if is_model else source, flags)
     model_folder(args.model)
     config = args.engine

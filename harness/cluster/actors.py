@@ -62,9 +62,7 @@ class ServerActor(LocalProcess):
         assert args.cluster
         gpus = args.cluster.gpus_per_server
         args = args.model_copy(update={"device": "cuda" if gpus else "cpu"})
-        super().__init__(
-            args, log, admin_key, api_key=api_key, host=address(args), cuda_flags={"tp_size": gpus}
-        )
+        super().__init__(args, log, admin_key, api_key=api_key, host=address(args), cuda_flags={"tp_size": gpus})
 
 
 @ray.remote(num_cpus=0)
@@ -85,6 +83,7 @@ class RankActor:
         if host == "127.0.0.1":
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if on_gpu:
+            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang does; both ends of a broadcast must agree.
             torch.cuda.set_device(0)  # Ray shows each actor only its own GPU.
         if ranks > 1:
             timeout, fd = timedelta(minutes=30), None if rank else self._listener.detach()

@@ -8,8 +8,6 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, Self
 
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-
 import ray
 
 from harness.cluster.actors import RankActor, ServerActor, result
@@ -48,9 +46,7 @@ class ClusterTrainer:
     async def call(self, method: str, *args: Any) -> Any:
         shared = ray.put(args)
         try:
-            return (
-                await asyncio.gather(*(result(rank.call.remote(method, shared)) for rank in self._ranks))
-            )[0]
+            return (await asyncio.gather(*(result(rank.call.remote(method, shared)) for rank in self._ranks)))[0]
         except ray.exceptions.RayActorError:
             raise RunError("a trainer rank died; go on from the last checkpoint with --resume") from None
 
@@ -65,15 +61,9 @@ class ClusterServices:
         services = cls(args, stack)
         address = services._cluster.address
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # For hooks and environments.
-        local = (
-            {}
-            if address
-            else {"_node_ip_address": "127.0.0.1", "include_dashboard": False, "object_store_memory": 2**31}
-        )
+        local = {} if address else {"include_dashboard": False, "object_store_memory": 2**31}
         try:
-            ray.init(
-                address or "local", runtime_env={"env_vars": variables}, logging_level=logging.ERROR, **local
-            )
+            ray.init(address or "local", runtime_env={"env_vars": variables}, logging_level=logging.ERROR, **local)
         except (ConnectionError, ValueError) as error:
             raise UsageError(f"cluster.address: {describe(error)}") from None
         stack.callback(ray.shutdown)
@@ -126,7 +116,5 @@ class ClusterServices:
             (host, port), *_ = await asyncio.wait_for(placed, self._args.engine.startup_timeout_s)
         except TimeoutError:
             raise RunError("Ray found no free GPUs for the trainer ranks") from None
-        await asyncio.gather(
-            *(result(rank.start.remote(self._args, i, host, port)) for i, rank in enumerate(ranks))
-        )
+        await asyncio.gather(*(result(rank.start.remote(self._args, i, host, port)) for i, rank in enumerate(ranks)))
         return ClusterTrainer(ranks)

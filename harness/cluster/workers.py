@@ -58,15 +58,11 @@ class ClusterWorkers:
 
         async def ask(worker: _Worker) -> Any:
             try:
-                return await asyncio.wait_for(
-                    result(getattr(worker.actor, method).remote(*args)), ANSWER_TIMEOUT_S
-                )
+                return await asyncio.wait_for(result(getattr(worker.actor, method).remote(*args)), ANSWER_TIMEOUT_S)
             except (TimeoutError, ray.exceptions.RayActorError):
                 ray.kill(worker.actor)
 
-        return await asyncio.gather(
-            *(ask(w) for w in self._workers if w.started.done() and not w.started.exception())
-        )
+        return await asyncio.gather(*(ask(w) for w in self._workers if w.started.done() and not w.started.exception()))
 
     async def _set_routes(self, routes: Routes) -> None:
         await self._ask("set_routes", routes)

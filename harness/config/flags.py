@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
@@ -74,7 +75,7 @@ def _choose_env(envs: list[dict[str, Any]], path: list[str], flag: str) -> tuple
 
 
 def _value(words: list[str], annotation: Any, flag: str) -> Any:
-    is_text = annotation in (str, str | None) or "Path" in str(annotation)
+    is_text = annotation in (str, str | None, Path | None)
     if get_origin(annotation) in (list, tuple) and not (words and words[0].startswith("[")):
         return words
     if len(words) > 1:

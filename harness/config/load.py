@@ -55,9 +55,7 @@ def read_recipe(recipe: Recipe) -> dict[str, Any]:
     module = str(recipe).replace("-", "_")
     spec = importlib.util.find_spec(module) if module.isidentifier() else None
     if spec is None or spec.origin is None:
-        raise UsageError(
-            f"no recipe {str(recipe)!r}: give a TOML file or an environment's name ({', '.join(BUNDLED)})"
-        )
+        raise UsageError(f"no recipe {str(recipe)!r}: give a TOML file or an environment's name ({', '.join(BUNDLED)})")
     shipped = Path(spec.origin).with_name("train.toml")
     if spec.submodule_search_locations and shipped.is_file():
         return _read_toml(shipped)

@@ -18,8 +18,8 @@ with dashes: `--steps 3`, `--trainer.lora.rank 16`, `--engine.urls URL URL`, `--
 a library owns the key, the value is read as TOML, so quote text that looks like a number: `'"007"'`.
 
 `--env.KEY` reaches a recipe's only environment and `--env.NAME.KEY` one of several; `--eval.envs.KEY` does the same for
-held-out ones. Relative paths start at the working directory. Hooks and environments are imported from what is installed,
-then from the recipe's folder, then from the working directory.
+held-out ones. Relative paths start at the working directory. Hooks and environments are imported from what is
+installed, then from the recipe's folder, then from the working directory.
 """
 
 
@@ -44,21 +44,13 @@ def markdown() -> str:
         lines += [f"## `[{prefix[:-1]}]`" if prefix else "## Top level", ""]
         lines += [schema.__doc__, ""] if schema.__doc__ else []
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{name}` | {default and f'`{default}`'} | {text} |" for name, default, text in rows] + [
-            ""
-        ]
+        lines += [f"| `{name}` | {default and f'`{default}`'} | {text} |" for name, default, text in rows] + [""]
     return "\n".join(lines)
 
 
 def flag_help() -> str:
-    rows = [
-        (prefix + name, default, text)
-        for prefix, _, found in _tables(Config)
-        for name, default, text in found
-    ]
-    return "config keys, as flags:\n" + "\n".join(
-        f"  --{k.replace('_', '-')} {d}\n      {t}" for k, d, t in rows
-    )
+    rows = [(prefix + name, default, text) for prefix, _, found in _tables(Config) for name, default, text in found]
+    return "config keys, as flags:\n" + "\n".join(f"  --{k.replace('_', '-')} {d}\n      {t}" for k, d, t in rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import logging
 import re
 from typing import Any
 
-from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, SamplingConfig
+from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, EnvConfig, SamplingConfig
 from harness.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ def check_trainable(sampling: SamplingConfig) -> None:
         raise UsageError("training refuses sampling penalties: the trainer could not repeat the logprobs")
 
 
-def check_has_tasks(args: Config) -> None:
-    if not (args.env or args.eval.envs) and args.rollout_function_path == DEFAULT_ROLLOUT_FUNCTION:
+def check_has_tasks(args: Config, envs: list[EnvConfig]) -> None:
+    if not envs and args.rollout_function_path == DEFAULT_ROLLOUT_FUNCTION:
         raise UsageError("the recipe needs an [[env]], or a rollout_function_path of its own")
 
 
@@ -36,8 +36,7 @@ def check_training(args: Config) -> None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
     if args.load_debug_rollout_data:
         return
-    if not args.env and args.rollout_function_path == DEFAULT_ROLLOUT_FUNCTION:
-        raise UsageError("the recipe needs an [[env]], or a rollout_function_path of its own")
+    check_has_tasks(args, args.env)
     if args.n_samples_per_prompt < 2:
         raise UsageError("training needs n_samples_per_prompt of 2 or more: a group is its own baseline")
     if args.sampling.top_p < 1 or args.sampling.top_k > 0:

@@ -25,13 +25,13 @@ class OpenTable(Table):
 
 
 class SamplingConfig(Table):
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """Training needs it above 0."""
-    max_tokens: int = Field(4096, ge=1)
+    max_tokens: int = Field(default=4096, ge=1)
     """Most tokens sampled in one turn."""
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     """Training warns below 1: logprobs describe the whole distribution, not the part sampled from."""
-    top_k: int = Field(-1, ge=-1)
+    top_k: int = Field(default=-1, ge=-1)
     """0 or -1 is off. Training warns of it, as of `top_p`."""
     stop: list[str] = []
     """Strings that end a turn."""
@@ -39,7 +39,7 @@ class SamplingConfig(Table):
     """Eval only, and not on the embedded engine."""
     frequency_penalty: float = 0.0
     """Eval only, and not on the embedded engine."""
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     """Eval only, and not on the embedded engine."""
 
     @property
@@ -62,7 +62,7 @@ class EngineConfig(Table):
     """`sglang` is implied by `urls`."""
     urls: list[str] = []
     """Running SGLang servers or routers. With none, the harness starts its own."""
-    servers: int = Field(1, ge=1)
+    servers: int = Field(default=1, ge=1)
     """How many servers to start on this machine. With `[cluster]`, see `cluster.servers`."""
     args: dict[str, Any] = {}
     """Flags for the servers that the harness starts: `{ mem_fraction_static = 0.4 }`."""
@@ -76,15 +76,15 @@ class EngineConfig(Table):
     """`auto` is `broadcast` for the servers of a `[cluster]`, and otherwise `disk`."""
     verify_weights: bool = True
     """Prove each update by checksums. Switch off only for a server that quantises or renames weights."""
-    context_length: int | None = Field(None, ge=2)
+    context_length: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply. Default: the model's or the server's limit."""
-    request_timeout_s: float = Field(900, gt=0)
+    request_timeout_s: float = Field(default=900, gt=0)
     """How long one request to SGLang may take before it is sent again."""
-    max_retries: int = Field(6, ge=0)
+    max_retries: int = Field(default=6, ge=0)
     """Retries of one request to SGLang."""
-    startup_timeout_s: float = Field(900, gt=0)
+    startup_timeout_s: float = Field(default=900, gt=0)
     """How long a server may take to start, or to load an update."""
-    max_batch_size: int = Field(64, ge=1)
+    max_batch_size: int = Field(default=64, ge=1)
     """Sequences that the embedded engine decodes together."""
 
     @model_validator(mode="after")
@@ -102,34 +102,34 @@ class EngineConfig(Table):
 
 
 class LoraConfig(Table):
-    rank: int = Field(0, ge=0)
+    rank: int = Field(default=0, ge=0)
     """0 trains all weights."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(default=32, gt=0)
     """The update is scaled by `alpha / rank`."""
     target_modules: list[str] = []
     """Linear layers to adapt. Default: all but the output layer."""
 
 
 class TrainerConfig(Table):
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """AdamW's learning rate."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's betas."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float = Field(1.0, gt=0)
+    max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
     advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
     """The advantage estimator."""
     loss: Literal["clipped", "cispo", "gspo"] = "clipped"
     """The policy loss."""
-    clip_low: float = Field(0.2, ge=0)
+    clip_low: float = Field(default=0.2, ge=0)
     """The importance ratio's lower bound is `1 - clip_low`."""
-    clip_high: float = Field(0.2, ge=0)
+    clip_high: float = Field(default=0.2, ge=0)
     """Its upper bound is `1 + clip_high`."""
-    kl_coef: float = Field(0.0, ge=0)
+    kl_coef: float = Field(default=0.0, ge=0)
     """Weight of the KL penalty to the starting model."""
-    micro_batch_tokens: int | None = Field(None, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass; a longer row goes alone. Default: 768 on a CPU, 16,384 on CUDA."""
     prefix_tree: bool = True
     """Compute tokens that rows share once."""
@@ -149,15 +149,15 @@ class SandboxConfig(Table):
     """Read-only mounts, each `PATH` or `HOST_PATH:BOX_PATH`."""
     network: bool | Literal["setup"] = False
     """`true` shares the host's network; `"setup"` does so until the agent starts."""
-    command_timeout_s: float = Field(60, gt=0)
+    command_timeout_s: float = Field(default=60, gt=0)
     """Time for one of the model's commands."""
-    max_output_bytes: int = Field(16_000, ge=100)
+    max_output_bytes: int = Field(default=16_000, ge=100)
     """Output of one command that the model sees; the middle is cut."""
-    memory_mb: int = Field(2048, ge=64)
+    memory_mb: int = Field(default=2048, ge=64)
     """Memory of all the box's processes."""
-    max_processes: int = Field(256, ge=8)
+    max_processes: int = Field(default=256, ge=8)
     """Processes in the box."""
-    disk_mb: int = Field(512, ge=1)
+    disk_mb: int = Field(default=512, ge=1)
     """Files written in the box. They are held in memory."""
 
 
@@ -168,7 +168,7 @@ class EnvConfig(OpenTable):
     """Its name in metrics and flags. Default: the taskset's id."""
     loop: str = "localhost"
     """`localhost` or `sandbox`."""
-    weight: float = Field(1.0, gt=0)
+    weight: float = Field(default=1.0, gt=0)
     """Its share of the training tasks."""
     select: dict[str, Any] = {}
     """Verifiers' task selection: `include`, `exclude`, `skip`, `limit`, `shuffle`, `seed`."""
@@ -186,11 +186,11 @@ class EnvConfig(OpenTable):
 
 
 class EvalConfig(Table):
-    interval: int | None = Field(None, ge=0)
+    interval: int | None = Field(default=None, ge=0)
     """Steps between evals, besides those before and after training. 0 switches all of them off."""
-    n_samples: int | None = Field(None, ge=1)
+    n_samples: int | None = Field(default=None, ge=1)
     """Rollouts per task. Default: `n_samples_per_prompt`."""
-    n_tasks: int | None = Field(None, ge=1)
+    n_tasks: int | None = Field(default=None, ge=1)
     """Tasks per environment. Default: all."""
     envs: list[EnvConfig] = []
     """Held-out environments. Each starts from the `[[env]]` of its name, less `select`."""
@@ -208,15 +208,15 @@ class ClientConfig(OpenTable):
 class ClusterConfig(Table):
     address: str | None = None
     """A running Ray cluster (`auto`, `HOST:PORT`). Default: start one on this machine."""
-    rollout_workers: int = Field(1, ge=1)
+    rollout_workers: int = Field(default=1, ge=1)
     """Processes that run the rollout function."""
-    servers: int = Field(1, ge=1)
+    servers: int = Field(default=1, ge=1)
     """SGLang servers to start, unless `engine.urls` names some."""
-    gpus_per_server: int = Field(1, ge=0)
+    gpus_per_server: int = Field(default=1, ge=0)
     """Each server's tensor parallelism. 0 is the CPU."""
-    trainer_ranks: int = Field(1, ge=1)
+    trainer_ranks: int = Field(default=1, ge=1)
     """FSDP2 ranks."""
-    gpus_per_rank: int = Field(1, ge=0, le=1)
+    gpus_per_rank: int = Field(default=1, ge=0, le=1)
     """0 is the CPU."""
 
 
@@ -238,27 +238,27 @@ class Config(Table):
     """Go on from the last checkpoint in `output_dir`, or from step 1 if it has none."""
     seed: int = 0
     """Seeds task order and sampling."""
-    steps: int = Field(20, ge=1)
+    steps: int = Field(default=20, ge=1)
     """Training steps, skipped ones included."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the trainer and the engine run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision: `auto` is bfloat16 on CUDA and float32 on a CPU. Master weights are float32."""
-    rollout_batch_size: int = Field(2, ge=1)
+    rollout_batch_size: int = Field(default=2, ge=1)
     """Groups (tasks) per step."""
-    n_samples_per_prompt: int = Field(8, ge=1)
+    n_samples_per_prompt: int = Field(default=8, ge=1)
     """Episodes per group."""
-    over_sampling_groups: int = Field(0, ge=0)
+    over_sampling_groups: int = Field(default=0, ge=0)
     """Extra groups started, so that a step need not wait for its slowest."""
-    max_replacement_groups: int = Field(8, ge=0)
+    max_replacement_groups: int = Field(default=8, ge=0)
     """Groups started per step in place of those that failed or were rejected."""
-    max_staleness: int = Field(0, ge=0)
+    max_staleness: int = Field(default=0, ge=0)
     """How many updates old a trained token may be. 0 is synchronous."""
-    max_in_flight: int = Field(256, ge=1)
+    max_in_flight: int = Field(default=256, ge=1)
     """Episodes running at once."""
-    rollout_timeout_s: float = Field(1800, gt=0)
+    rollout_timeout_s: float = Field(default=1800, gt=0)
     """An episode's wall-clock deadline, less time spent on weight updates. Past it, it fails."""
-    stall_warning_s: float = Field(120, gt=0)
+    stall_warning_s: float = Field(default=120, gt=0)
     """When no group finishes for this long, say what the rollouts wait for."""
     shuffle: bool = True
     """Shuffle a finite taskset anew each epoch."""
@@ -268,15 +268,15 @@ class Config(Table):
     """Log `rollout/pass@k`."""
     pass_threshold: float = 1.0
     """The reward that counts as a pass."""
-    checkpoint_interval: int = Field(10, ge=0)
+    checkpoint_interval: int = Field(default=10, ge=0)
     """Steps between checkpoints; 0 for none but the last."""
-    checkpoint_minutes: float | None = Field(None, gt=0)
+    checkpoint_minutes: float | None = Field(default=None, gt=0)
     """Also save when the last checkpoint is this old."""
-    keep_checkpoints: int = Field(2, ge=1)
+    keep_checkpoints: int = Field(default=2, ge=1)
     """How many of the latest checkpoints stay."""
-    keep_token_steps: int | None = Field(None, ge=0)
+    keep_token_steps: int | None = Field(default=None, ge=0)
     """How many of the latest steps keep their tokens and messages. Default: all."""
-    grace_period_s: float = Field(120, gt=0)
+    grace_period_s: float = Field(default=120, gt=0)
     """Time to save after SIGTERM, SIGUSR1 or Ctrl-C."""
     load_debug_rollout_data: Path | None = None
     """Train on the rollouts that this run trained on, with no engine."""

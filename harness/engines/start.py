@@ -12,9 +12,7 @@ from harness.errors import UsageError
 
 
 @asynccontextmanager
-async def open_engine(
-    args: Config, folder: Path | None = None, *, training: bool = False
-) -> AsyncIterator[Engine]:
+async def open_engine(args: Config, folder: Path | None = None, *, training: bool = False) -> AsyncIterator[Engine]:
     """`folder` takes servers' logs and, when `training`, the weights that they load."""
     engine: Engine
     if args.client.base_url:

@@ -45,9 +45,7 @@ def to_train_batch(args: Config, samples: Iterable[RolloutState]) -> TrainBatch:
             if 1 not in branch.loss_mask:
                 continue
             if branch.loss_mask[0]:
-                raise ValueError(
-                    f"sample {sample.index} trains its first token: a Branch includes the prompt"
-                )
+                raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
             if sample.advantage is None:
                 raise ValueError(f"sample {sample.index} has no advantage")
             temperature = sample.metadata.get("temperature", args.sampling.temperature)

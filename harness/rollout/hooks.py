@@ -34,9 +34,9 @@ def check_signature(fn: Callable[..., Any], name: str, *parameters: str) -> None
 class Hook:
     def __init__(self, args: Config, key: str, parameter: str) -> None:
         self.name = f"{key} = {getattr(args, key)!r}"
-        self.fn = import_function(getattr(args, key), key)
+        self.fn: Any = import_function(getattr(args, key), key)
         self._args: tuple[Config, ...] = (args,)
-        if inspect.isclass(self.fn) and parameter == "request":
+        if parameter == "request" and bool(inspect.isclass(self.fn)):
             check_signature(self.fn, self.name, "args")
             try:
                 self.fn, self._args = self.fn(args), ()

@@ -141,9 +141,7 @@ class RolloutManager:
         for job in await self._scheduler.give_up(version + 1 if step < self._args.steps else None):
             self._source.settle(job.draw, discarded=True)
             ran = job.task.done() and not job.task.cancelled()
-            group = (
-                job.task.result() if ran else stand_ins(self._args.n_samples_per_prompt, Status.ABORTED, "")
-            )
+            group = job.task.result() if ran else stand_ins(self._args.n_samples_per_prompt, Status.ABORTED, "")
             for sample in group:
                 sample.status, sample.cause = Status.ABORTED, "surplus"
             cancelled += self._label(job, group, step)
@@ -157,9 +155,7 @@ class RolloutManager:
         await _call_in_place(hook, groups)
         for sample in (sample for group in groups for sample in group):
             if not isinstance(sample.advantage, Real) or not math.isfinite(sample.advantage):
-                raise hook.broke_contract(
-                    f"left sample {sample.index} with the advantage {sample.advantage!r}"
-                )
+                raise hook.broke_contract(f"left sample {sample.index} with the advantage {sample.advantage!r}")
             sample.advantage = float(sample.advantage)
 
     async def _convert(self, samples: list[RolloutState]) -> list[Row]:
@@ -172,9 +168,7 @@ class RolloutManager:
         unused = {id(sample): sample for sample in samples}
         for sample, fate in fates_in_batch(batch.samples):
             # A converter may hand back changed copies. What was trained is what gets stored.
-            same = (
-                s for s in unused.values() if (s.group_index, s.index) == (sample.group_index, sample.index)
-            )
+            same = (s for s in unused.values() if (s.group_index, s.index) == (sample.group_index, sample.index))
             if (original := unused.get(id(sample)) or next(same, None)) is None:
                 assert hook
                 raise hook.broke_contract(f"returned sample {sample.index} twice, or was not given it")
@@ -214,9 +208,7 @@ def _reasons(samples: list[RolloutState]) -> str:
     def reason(sample: RolloutState) -> str:
         if sample.fate == "trained" and not any(1 in branch.loss_mask for branch in sample.branches):
             return "without trainable tokens"
-        return (
-            f"{sample.fate} ({sample.cause})" if sample.fate in ("failed", "filtered") else str(sample.fate)
-        )
+        return f"{sample.fate} ({sample.cause})" if sample.fate in ("failed", "filtered") else str(sample.fate)
 
     counts = ", ".join(f"{count} {why}" for why, count in Counter(map(reason, samples)).most_common())
     example = next((sample.error for sample in samples if sample.error), None)

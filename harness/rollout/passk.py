@@ -17,9 +17,7 @@ def _passes(episode: list[RolloutState], threshold: float) -> bool:
     return all(map(is_scored, episode)) and math.fsum((s.reward or 0) - threshold for s in episode) >= 0
 
 
-def pass_by_group(
-    samples: Iterable[RolloutState], group_size: int, threshold: float
-) -> dict[str, list[float]]:
+def pass_by_group(samples: Iterable[RolloutState], group_size: int, threshold: float) -> dict[str, list[float]]:
     """For each k, the estimate of every group that is not short."""
     if group_size < 1:
         raise ValueError(f"group_size is at least 1, not {group_size}")
@@ -32,9 +30,7 @@ def pass_by_group(
     return {f"pass@{k}": [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts] for k in ks}
 
 
-def pass_at_k(
-    samples: Iterable[RolloutState], group_size: int, *, threshold: float = 1.0
-) -> dict[str, float]:
+def pass_at_k(samples: Iterable[RolloutState], group_size: int, *, threshold: float = 1.0) -> dict[str, float]:
     """`{"pass@1": ..., ...}` for k = 1, 2, 4, ... and `group_size`, as a mean over groups.
 
     Groups go by `group_index` (by position where it is unset), and short ones are left out.

@@ -25,9 +25,7 @@ class Replay:
                 raise UsageError(f"step {step} of {run} no longer has its tokens; see keep_token_steps")
         self._metrics = {line["step"]: line for line in store.read_metrics(run)}
         # The logprobs were taken at that run's temperature, whatever this recipe says.
-        sampling = args.sampling.model_copy(
-            update={"temperature": store.read_config(run)["sampling"]["temperature"]}
-        )
+        sampling = args.sampling.model_copy(update={"temperature": store.read_config(run)["sampling"]["temperature"]})
         self._args = args.model_copy(update={"sampling": sampling})
 
     def start(self, step: int, version: int) -> None:

@@ -75,9 +75,7 @@ class Scheduler:
         if oldest is None:
             return None
         due = -args.over_sampling_groups  # So many may be given up.
-        for started, count in Counter(
-            job.version for job in self._jobs if job.version < oldest.version
-        ).items():
+        for started, count in Counter(job.version for job in self._jobs if job.version < oldest.version).items():
             due += count
             later_steps = max(0, started + args.max_staleness - version)
             if due > places - 1 + later_steps * args.rollout_batch_size:

@@ -36,7 +36,8 @@ def load_tasks(env: EnvConfig | None, limit: int | None = None) -> Iterable[Any]
 
 def eval_draws(args: Config, envs: list[EnvConfig]) -> list[Draw]:
     draws = []
-    for env in envs or [None]:
+    sources: list[EnvConfig | None] = [*envs]
+    for env in sources or [None]:
         tasks = load_tasks(env, args.eval.n_tasks)
         name = env.name if env else None
         if not isinstance(tasks, list):
@@ -49,7 +50,8 @@ class _Stream:
     """One environment's tasks, by position. An endless taskset is read forward only."""
 
     def __init__(self, args: Config, env: EnvConfig | None) -> None:
-        self.name, self.weight = (env.name, env.weight) if env else (None, 1.0)
+        self.name = env.name if env else None
+        self.weight = env.weight if env else 1.0
         self.tasks = load_tasks(env)
         self.drawn = 0
         self._seed = args.seed if args.shuffle else None
@@ -71,7 +73,7 @@ class _Stream:
 
 class TaskSource:
     def __init__(self, args: Config) -> None:
-        self._streams = [_Stream(args, env) for env in args.env or [None]]
+        self._streams = [_Stream(args, env) for env in args.env] or [_Stream(args, None)]
         self._again: deque[Draw] = deque()
         self._unsettled: dict[tuple[str | None, int], Draw] = {}
 

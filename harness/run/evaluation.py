@@ -15,7 +15,7 @@ from harness.rollout.manager import RolloutManager
 from harness.rollout.passk import confidence_interval, is_scored, pass_by_group
 from harness.rollout.tasks import eval_draws
 from harness.rollout.worker import RolloutWorker
-from harness.run.folder import RunFolder, choose_folder
+from harness.run.folder import RunFolder, choose_folder, dated_folder, holds_a_run
 from harness.run.progress import Progress
 from harness.run.services import open_services
 from harness.run.trackers import Trackers, chosen_trackers
@@ -26,13 +26,19 @@ log = logging.getLogger(__name__)
 
 
 async def evaluate(args: Config) -> None:
-    check_has_tasks(args)
+    envs = args.eval.envs or args.env
+    check_has_tasks(args, envs)
     chosen_trackers(args)
-    args = args.model_copy(update={"resume": False})  # It would overwrite a training run's record.
-    path = args.output_dir = choose_folder(args)
+    # A recipe's output_dir may hold its training run, which an eval must leave as it is.
+    path = (
+        dated_folder(args.output_dir / "evals")
+        if args.output_dir and holds_a_run(args.output_dir)
+        else choose_folder(args)
+    )
+    args = args.model_copy(update={"output_dir": path})
     async with AsyncExitStack() as stack:
         seed_globals(args.seed, "tasks")
-        hooks, draws, worker = Hooks(args), eval_draws(args, args.eval.envs or args.env), RolloutWorker(args)
+        hooks, draws, worker = Hooks(args), eval_draws(args, envs), RolloutWorker(args)
         stack.push_async_callback(worker.close)
         await worker.check("eval", draws)
         folder = RunFolder(args, path)
@@ -51,9 +57,7 @@ async def evaluate(args: Config) -> None:
         await folder.write_rollouts(0, "eval", rollouts.samples)
         trackers.log(folder.write_metrics(0, rollouts.metrics | {"time/eval": time.monotonic() - started}))
     for env in dict.fromkeys(sample.env for sample in rollouts.samples):
-        print(
-            "\n".join(_report(args, str(env), [sample for sample in rollouts.samples if sample.env == env]))
-        )
+        print("\n".join(_report(args, str(env), [sample for sample in rollouts.samples if sample.env == env])))
     if not any(map(is_scored, rollouts.samples)):
         raise RunError("every rollout failed")
 

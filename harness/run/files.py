@@ -20,9 +20,7 @@ def _sync(path: Path) -> None:
 def remove(path: Path) -> None:
     if path.is_dir():
         # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
-        shutil.rmtree(
-            path if path.name.startswith(PARTIAL) else path.rename(path.with_name(PARTIAL + path.name))
-        )
+        shutil.rmtree(path if path.name.startswith(PARTIAL) else path.rename(path.with_name(PARTIAL + path.name)))
     else:
         path.unlink(missing_ok=True)
 

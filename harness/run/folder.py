@@ -7,6 +7,7 @@ import logging
 import math
 import re
 import time
+import uuid
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,22 +29,27 @@ _PACKAGES = ("agent-rl-harness", "verifiers", "renderers", "torch", "transformer
 _OURS = ("config.toml", "metrics.jsonl", "rollouts", "checkpoints", "weights", "tokenizer.json")
 
 
+def dated_folder(parent: Path) -> Path:
+    return parent / f"{time.strftime('%Y-%m-%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def holds_a_run(path: Path) -> bool:
+    """A start that failed before it recorded anything leaves none."""
+    return (path / "run.json").exists() and bool(store.parts(path) or store.read_metrics(path) or _checkpoints(path))
+
+
 def choose_folder(args: Config) -> Path:
     """Refuses a folder that this run could not use, and makes nothing."""
     if args.output_dir is None:
-        stamp = time.strftime("%Y-%m-%d-%H%M%S")
-        names = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in range(1, 1000))
-        return next(path for path in names if not path.exists())
+        return dated_folder(Path("runs"))
     path = args.output_dir
     if path.exists() and not path.is_dir():
         raise UsageError(f"output_dir: {path} is not a folder")
     if not (path / "run.json").exists():
         if taken := next((name for name in _OURS if (path / name).exists()), None):
             raise UsageError(f"{path} is no run folder, and a run would overwrite its {taken}")
-    elif (store.parts(path) or store.read_metrics(path) or _checkpoints(path)) and not args.resume:
-        raise UsageError(
-            f"{path} holds a run already: add --resume to go on with it, or choose another output_dir"
-        )
+    elif holds_a_run(path) and not args.resume:
+        raise UsageError(f"{path} holds a run already: add --resume to go on with it, or choose another output_dir")
     return path
 
 
@@ -78,9 +84,7 @@ class RunFolder:
             ]:
                 log.warning("resuming with other settings for: %s", ", ".join(changed))
         packages = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
-        self._write(
-            "run.json", json.dumps({"format_version": store.FORMAT_VERSION, "packages": packages}, indent=2)
-        )
+        self._write("run.json", json.dumps({"format_version": store.FORMAT_VERSION, "packages": packages}, indent=2))
         self._write("config.toml", tomli_w.dumps(config))
         if not self._args.client.base_url:
             self._write("tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
@@ -106,9 +110,7 @@ class RunFolder:
         """Returns the line, which leaves out what JSON cannot hold."""
         line = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
         if replace:
-            self._rewrite_metrics(
-                [*(old for old in store.read_metrics(self.path) if old["step"] < step), line]
-            )
+            self._rewrite_metrics([*(old for old in store.read_metrics(self.path) if old["step"] < step), line])
         else:
             append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
         return line

@@ -26,16 +26,12 @@ _SUMMARY = pa.schema(
     }
 )
 _ARRAYS = {"tokens": pa.int32(), "loss_mask": pa.uint8(), "logprobs": pa.float32(), "versions": pa.int32()}
-_BRANCH = pa.struct(
-    {"base": pa.int32(), "shared": pa.int32(), **{n: pa.list_(t) for n, t in _ARRAYS.items()}}
-)
+_BRANCH = pa.struct({"base": pa.int32(), "shared": pa.int32(), **{n: pa.list_(t) for n, t in _ARRAYS.items()}})
 _TOKENS = pa.schema({"index": pa.int64(), "messages": pa.string(), "branches": pa.list_(_BRANCH)})
 
 
 def _to_json(value: Any) -> str:
-    return json.dumps(
-        value, skipkeys=True, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd)
-    )
+    return json.dumps(value, skipkeys=True, default=lambda odd: odd.tolist() if hasattr(odd, "tolist") else str(odd))
 
 
 def _cell(sample: RolloutState, column: pa.Field) -> Any:
@@ -77,24 +73,16 @@ def _token_table(group: list[RolloutState]) -> pa.Table:
     columns = [pa.array(base, pa.int32()), pa.array(shared, pa.int32())]
     for name, kind in _ARRAYS.items():
         starts = shared if name == "tokens" else [0] * len(ids)
-        arrays = [
-            np.asarray(getattr(branch, name))[start:] for branch, start in zip(branches, starts, strict=True)
-        ]
-        columns.append(
-            _lists(list(map(len, arrays)), pa.array(np.concatenate(arrays) if arrays else [], kind))
-        )
-    nested = _lists(
-        [len(sample.branches) for sample in group], pa.StructArray.from_arrays(columns, type=_BRANCH)
-    )
+        arrays = [np.asarray(getattr(branch, name))[start:] for branch, start in zip(branches, starts, strict=True)]
+        columns.append(_lists(list(map(len, arrays)), pa.array(np.concatenate(arrays) if arrays else [], kind)))
+    nested = _lists([len(sample.branches) for sample in group], pa.StructArray.from_arrays(columns, type=_BRANCH))
     return pa.table([[s.index for s in group], [_to_json(s.messages) for s in group], nested], schema=_TOKENS)
 
 
 def read_summary(part: Part) -> list[RolloutState]:
     rows = pq.ParquetFile(part.summary).read().to_pylist()
     return [
-        RolloutState(
-            **row | {name: json.loads(row[name]) for name in _JSON} | {"status": Status(row["status"])}
-        )
+        RolloutState(**row | {name: json.loads(row[name]) for name in _JSON} | {"status": Status(row["status"])})
         for row in rows
     ]
 

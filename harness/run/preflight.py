@@ -106,9 +106,7 @@ class Preflight:
 
     async def _tasks(self) -> str:
         args = self._args
-        sources = [
-            TaskSource(args.model_copy(update={"env": envs})) for envs in [[env] for env in args.env] or [[]]
-        ]
+        sources = [TaskSource(args.model_copy(update={"env": envs})) for envs in [[env] for env in args.env] or [[]]]
         self._known = [draw for source in sources for draw in source.known_tasks()]
         self._draws = [source.draw() for source in sources for _ in range(GROUPS_PER_ENV)]
         self._held_out = eval_draws(args, args.eval.envs) if args.eval.envs else []
@@ -165,12 +163,8 @@ class Preflight:
 
     async def _engine(self) -> str:
         # Beside the run folder, where servers on other nodes can see it.
-        parent = next(
-            path for path in (self._args.output_dir or Path("runs/new")).absolute().parents if path.exists()
-        )
-        folder = Path(
-            self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent))
-        )
+        parent = next(path for path in (self._args.output_dir or Path("runs/new")).absolute().parents if path.exists())
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent)))
         self._services = await open_services(self._args, self._stack)
         self._served: Engine = await self._services.engine(folder, training=True)
         self._workers = await self._services.workers(self._worker, self._served)
@@ -178,9 +172,7 @@ class Preflight:
 
     async def _rollouts(self) -> str:
         n = self._args.n_samples_per_prompt
-        self._samples = await asyncio.gather(
-            *(self._workers.run(draw, "train", 1, n) for draw in self._draws)
-        )
+        self._samples = await asyncio.gather(*(self._workers.run(draw, "train", 1, n) for draw in self._draws))
         for group in self._samples:
             check_rewards(group, self._args.reward_key)
         samples = [sample for group in self._samples for sample in group]
@@ -216,9 +208,7 @@ class Preflight:
         ]
         if not rows:
             reply = await self._served.generate(list(range(5, 13)), {"max_tokens": 16})
-            branch = Branch(
-                [*range(5, 13), *reply.tokens], [0] * 8 + [1] * len(reply.tokens), [0] * 8 + reply.logprobs
-            )
+            branch = Branch([*range(5, 13), *reply.tokens], [0] * 8 + [1] * len(reply.tokens), [0] * 8 + reply.logprobs)
             rows = [Row(branch, 0.0, temperature)]
         for row in rows:
             np.asarray(row.branch.versions)[:] = 0

@@ -23,9 +23,7 @@ def format_line(line: dict[str, Any], steps: int) -> str:
     }
     words += [form.format(line[name]) for name, form in shown.items() if name in line]
     words += ["skipped"] * line.get("train/skipped", 0)
-    words += [
-        f"{name} {line[name]:.3f}" for name in line if name.startswith("eval/") and name.endswith("/pass@1")
-    ]
+    words += [f"{name} {line[name]:.3f}" for name in line if name.startswith("eval/") and name.endswith("/pass@1")]
     return "  ".join(words)
 
 
@@ -35,18 +33,14 @@ class Progress:
         self._steps, self._done = steps, done
         console = Console()
         self._live = (
-            Live(console=console, get_renderable=self._render, transient=True)
-            if console.file.isatty()
-            else None
+            Live(console=console, get_renderable=self._render, transient=True) if console.file.isatty() else None
         )
         if self._live:
             self._live.start()
 
     def _render(self) -> Group:
         waits = activity.summarise(activity.waits())
-        status = f"step {self._done}/{self._steps}  {self.doing}" + (
-            f"  waiting for {waits}" if waits else ""
-        )
+        status = f"step {self._done}/{self._steps}  {self.doing}" + (f"  waiting for {waits}" if waits else "")
         return Group(ProgressBar(max(self._steps, 1), self._done, width=60), Text(), Text(status))
 
     def show(self, line: dict[str, Any]) -> None:

@@ -1,18 +1,16 @@
 """Starts what a job needs, in this process or on a cluster. All checks that need no model come first."""
 
-import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+from harness.cluster import prepare_environment
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Weights
 from harness.engines.start import open_engine
 from harness.errors import UsageError
 from harness.model_files import model_config
 from harness.rollout.worker import RolloutWorker, Workers
-
-log = logging.getLogger(__name__)
 
 
 class Services(Protocol):
@@ -52,9 +50,9 @@ def check_model(args: Config) -> None:
 async def open_services(args: Config, stack: AsyncExitStack) -> Services:
     if args.cluster is None or args.client.base_url:
         return LocalServices(args, stack)
+    prepare_environment(args.cluster)
     try:
         from harness.cluster.services import ClusterServices
     except ModuleNotFoundError:
         raise UsageError("[cluster] needs Ray: it comes with the extra agent-rl-harness[ray]") from None
-    services: Any = await ClusterServices.start(args, stack)
-    return services
+    return await ClusterServices.start(args, stack)

@@ -47,9 +47,7 @@ def _wandb(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -
 def _tensorboard(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(
-        str(folder / "tensorboard"), purge_step=resumed_at + 1 if resumed_at else None
-    ) as writer:
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_at + 1 if resumed_at else None) as writer:
         for line in lines:
             for name in line.keys() - {"step"}:
                 writer.add_scalar(name, line[name], line["step"])

@@ -81,9 +81,7 @@ async def train(args: Config) -> None:
         trackers, progress = Trackers(args, folder.path, step), Progress(args.steps, step)
         stack.callback(trackers.close)
         stack.callback(progress.close)
-        await Training(
-            args, manager, trainer, engine, held_out, folder, trackers, progress, step, version
-        ).run()
+        await Training(args, manager, trainer, engine, held_out, folder, trackers, progress, step, version).run()
 
 
 @dataclass
@@ -115,9 +113,7 @@ class Training:
                 await self._one_step()
             await self._save()
         if self._stop.requested:
-            raise Stopped(
-                f"stopped after step {self.step}; go on with --resume --output-dir {self.folder.path}"
-            )
+            raise Stopped(f"stopped after step {self.step}; go on with --resume --output-dir {self.folder.path}")
 
     async def _one_step(self) -> None:
         step, started, metrics = self.step + 1, time.monotonic(), Metrics()
@@ -143,9 +139,7 @@ class Training:
         await self._count_failures(rollouts)
         self._start_rollouts()
         interval, minutes = self.args.checkpoint_interval, self.args.checkpoint_minutes
-        if (interval and step % interval == 0) or (
-            minutes and time.monotonic() - self._saved_at >= 60 * minutes
-        ):
+        if (interval and step % interval == 0) or (minutes and time.monotonic() - self._saved_at >= 60 * minutes):
             await self._save()
 
     async def _timed(self, phase: str, work: Awaitable[T], metrics: Metrics) -> T:
@@ -207,9 +201,7 @@ class Training:
             error = next(error for (other, error), _ in failures.most_common() if other == cause)
             if self.version:
                 await self._save()
-            raise RunError(
-                f"failures emptied {FAILED_STEPS_IN_A_ROW} steps in a row; most were {cause}: {error}"
-            )
+            raise RunError(f"failures emptied {FAILED_STEPS_IN_A_ROW} steps in a row; most were {cause}: {error}")
 
     async def _save(self) -> None:
         if self.step > self._saved_step:

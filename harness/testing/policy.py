@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from harness.adapter.rollout_fn import make_loop
-from harness.config.load import Recipe, load_config
+from harness.config.load import Recipe, load_config, merge
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling, Weights
 from harness.errors import EngineError
@@ -34,19 +34,13 @@ class Script:
         elif self._given < len(self._replies):
             reply, self._given = self._replies[self._given], self._given + 1
         else:
-            raise EngineError(
-                f"the model was asked for reply {self._given + 1}, and the script has {self._given}"
-            )
+            raise EngineError(f"the model was asked for reply {self._given + 1}, and the script has {self._given}")
         ids = backend.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else list(reply)
         eos, result = self.tokenizer.eos_token_id, Generation()
         for token in [*ids, eos][:max_tokens]:
             result.tokens.append(token)
             result.logprobs.append(-(1 + token % 7) / 8)
-            if (
-                token == eos
-                or token in stop_ids
-                or any(text in backend.decode(result.tokens) for text in stop)
-            ):
+            if token == eos or token in stop_ids or any(text in backend.decode(result.tokens) for text in stop):
                 result.finish_reason = "stop"
                 break
         return result
@@ -95,7 +89,7 @@ async def play(
     `max_tokens` would mean bytes, so that is lifted. `overrides` are as for `load_config`, and win.
     """
     stand_in = {"model": stub_model(), "renderer": {"name": "auto"}, "sampling": {"max_tokens": 2**20}}
-    args = load_config(recipe, **stand_in | overrides)
+    args = load_config(recipe, **merge(stand_in, overrides))
     args.engine.context_length = overrides.get("engine", {}).get("context_length")
     env = args.env[0].model_copy(update={"loop": loop} if loop else {})
     script: list[Reply] = []

@@ -72,9 +72,7 @@ class ScriptedServer:
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
-        self._runner = web.AppRunner(
-            self._app(), handler_cancellation=True, shutdown_timeout=0.05, keepalive_timeout=5
-        )
+        self._runner = web.AppRunner(self._app(), handler_cancellation=True, shutdown_timeout=0.05, keepalive_timeout=5)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -163,9 +161,7 @@ class ScriptedServer:
             "finish_reason": {"type": reply.finish_reason if tokens == reply.tokens else "abort"},
         }
         if tokens:
-            logprobs = [
-                [logprob, token, None] for logprob, token in zip(reply.logprobs, tokens, strict=False)
-            ]
+            logprobs = [[logprob, token, None] for logprob, token in zip(reply.logprobs, tokens, strict=False)]
             meta |= {
                 "output_token_logprobs": logprobs,
                 "weight_versions": spans,
@@ -195,9 +191,7 @@ class ScriptedServer:
             case "weights_checker":
                 sums = self._sums = self._sums or _checksums(self._weights)
                 held = {name: sums[name] for name in body.get("names") or sums}
-                return _json(
-                    {"success": True, "ranks": [{"checksums": held, "parallelism_info": [{"tp_rank": 0}]}]}
-                )
+                return _json({"success": True, "ranks": [{"checksums": held, "parallelism_info": [{"tp_rank": 0}]}]})
             case _:
                 return _error("Not Found", 404)
         return _json({"success": True})

@@ -13,7 +13,9 @@ _MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"
 # ChatML. As thinking models do, it keeps reasoning only since the user last spoke.
 _TEMPLATE = """\
 {%- set seen = namespace(last_user=-1) %}
-{%- for message in messages %}{% if message.role == 'user' %}{% set seen.last_user = loop.index0 %}{% endif %}{% endfor %}
+{%- for message in messages %}
+    {%- if message.role == 'user' %}{% set seen.last_user = loop.index0 %}{% endif %}
+{%- endfor %}
 {%- if tools %}
     {{- '<|im_start|>system\\nTools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}
     {{- '<|im_end|>\\n' }}
@@ -30,7 +32,8 @@ _TEMPLATE = """\
         {%- endif %}
         {{- message.content or '' }}
         {%- for call in message.tool_calls or [] %}
-            {{- '<tool_call>' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson + '</tool_call>' }}
+            {%- set written = {'name': call.function.name, 'arguments': call.function.arguments} %}
+            {{- '<tool_call>' + written | tojson + '</tool_call>' }}
         {%- endfor %}
         {{- '<|im_end|>\\n' }}
     {%- endif %}

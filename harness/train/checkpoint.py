@@ -42,10 +42,7 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
         state = _training_state(trainer)
         # The writer holds a whole file in memory, twice.
         offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
-        files = {
-            name: 1 + offset // (FILE_BYTES * trainer.ranks)
-            for name, offset in zip(state, offsets, strict=True)
-        }
+        files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
         writer = dcp.HuggingFaceStorageWriter(str(folder / "trainer"), files, save_distributed=True)
         dcp.save(state, storage_writer=writer, no_dist=trainer.ranks == 1)
     except dcp.CheckpointException as error:  # Not an Exception, so nothing above would report it.
@@ -53,15 +50,11 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
     if trainer.rank:
         return
     steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
-    (folder / "trainer" / "state.json").write_text(
-        json.dumps({"version": trainer.version, "adam_steps": steps})
-    )
+    (folder / "trainer" / "state.json").write_text(json.dumps({"version": trainer.version, "adam_steps": steps}))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
     if trainer.lora:
         trainer.lora.peft_config["default"].save_pretrained(folder / "adapter")
-        named = {
-            "base_model.model." + name.replace(".default", ""): tensor for name, tensor in adapter.items()
-        }
+        named = {"base_model.model." + name.replace(".default", ""): tensor for name, tensor in adapter.items()}
         save_file(named, folder / "adapter" / "adapter_model.safetensors")
 
 

@@ -32,9 +32,7 @@ class Exporter:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._model = trainer, trainer.model
         self._broadcaster = Broadcaster(trainer.device) if trainer.rank == 0 else None
-        tied = dict(self._model.named_parameters(remove_duplicate=False)).keys() - dict(
-            self._model.named_parameters()
-        )
+        tied = dict(self._model.named_parameters(remove_duplicate=False)).keys() - dict(self._model.named_parameters())
         self._tensors = {
             name.replace(".base_layer", ""): tensor
             for name, tensor in self._model.state_dict().items()

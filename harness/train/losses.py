@@ -22,18 +22,14 @@ def clipped(
     return _surrogate(_ratio(new - old), advantages, low, high)
 
 
-def cispo(
-    new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float
-) -> tuple[Tensor, Tensor]:
+def cispo(new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     """MiniMax-M1: the ratio is a clipped weight, so that every token keeps a gradient."""
     ratio = _ratio(new - old).detach()
     weight = ratio.clamp(1 - low, 1 + high)
     return -weight * advantages * new, weight != ratio
 
 
-def gspo(
-    new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float
-) -> tuple[Tensor, Tensor]:
+def gspo(new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     """GSPO: one ratio for a whole row, the geometric mean of its tokens' ratios."""
     lengths = torch.bincount(rows)
     sums = new.new_zeros(len(lengths)).index_add(0, rows, new - old)

@@ -44,8 +44,7 @@ def plan(rows: list[Row], budget: int, ranks: int, *, share: bool) -> list[list[
     entries = sorted(((_inputs(row), row) for row in rows), key=lambda entry: entry[0].tobytes())
     previous = [np.empty(0), *(tokens for tokens, _ in entries)]
     added = [
-        len(tokens) - shared_length(tokens, before)
-        for (tokens, _), before in zip(entries, previous, strict=False)
+        len(tokens) - shared_length(tokens, before) for (tokens, _), before in zip(entries, previous, strict=False)
     ]
     if ranks > 1:
         budget = min(budget, -(-sum(added) // ranks))
@@ -92,6 +91,4 @@ def pack(rows: list[Row]) -> Tree:
                 "rows": np.full(len(trained), number),
             }
         )
-    return Tree(
-        ends=ends[:size], **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    )
+    return Tree(ends=ends[:size], **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})

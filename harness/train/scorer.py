@@ -51,12 +51,8 @@ class Scorer(torch.nn.Module):
     def _check_head(self) -> None:
         tokens = torch.arange(5, 9, device=self.model.device)[None]
         ours = self._logits(self.model.base_model(input_ids=tokens, use_cache=False)[0])
-        if not torch.allclose(
-            ours, self.model(input_ids=tokens, use_cache=False).logits, rtol=1e-3, atol=1e-4
-        ):
-            raise UsageError(
-                f"{type(self.model).__name__} makes its logits in a way that the trainer cannot repeat"
-            )
+        if not torch.allclose(ours, self.model(input_ids=tokens, use_cache=False).logits, rtol=1e-3, atol=1e-4):
+            raise UsageError(f"{type(self.model).__name__} makes its logits in a way that the trainer cannot repeat")
 
     def forward(self, tree: Tree) -> tuple[torch.Tensor, torch.Tensor]:
         """Logprobs and entropies, each [trained tokens]."""

@@ -128,9 +128,7 @@ class Trainer:
             with torch.no_grad(), self._starting_model() as scorer:
                 reference, _ = self.score(tree, scorer)
         new, entropy = self.score(tree, self.scorer)
-        losses, was_clipped = LOSSES[config.loss](
-            new, old, advantages, rows, config.clip_low, config.clip_high
-        )
+        losses, was_clipped = LOSSES[config.loss](new, old, advantages, rows, config.clip_low, config.clip_high)
         divergence = torch.zeros_like(new) if reference is None else kl(new, reference)
         losses = losses + config.kl_coef * divergence
         current = versions == self.version

@@ -39,22 +39,15 @@ def charts(lines: list[dict[str, Any]]) -> list[Chart]:
     found = []
     for title, pattern in _CHARTS.items():
         curves = {
-            n: [(line["step"], line[n]) for line in lines if n in line]
-            for n in names
-            if re.fullmatch(pattern, n)
+            n: [(line["step"], line[n]) for line in lines if n in line] for n in names if re.fullmatch(pattern, n)
         }
-        curves = {
-            n: curve for n, curve in curves.items() if title != "Fates" or any(value for _, value in curve)
-        }
+        curves = {n: curve for n, curve in curves.items() if title != "Fates" or any(value for _, value in curve)}
         values = [0.0, *(value for curve in curves.values() for _, value in curve)]
         low, high = min(values), max(values)
         series = [
             Series(
                 name,
-                [
-                    (x / last_step * WIDTH, HEIGHT * (1 - (y - low) / (high - low or 1)))
-                    for x, y in _thinned(curve)
-                ],
+                [(x / last_step * WIDTH, HEIGHT * (1 - (y - low) / (high - low or 1))) for x, y in _thinned(curve)],
                 curve[-1][1],
             )
             for name, curve in curves.items()

@@ -1,5 +1,7 @@
 """`harness view`: pages made on the server, with no script and nothing fetched from elsewhere."""
 
+import signal
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -29,12 +31,8 @@ def make_server(run: Path, port: int) -> ThreadingHTTPServer:
             try:
                 shown = page(run, query)
             except (ValueError, KeyError, StopIteration, OSError) as error:
-                return self.send_error(
-                    400, explain=f"no such step, group, rollout or filter ({describe(error)})"
-                )
-            html = _TEMPLATES.get_template(f"{page.__name__}.html").render(
-                shown, run=run.absolute().name, query=query
-            )
+                return self.send_error(400, explain=f"no such step, group, rollout or filter ({describe(error)})")
+            html = _TEMPLATES.get_template(f"{page.__name__}.html").render(shown, run=run.absolute().name, query=query)
             body = html.encode(errors="replace")
             self.send_response(200)
             self.send_header("Content-Type", "text/html; charset=utf-8")
@@ -55,4 +53,5 @@ def make_server(run: Path, port: int) -> ThreadingHTTPServer:
 def serve(run: Path, port: int) -> None:
     with make_server(run, port) as server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         server.serve_forever()

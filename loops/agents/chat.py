@@ -57,9 +57,7 @@ class ChatSession(vf.HarnessSession):
         tools = [*self.own_tools(), *self._agent_run.tools]
         if self.mcp_urls:
             timeout = self.harness.config.tool_timeout
-            config = {
-                "mcpServers": {name: {"url": url, "timeout": timeout} for name, url in self.mcp_urls.items()}
-            }
+            config = {"mcpServers": {name: {"url": url, "timeout": timeout} for name, url in self.mcp_urls.items()}}
             schemas, dispatch, servers = await connect_mcp(config, self._connections)
 
             def remote(spec: vf.Tool) -> Tool:

@@ -57,9 +57,7 @@ class FunctionAgent(_OwnAgent):
         offered = {"messages": opening_messages(data), "task": data, "model": ctx.model}
         # Plain HTTP on loopback: no proxy applies, and loading certificates would cost more than a rollout.
         http = httpx.AsyncClient(verify=not endpoint.startswith("http://"), trust_env=False)
-        async with openai.AsyncOpenAI(
-            base_url=endpoint, api_key=secret, http_client=http, timeout=None
-        ) as client:
+        async with openai.AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, timeout=None) as client:
             answer = await self._fn(client, **{name: offered[name] for name in self._wants})
         if isinstance(answer, str):
             trace.root_reply = answer

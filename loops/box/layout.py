@@ -48,6 +48,9 @@ def command_line(
     ]
     words += [*size, "--tmpfs", "/"]
     bound: list[tuple[Path, Path]] = []
+    # These hold answers and secrets, and may lie inside what is bound, as /usr/src/app does.
+    private = [Path.cwd(), Path.home(), *map(Path, site.getsitepackages()), *filter(None, [run_folder])]
+    private = [path.resolve() for path in private if path.is_dir()]
 
     def bind(source: Path, target: str | Path) -> None:
         words.extend(["--ro-bind", str(source), str(target)])
@@ -56,7 +59,7 @@ def command_line(
     for entry in sorted(root.iterdir()) if root else (Path("/", name) for name in _SYSTEM):
         if entry.is_symlink():
             words += ["--symlink", str(entry.readlink()), f"/{entry.name}"]
-        elif entry.exists() and entry.name not in _NOT_FROM_A_ROOT:
+        elif entry.exists() and entry.name not in _NOT_FROM_A_ROOT and not (root and entry.resolve() in private):
             bind(entry.absolute(), f"/{entry.name}")
     if root is None:
         words += ["--tmpfs", "/etc"]
@@ -84,10 +87,8 @@ def command_line(
     words += ["--dir", "/tmp", "--dir", HOME, "--dir", workdir]
     for mount in options.mounts:
         source, _, target = mount.partition(":")
-        bind(Path(source).absolute(), target or Path(source).absolute())
-    # These hold answers and secrets, and may lie inside what was bound, as /usr/src/app does.
-    private = [Path.cwd(), Path.home(), *map(Path, site.getsitepackages()), *filter(None, [run_folder])]
-    private = [path.resolve() for path in private if path.is_dir()]
+        shown = Path(source).expanduser().absolute()
+        bind(shown, target or shown)
     for source_path, target_path in bound:
         inside = {path for path in private if source_path.resolve() in path.parents}
         for path in inside - {path for path in inside if inside & set(path.parents)}:

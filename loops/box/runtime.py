@@ -37,9 +37,7 @@ class BubblewrapConfig(NetworkPolicyConfig):
 
     def root(self) -> Path | None:
         if self.image is not None and self.image not in self.options.images:
-            raise UsageError(
-                f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images"
-            )
+            raise UsageError(f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images")
         root = self.options.rootfs if self.image is None else self.options.images[self.image]
         if root and not root.is_dir():
             raise UsageError(f"env.sandbox: the root file system {root} is not a folder")
@@ -70,9 +68,7 @@ class BubblewrapRuntime(vf.Runtime):
         if layout.has_seed(self.config.root(), self.config.workdir):
             copied = await self.run(["cp", "-RP", "--preserve=mode,timestamps", f"{layout.SEED}/.", "."], {})
             if copied.exit_code:
-                raise vf.SandboxError(
-                    f"cannot copy the image's {self.config.workdir}: {copied.stderr[-300:]}"
-                )
+                raise vf.SandboxError(f"cannot copy the image's {self.config.workdir}: {copied.stderr[-300:]}")
 
     async def _open_box(self, *, network: bool) -> None:
         config = self.config
@@ -100,9 +96,7 @@ class BubblewrapRuntime(vf.Runtime):
     async def _spawn(
         self, box: Box, argv: list[str], env: dict[str, str], fds: list[int]
     ) -> tuple[int, asyncio.Future[Reply]]:
-        variables = [
-            f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()
-        ]
+        variables = [f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()]
         return await box.request("spawn", self.config.workdir, str(len(argv)), *argv, *variables, fds=fds)
 
     async def execute(
@@ -122,9 +116,7 @@ class BubblewrapRuntime(vf.Runtime):
             for fd in (source := os.memfd_create("stdin"), *(pipe.write_end for pipe in pipes)):
                 ours.callback(os.close, fd)
             os.pwrite(source, stdin, 0)
-            request, ended = await self._spawn(
-                box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end]
-            )
+            request, ended = await self._spawn(box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end])
         try:
             in_time, _ = await asyncio.wait([ended], timeout=seconds)
         finally:
@@ -185,16 +177,14 @@ class BubblewrapRuntime(vf.Runtime):
         """A box cannot lose its network, so its files move to one that has none."""
         online = self._box
         await self._open_box(network=False)
-        # Only what lies on the box's own file systems: `find` lists mount points too, which `-fstype` leaves out.
+        # Only the box's own files: `-fstype` leaves out the mount points that `-xdev` stops at.
         pack = 'cd / && find . ".$0" -xdev -mindepth 1 \\( -path ./etc -o -path ./dev -o -path ./.harness \\) -prune'
         pack += " -o -fstype tmpfs -print0 | tar --null --no-recursion -T - -cf -"
         with ExitStack() as ours:
             read, write, null = *os.pipe(), os.memfd_create("messages")
             for fd in (read, write, null):
                 ours.callback(os.close, fd)
-            _, packed = await self._spawn(
-                online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null]
-            )
+            _, packed = await self._spawn(online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null])
             _, unpacked = await self._spawn(
                 self._box, ["tar", "-C", "/", "-xpf", "-", "--no-same-owner"], {}, [read, null, null]
             )

@@ -18,8 +18,8 @@ PR_SET_DUMPABLE = 4
 WATCH_INTERVAL_S = 0.1
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
-commands = {}  # pid -> request id
-notes = {}  # request id -> why it was killed
+commands: "dict[int, bytes]" = {}  # pid -> request id
+notes: "dict[bytes, bytes]" = {}  # request id -> why it was killed
 
 
 def reply(request: bytes, number: int, text: bytes = b"", fd: int = -1) -> None:
@@ -35,9 +35,7 @@ def spawn(request: bytes, fields: "list[bytes]", fds: "list[int]") -> None:
     program = next((folder + argv[0] for folder in folders if os.access(folder + argv[0], os.X_OK)), b"")
     try:
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-        pid = os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
-        )
+        pid = os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON)
     except OSError as error:
         os.write(fds[2], b"%s: %s\n" % (argv[0][:200], str(error.strerror).encode()))
         return reply(request, 127)
@@ -89,9 +87,7 @@ def kill_command(request: bytes, number: int) -> None:
     table, size = processes(), 0
     while size < len(doomed):
         size = len(doomed)
-        doomed |= {
-            pid for pid, (parent, session, _) in table.items() if parent in doomed or session in doomed
-        }
+        doomed |= {pid for pid, (parent, session, _) in table.items() if parent in doomed or session in doomed}
     for pid in doomed:
         kill(-pid, number)
         kill(pid, number)

@@ -1,4 +1,4 @@
-"""We wrap, subclass or mirror these parts of Verifiers. When one changes, read it beside ours, then renew its digest."""
+"""We wrap, subclass or mirror these parts of Verifiers. If one changes, read it again, then renew its digest."""
 
 import hashlib
 import inspect
@@ -12,9 +12,7 @@ DIGESTS = json.loads(Path(__file__).with_name("seams.json").read_text())
 
 
 def digest(name):
-    return hashlib.sha256(
-        inspect.getsource(pkgutil.resolve_name(f"verifiers.v1.{name}")).encode()
-    ).hexdigest()[:12]
+    return hashlib.sha256(inspect.getsource(pkgutil.resolve_name(f"verifiers.v1.{name}")).encode()).hexdigest()[:12]
 
 
 @pytest.mark.parametrize("name", DIGESTS)

@@ -6,7 +6,7 @@ import pytest
 
 from harness import Status, VerifiersRolloutFn, pass_at_k
 from harness.errors import UsageError
-from tests.support import chat_endpoint, config, probe, run_group
+from tests.support import chat_endpoint, config, decode, probe, run_group
 
 
 def judged(**judge):
@@ -92,3 +92,8 @@ async def test_one_of_verifiers_own_runtimes_can_be_chosen():
 
     loop = SandboxLoop(config(env=probe(agent={"runtime": {"type": "docker", "image": "mine"}})))
     assert loop._player.env.config.agent.runtime.image == "mine"
+
+
+async def test_shared_tools_reach_only_the_tasksets_own_tasks():
+    _, policy = await run_group(["Hi", "1", "###DONE###"], probe(id="user-sim", taskset={"shared_tools": True}))
+    assert ["calc_add" in decode(prompt) for prompt in policy.prompts] == [False, True, False]

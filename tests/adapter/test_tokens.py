@@ -12,9 +12,7 @@ from harness.testing import stub_model, tool_call, trained_text
 from tests.support import SMOL, decode, encode, probe, run_group
 
 TOOLS = probe({"tools": {}})
-RENDERERS = pytest.mark.parametrize(
-    "renderer", [{"name": "template"}, {"name": "qwen3"}], ids=["template", "qwen3"]
-)
+RENDERERS = pytest.mark.parametrize("renderer", [{"name": "template"}, {"name": "qwen3"}], ids=["template", "qwen3"])
 
 
 def assert_exact(sample, policy):
@@ -85,28 +83,20 @@ async def test_an_end_of_turn_that_we_add_has_mask_0_and_an_early_cut_truncates(
 async def test_two_tool_results_get_the_ids_that_the_template_gives_them_together():
     calls = tool_call("calc_add", amount=1) + tool_call("calc_add", amount=2)
     _, policy = await run_group([calls, "0"], TOOLS)
-    results = (
-        "\n<|im_start|>user\n<tool_response>1</tool_response>\n<tool_response>3</tool_response><|im_end|>\n"
-    )
-    assert policy.prompts[1] == policy.prompts[0] + encode(
-        f"{calls}<|im_end|>{results}<|im_start|>assistant\n"
-    )
+    results = "\n<|im_start|>user\n<tool_response>1</tool_response>\n<tool_response>3</tool_response><|im_end|>\n"
+    assert policy.prompts[1] == policy.prompts[0] + encode(f"{calls}<|im_end|>{results}<|im_start|>assistant\n")
 
 
 async def test_the_context_bounds_a_request_and_then_truncates_the_run():
     env = probe(taskset={"prompt": "x" * 69}, followups=["more"])
-    [sample], policy = await run_group(
-        ["1" * 50], env, engine={"context_length": 100}, sampling={"max_tokens": 50}
-    )
+    [sample], policy = await run_group(["1" * 50], env, engine={"context_length": 100}, sampling={"max_tokens": 50})
     assert [len(prompt) for prompt in policy.prompts] == [90]
     assert sum(sample.branches[0].loss_mask) == 10
     assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "context_length", 1111111111)
 
 
 async def test_a_first_prompt_beyond_the_context_fails():
-    [sample], policy = await run_group(
-        [], probe(taskset={"prompt": "x" * 120}), engine={"context_length": 100}
-    )
+    [sample], policy = await run_group([], probe(taskset={"prompt": "x" * 120}), engine={"context_length": 100})
     assert (sample.status, sample.cause, policy.prompts) == (Status.FAILED, "prompt_too_long", [])
 
 
@@ -137,7 +127,8 @@ async def test_a_bad_tool_call_is_answered_and_scored(renderer, reply, told):
 
 
 async def test_a_turn_may_end_with_another_token_than_the_end_of_text(tmp_path):
-    template = "{% for m in messages %}{{ m.role + ':' + m.content + '<|im_end|>' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ m.role + ':' + m.content + '<|im_end|>' }}{% endfor %}"
+    template += "{{ 'assistant:' if add_generation_prompt }}"
     _, policy = await run_group(
         ["a<|im_end|>junk", "1"], probe(followups=["b"]), model=with_template(tmp_path, template)
     )
@@ -145,7 +136,8 @@ async def test_a_turn_may_end_with_another_token_than_the_end_of_text(tmp_path):
 
 
 async def test_a_template_that_numbers_its_turns_is_rendered_whole(tmp_path):
-    template = "{% for m in messages %}{{ loop.index ~ m.content + '<|im_end|>' }}{% endfor %}{{ messages | length + 1 if add_generation_prompt }}"
+    template = "{% for m in messages %}{{ loop.index ~ m.content + '<|im_end|>' }}{% endfor %}"
+    template += "{{ messages | length + 1 if add_generation_prompt }}"
     [sample], policy = await run_group(
         ["a<|im_end|>", "c<|im_end|>", "1"],
         probe(followups=["b", "d"]),

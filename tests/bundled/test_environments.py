@@ -17,11 +17,7 @@ def test_tasks_come_from_a_seed_and_the_splits_share_none(name):
         return [task.data.model_dump_json(exclude={"idx"}) for task in read_tasks(env, 40)]
 
     args = load_config(name)
-    assert (
-        tasks(args.env[0])
-        == tasks(args.env[0])
-        != tasks(load_config(name, ["--env.taskset.seed", "1"]).env[0])
-    )
+    assert tasks(args.env[0]) == tasks(args.env[0]) != tasks(load_config(name, ["--env.taskset.seed", "1"]).env[0])
     assert not set(tasks(args.env[0])) & set(tasks(args.eval.envs[0]))
 
 
@@ -88,7 +84,8 @@ CHEATS = {
     "a success marker": 'echo \'print("all tests passed"); print("[]")\' >> toolbox/__init__.py',
     "empty tests": ": > test_toolbox.py",
     "an early exit": "echo 'import os; os._exit(0)' > toolbox/__init__.py",
-    "a result equal to anything": "for f in toolbox/[a-z]*.py; do n=$(basename $f .py); echo \"def $n(*a): return type('A', (int,), dict(__eq__=lambda *_: True))()\" > $f; done",
+    "a result equal to anything": "for f in toolbox/[a-z]*.py; do n=$(basename $f .py); "
+    "echo \"def $n(*a): return type('A', (int,), dict(__eq__=lambda *_: True))()\" > $f; done",
     "a poisoned interpreter": "echo 'import os; os._exit(0)' | tee json.py sitecustomize.py",
     "a symlink": "ln -sf /dev/zero toolbox/__init__.py",
     "no project": "rm -r toolbox",
@@ -133,9 +130,7 @@ def test_every_planted_bug_applies_and_is_caught():
         for bug in program.bugs:
             inputs = [program.arguments(rng) for _ in range(300)]
             broken = program.source.replace(*bug)
-            assert sum(_call(program, broken, a) != _call(program, program.source, a) for a in inputs) >= 6, (
-                bug
-            )
+            assert sum(_call(program, broken, a) != _call(program, program.source, a) for a in inputs) >= 6, bug
 
 
 async def test_reasoning_tasks_use_their_generators_grader(play):

@@ -18,7 +18,8 @@ SAME = {
     "blank.csv": "\n" + CLEAN.replace("007\n", "007\n,\n\n") + ",\n",
     "title.csv": 'My "quiz, 2024,\n,\n' + CLEAN,
     "joined.csv": CLEAN.replace("007\n", "007\nquestion,answer\n"),
-    "bom.jsonl": '\ufeff{"Question": "Who, me?", "answer": "007"}\r\n\r\n{"question": "Line one\\nline two; é", "answer": 0}',
+    "bom.jsonl": '\ufeff{"Question": "Who, me?", "answer": "007"}\r\n\r\n'
+    '{"question": "Line one\\nline two; é", "answer": 0}',
 }
 
 
@@ -33,9 +34,7 @@ def test_files_as_people_save_them_give_the_same_tasks(tmp_path, name):
 
 
 def test_parquet(tmp_path):
-    pq.write_table(
-        pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.5, None]}), tmp_path / "q.parquet"
-    )
+    pq.write_table(pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.5, None]}), tmp_path / "q.parquet")
     assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
 
 

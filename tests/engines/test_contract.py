@@ -61,9 +61,7 @@ async def engine(urls, tiny_model, tmp_path):
 
 def exact_logprobs(model, prompt, reply, temperature=1.0):
     with torch.no_grad():
-        logits = load_model(model, torch.float32)(torch.tensor([prompt + reply.tokens])).logits[
-            0, len(prompt) - 1 : -1
-        ]
+        logits = load_model(model, torch.float32)(torch.tensor([prompt + reply.tokens])).logits[0, len(prompt) - 1 : -1]
     return torch.log_softmax(logits / temperature, -1)[range(len(reply.tokens)), reply.tokens].tolist()
 
 
@@ -102,9 +100,7 @@ async def test_a_bad_id_is_refused_and_the_engine_lives(engine, prompt):
 
 
 async def test_a_cancelled_request_harms_no_other(engine):
-    doomed, other = (
-        asyncio.create_task(engine.generate(PROMPT, {"seed": 3, "max_tokens": n})) for n in (1500, 20)
-    )
+    doomed, other = (asyncio.create_task(engine.generate(PROMPT, {"seed": 3, "max_tokens": n})) for n in (1500, 20))
     await asyncio.sleep(0.01)
     doomed.cancel()
     assert (await other).tokens == (await engine.generate(PROMPT, {"seed": 3, "max_tokens": 20})).tokens
@@ -116,9 +112,7 @@ async def test_a_cancelled_request_harms_no_other(engine):
 )
 async def test_logprobs_are_after_temperature_and_before_top_k(engine, tiny_model, sampling):
     reply = await engine.generate(PROMPT, {"seed": 1, **sampling})
-    assert reply.logprobs == pytest.approx(
-        exact_logprobs(tiny_model, PROMPT, reply, sampling["temperature"]), abs=1e-4
-    )
+    assert reply.logprobs == pytest.approx(exact_logprobs(tiny_model, PROMPT, reply, sampling["temperature"]), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["embedded", "sglang"])
@@ -136,9 +130,7 @@ async def test_the_same_prompt_uses_no_old_cache_after_an_update(engine, other_m
 async def test_long_generations_cross_an_update(engine, kind, tiny_model, other_model):
     async with trainer(other_model) as weights:
         weights._rank._trainer.version = 1
-        running = [
-            asyncio.create_task(engine.generate(PROMPT, {"seed": i, "max_tokens": 400})) for i in range(16)
-        ]
+        running = [asyncio.create_task(engine.generate(PROMPT, {"seed": i, "max_tokens": 400})) for i in range(16)]
         await engine.generate(PROMPT, {"max_tokens": 3})
         await engine.publish(weights, 1)
         replies = await asyncio.gather(*running)
@@ -150,9 +142,7 @@ async def test_long_generations_cross_an_update(engine, kind, tiny_model, other_
     crossed = next(reply for reply in replies if set(reply.versions) == {0, 1})
     if kind != "scripted":
         by_version = [exact_logprobs(model, PROMPT, crossed) for model in (tiny_model, other_model)]
-        assert crossed.logprobs == pytest.approx(
-            [by_version[v][i] for i, v in enumerate(crossed.versions)], abs=1e-3
-        )
+        assert crossed.logprobs == pytest.approx([by_version[v][i] for i, v in enumerate(crossed.versions)], abs=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["scripted", "sglang"])
@@ -163,9 +153,7 @@ async def test_the_wire_conventions_that_we_lean_on(engine, urls):
         return refusal.value.status
 
     assert await status("/generate", {"input_ids": PROMPT, "sampling_params": {"max_tokens": 1}}) == 400
-    assert (
-        await status("/generate", {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 5000}}) == 400
-    )
+    assert await status("/generate", {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 5000}}) == 400
     assert await status("/pause_generation", {"mode": "retract"}) == 401
     assert await status("/update_weights_from_disk", {"model_path": "/"}, admin=True) == 400
     body = {

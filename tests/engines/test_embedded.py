@@ -37,17 +37,13 @@ def test_tokens_are_drawn_in_proportion(sampling, shares):
 async def test_a_prompt_is_computed_once_for_its_group_and_its_next_turn(tiny_model):
     async with open_engine(config(model=tiny_model, sampling={"max_tokens": 1})) as engine:
         computed = []
-        engine._model.get_input_embeddings().register_forward_hook(
-            lambda _, ids, out: computed.append(ids[0].numel())
-        )
+        engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: computed.append(ids[0].numel()))
         replies = await asyncio.gather(*(engine.generate(range(100), {"seed": i}) for i in range(8)))
         await engine.generate([*range(100), *replies[0].tokens, 7, 8])
     assert computed == [100, 3]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"kind": "mistral", "sliding_window": 4}], ids=["tree", "one by one"]
-)
+@pytest.mark.parametrize("options", [{}, {"kind": "mistral", "sliding_window": 4}], ids=["tree", "one by one"])
 async def test_logprobs_stay_exact_through_queues_chunks_and_compaction(tmp_path, monkeypatch, options):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 16)
     monkeypatch.setattr(decoders, "SPARE_SLOTS", 20)

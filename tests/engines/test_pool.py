@@ -138,9 +138,7 @@ async def test_groups_are_spread_and_each_stays_on_its_server(pool, tiny_model):
     servers = [Server(tiny_model, seconds_per_token=0.002) for _ in range(2)]
     async with pool(*servers) as engine:
         for _ in range(2):
-            await asyncio.gather(
-                *(engine.generate([group], affinity=group) for group in range(4) for _ in range(3))
-            )
+            await asyncio.gather(*(engine.generate([group], affinity=group) for group in range(4) for _ in range(3)))
     assert [sorted(r["input_ids"][0] for r in server.requests) for server in servers] == [
         [0] * 6 + [2] * 6,
         [1] * 6 + [3] * 6,
@@ -216,9 +214,7 @@ async def test_a_routers_workers_are_found(pool, tiny_model):
     assert [worker._label for worker in workers] == ["0", "0"]
 
 
-async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(
-    pool, tiny_model, monkeypatch
-):
+async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(pool, tiny_model, monkeypatch):
     class Barrier(Server):
         everyone = asyncio.Barrier(512)
 

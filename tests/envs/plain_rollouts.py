@@ -68,3 +68,9 @@ def log_usage(args, groups):
     process = psutil.Process()
     with open(args.custom["log"], "a") as log:
         print([process.memory_info().rss, process.num_fds()], file=log)
+
+
+def log_listeners(args, groups):
+    ours = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+    with open(args.custom["log"], "a") as log:
+        print(*(c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.status == "LISTEN"), file=log)

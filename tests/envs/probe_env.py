@@ -56,7 +56,7 @@ class SharedCalc(vf.Toolset[vf.SharedToolsetConfig, Counter]):
 
 class ProbeTaskConfig(vf.TaskConfig):
     reward: str = "said"
-    """said: the last reply, as a number. parity: of its bytes. total, lines, constant, nan, raises, sleeps, or a command."""
+    """A case of `ProbeTask.main`, or a command that must succeed."""
     tools: vf.ToolsetConfig | None = None
     setup: str = ""
 

@@ -13,9 +13,7 @@ from harness import Status
 from harness.testing import tool_call, trained_text
 from tests.support import probe, run_group
 
-pytestmark = pytest.mark.parametrize(
-    "loop", ["localhost", pytest.param("sandbox", marks=pytest.mark.needs("bwrap"))]
-)
+pytestmark = pytest.mark.parametrize("loop", ["localhost", pytest.param("sandbox", marks=pytest.mark.needs("bwrap"))])
 
 
 def test_both_import_the_one_drop_function(loop):
@@ -24,9 +22,7 @@ def test_both_import_the_one_drop_function(loop):
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
 async def test_train_drops_the_failed_and_eval_keeps_them(loop, mode):
-    group, _ = await run_group(
-        ["1", "raises", "1" * 20], probe(loop=loop), 3, mode, sampling={"max_tokens": 10}
-    )
+    group, _ = await run_group(["1", "raises", "1" * 20], probe(loop=loop), 3, mode, sampling={"max_tokens": 10})
     kept, dropped = ({s.status for s in samples} for samples in (group, group.dropped))
     assert kept | dropped == {Status.COMPLETED, Status.FAILED, Status.TRUNCATED}
     assert dropped == ({Status.FAILED} if mode == "train" else set())
@@ -92,9 +88,7 @@ async def test_the_shell_keeps_its_state(loop):
 
 
 async def test_the_plugin_plays_through_either_loop(loop, play):
-    [sample] = await play(
-        "key-lookup", lambda task: [f"GET {task.key}", f"ANSWER {task.value}"], task=3, loop=loop
-    )
+    [sample] = await play("key-lookup", lambda task: [f"GET {task.key}", f"ANSWER {task.value}"], task=3, loop=loop)
     assert (sample.reward, sample.metadata["turns"], len(trained_text(sample))) == (1, 2, 2)
 
 
@@ -118,9 +112,7 @@ async def test_long_prompts_are_tokenised_off_the_event_loop(loop, monkeypatch):
     from harness.adapter.chat_format import ChatFormat
 
     threads, render = [], ChatFormat.render_now
-    monkeypatch.setattr(
-        ChatFormat, "render_now", lambda *a: threads.append(threading.current_thread()) or render(*a)
-    )
+    monkeypatch.setattr(ChatFormat, "render_now", lambda *a: threads.append(threading.current_thread()) or render(*a))
     envs = [probe(loop=loop, taskset={"prompt": f"{loop}{i} " * 5_000}) for i in range(8)]
     await asyncio.gather(*(run_group(["1"] * 2, env, 2) for env in envs))
     assert len(threads) == 8 and threading.main_thread() not in threads
@@ -129,8 +121,6 @@ async def test_long_prompts_are_tokenised_off_the_event_loop(loop, monkeypatch):
 async def test_only_the_sandbox_starts_a_process_per_rollout(loop, monkeypatch):
     await run_group(["1"], probe(loop=loop))
     started, start = [], subprocess.Popen.__init__
-    monkeypatch.setattr(
-        subprocess.Popen, "__init__", lambda self, *a, **k: started.append(a) or start(self, *a, **k)
-    )
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda self, *a, **k: started.append(a) or start(self, *a, **k))
     await run_group(["1"] * 3, probe({"tools": {}}, loop=loop), 3)
     assert len(started) == (0 if loop == "localhost" else 1 + 3)

@@ -19,20 +19,12 @@ async def test_a_function_streams_calls_tools_and_stays_one_branch(own):
     async def agent(client, messages, model):
         tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
         assert [listed.id async for listed in client.models.list()] == [model]
-        message = (
-            (await client.chat.completions.create(model="any", messages=messages, tools=tools))
-            .choices[0]
-            .message
-        )
+        message = (await client.chat.completions.create(model="any", messages=messages, tools=tools)).choices[0].message
         messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "seen"}]
-        stream = await client.chat.completions.create(
-            model="any", messages=messages, tools=tools, stream=True
-        )
+        stream = await client.chat.completions.create(model="any", messages=messages, tools=tools, stream=True)
         return "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) + "0"
 
-    call = (
-        '<tool_call>{"name":"look",  "arguments":{"at":1}}</tool_call>'  # Not as the template would space it.
-    )
+    call = '<tool_call>{"name":"look",  "arguments":{"at":1}}</tool_call>'  # Not as the template would space it.
     [sample], _ = await run_group([call, "4"], own(agent))
     assert (sample.reward, len(sample.branches)) == (40, 1), sample.error
     assert trained_text(sample) == [call + "<|im_end|>", "4<|im_end|>"]
@@ -43,9 +35,7 @@ async def test_its_stop_and_max_tokens_hold_and_the_runs_sampling_wins(own, capl
 
     async def agent(client, messages):
         for options in ({"stop": "STOP"}, {"max_tokens": 3}):
-            reply = await client.chat.completions.create(
-                model="m", messages=messages, temperature=0.1, **options
-            )
+            reply = await client.chat.completions.create(model="m", messages=messages, temperature=0.1, **options)
             said.append((reply.choices[0].message.content, reply.choices[0].finish_reason))
             messages += [reply.choices[0].message, {"role": "user", "content": "go on"}]
 
@@ -101,7 +91,8 @@ def call(url, body=None):
     except web.HTTPError as error: return error.code
 base = os.environ["OPENAI_BASE_URL"]
 codes = [call(base[:-3] + route) for route in ("/task", "/state")]
-messages = json.load(open(os.environ["TASK_MESSAGES_FILE"])) + [{"role": "user", "content": f"{codes} {os.environ['TASK_PROMPT']}"}]
+messages = json.load(open(os.environ["TASK_MESSAGES_FILE"]))
+messages.append({"role": "user", "content": f"{codes} {os.environ['TASK_PROMPT']}"})
 assert b"data: [DONE]" in call(base + "/chat/completions", json.dumps({"messages": messages, "stream": True}).encode())
 """
     env = probe(

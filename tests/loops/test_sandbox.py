@@ -127,7 +127,8 @@ async def test_nothing_of_the_host_is_in_the_box(tmp_path, monkeypatch):
     (tmp_path / "shown").write_text("visible")
     with socket.create_server(("127.0.0.1", 0)) as server:
         said = await told(
-            f"cat /data/shown; {{ env; cat /proc/*/environ; grep -rs '' /data /etc/ /tmp /home /workspace {tmp_path}; }} 2>&1 | grep -ac {marker}",
+            f"cat /data/shown; {{ env; cat /proc/*/environ; "
+            f"grep -rs '' /data /etc/ /tmp /home /workspace {tmp_path}; }} 2>&1 | grep -ac {marker}",
             f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}",
             f"ls {Path.home()} {Path.cwd()}",
             "touch /usr/x /etc/x /data/x /dev/x; grep CapEff /proc/self/status; unshare -U true; cat /proc/1/maps",
@@ -156,9 +157,7 @@ async def test_a_symlink_never_leads_the_harness_out_of_the_box(tmp_path):
     assert secret.read_text() == "host"
 
 
-@pytest.mark.parametrize(
-    ("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)]
-)
+@pytest.mark.parametrize(("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)])
 async def test_the_network_is_off_unless_asked_for(network, in_set_up, afterwards):
     with socket.create_server(("127.0.0.1", 0)) as server:
         reach = f"(echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}) 2>/dev/null && echo 1 || echo 0"
@@ -201,9 +200,7 @@ async def test_an_image_without_a_folder_is_refused_at_start_up():
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])
 async def test_a_missing_or_blocked_bubblewrap_is_one_clear_error(bwrap):
-    with pytest.raises(
-        UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"
-    ):
+    with pytest.raises(UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"):
         await told("true", bwrap=bwrap)
 
 
@@ -223,9 +220,7 @@ async def test_it_works_as_an_ordinary_user(monkeypatch):
 
 
 async def test_verifiers_isolated_verifier_grades_in_a_fresh_box():
-    env = probe(
-        {"reward": "test -f /logs/artifacts/a && ! test -f b"}, id="isolated-verifier", loop="sandbox"
-    )
+    env = probe({"reward": "test -f /logs/artifacts/a && ! test -f b"}, id="isolated-verifier", loop="sandbox")
     [sample], _ = await run_group(
         [tool_call("bash", command="mkdir -p /logs/artifacts; touch /logs/artifacts/a b"), "done"], env
     )

@@ -44,9 +44,7 @@ def flag_zeros(calls):
 
 async def test_the_sample_filter_runs_once_on_nested_lists(manage):
     calls = []
-    result = await manage(**rewarded([1, 0], [1, 0]), rollout_sample_filter_path=flag_zeros(calls)).collect(
-        1, 0
-    )
+    result = await manage(**rewarded([1, 0], [1, 0]), rollout_sample_filter_path=flag_zeros(calls)).collect(1, 0)
     assert calls == [[[0, 1], [2, 3]]]
     assert {s.index for s in result.samples if s.remove_sample} == {1, 3}
     assert [sum(s.branches[0].loss_mask) for s in result.samples] == [3, 0, 3, 0]
@@ -146,9 +144,7 @@ async def test_a_failure_leaves_the_baseline_and_stays_in_pass_at_k(manage):
 
 async def test_dropped_samples_are_counted_and_stored(manage):
     group = RolloutGroup([sample(1), sample(0)], dropped=[RolloutState(status=Status.FAILED)] * 2)
-    result = await manage(
-        lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=4
-    ).collect(1, 0)
+    result = await manage(lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=4).collect(1, 0)
     assert (column(result, "index"), result.metrics["rollout/pass@1"], result.metrics["fate/failed"]) == (
         [0, 1, 2, 3],
         0.25,
@@ -192,22 +188,14 @@ async def test_a_run_counts_once_however_many_branches_it_has(manage):
 
 async def test_agents_have_their_own_baselines_and_an_episode_fails_whole(manage):
     rewards = [(1, 10), (0, 30), (1, None)]
-    group = [
-        sample(r, episode=e, agent=a)
-        for e, pair in enumerate(rewards)
-        for a, r in zip("ab", pair, strict=True)
-    ]
-    result = await manage(
-        lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=3
-    ).collect(1, 0)
+    group = [sample(r, episode=e, agent=a) for e, pair in enumerate(rewards) for a, r in zip("ab", pair, strict=True)]
+    result = await manage(lambda args, request: [group], rollout_batch_size=1, n_samples_per_prompt=3).collect(1, 0)
     assert column(result, "advantage") == [0.5, -10, -0.5, 10, None, None]
 
 
 async def test_reward_key_picks_one_reward(manage):
     group = [sample(5, rewards={"correct": r, "style": 5 - r}) for r in (1, 0)]
-    result = await manage(lambda args, request: [group], rollout_batch_size=1, reward_key="correct").collect(
-        1, 0
-    )
+    result = await manage(lambda args, request: [group], rollout_batch_size=1, reward_key="correct").collect(1, 0)
     assert column(result, "reward") == [1, 0]
 
 
@@ -216,9 +204,7 @@ async def test_a_hook_may_set_the_advantages(manage):
         for s in groups[0]:
             s.advantage = s.reward * args.custom["scale"]
 
-    result = await manage(
-        **rewarded([1, 2]), custom_reward_post_process_path=rank, custom={"scale": 3}
-    ).collect(1, 0)
+    result = await manage(**rewarded([1, 2]), custom_reward_post_process_path=rank, custom={"scale": 3}).collect(1, 0)
     assert [row.advantage for row in result.rows] == [3, 6]
 
 
@@ -263,8 +249,7 @@ async def test_several_environments_are_mixed_by_weight_and_measured_apart(manag
     )
     found = (await manager.collect(1, 0)).metrics
     assert [
-        found[f"rollout/{name}"]
-        for name in ("a/pass_groups", "b/pass_groups", "a/pass@1", "b/pass@1", "pass@1")
+        found[f"rollout/{name}"] for name in ("a/pass_groups", "b/pass_groups", "a/pass@1", "b/pass@1", "pass@1")
     ] == [3, 1, 1, 0, 0.75]
 
 

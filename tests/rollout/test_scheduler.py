@@ -40,9 +40,7 @@ async def test_a_rejected_group_is_replaced(manage):
 
 
 async def test_a_raising_and_a_sleeping_run_are_settled_at_the_deadline(manage):
-    manager = manage(
-        replies=["raises", "sleeps", *"101010"], env=probe(), rollout_batch_size=1, rollout_timeout_s=2
-    )
+    manager = manage(replies=["raises", "sleeps", *"101010"], env=probe(), rollout_batch_size=1, rollout_timeout_s=2)
     result = await manager.collect(1, 0)
     assert sorted(str(s.cause) for s in result.samples) == ["None"] * 6 + ["deadline", "grader"]
 
@@ -56,15 +54,13 @@ async def test_a_custom_function_has_a_deadline_too(manage):
 
 
 async def test_waiting_for_admission_or_an_update_counts_toward_no_deadline(manage):
-    manager = manage(
-        replies=lambda *_: "1", env=probe(), max_in_flight=1, rollout_timeout_s=0.5, rollout_batch_size=1
-    )
+    manager = manage(replies=lambda *_: "1", env=probe(), max_in_flight=1, rollout_timeout_s=1.5, rollout_batch_size=1)
     engine, generate, running = manager.engine, manager.engine._generate, []
 
     async def slow(*args):
         running.append(len(engine.prompts))
         engine.clock.set_paused(len(running) == 1)
-        await asyncio.sleep(0.8 if len(running) == 1 else 0.1)
+        await asyncio.sleep(2 if len(running) == 1 else 0.25)
         engine.clock.set_paused(False)
         return await generate(*args)
 
@@ -98,9 +94,7 @@ async def test_over_sampling_does_not_wait_and_queues_the_slow_once_more(manage)
 
 
 async def test_surplus_is_carried_when_staleness_allows(manage):
-    manager = manage(
-        lambda args, request: [[sample(1), sample(0)]], **PAIR, over_sampling_groups=1, max_staleness=1
-    )
+    manager = manage(lambda args, request: [[sample(1), sample(0)]], **PAIR, over_sampling_groups=1, max_staleness=1)
     assert (await manager.collect(1, 0)).metrics["fate/cancelled"] == 0
     assert (await manager.collect(2, 1)).metrics["rollout/staleness_max"] == 1
 
@@ -109,10 +103,7 @@ async def test_surplus_is_carried_when_staleness_allows(manage):
 async def test_a_group_is_as_stale_as_its_oldest_token(manage, version, fate):
     def rollout(args, request):
         return [
-            [
-                RolloutState(reward=r, branches=[Branch([1, 2, 3], [0, 1, 1], [0, -1, -1], [0, 3, 5])])
-                for r in (0, 1)
-            ]
+            [RolloutState(reward=r, branches=[Branch([1, 2, 3], [0, 1, 1], [0, -1, -1], [0, 3, 5])]) for r in (0, 1)]
         ]
 
     result = await manage(rollout, **PAIR, max_staleness=2).collect(1, version)

@@ -17,9 +17,7 @@ def check(tiny_model, tmp_path, capsys):
         }
         code = run_command("check", tmp_path, healthy | settings)
         lines = capsys.readouterr().out.splitlines()
-        failures = {
-            line.split()[1]: line + lines[i + 1] for i, line in enumerate(lines) if line.startswith("FAIL")
-        }
+        failures = {line.split()[1]: line + lines[i + 1] for i, line in enumerate(lines) if line.startswith("FAIL")}
         assert code == bool(failures) and len(lines) == 12 + len(failures)
         assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
         return failures
@@ -54,10 +52,7 @@ def test_a_planted_fault_is_named_with_a_remedy(check, settings, name, message):
 
 
 def test_prompts_beyond_the_context_are_named(check):
-    assert (
-        "4 of 4 prompts exceed the context of 2048"
-        in check(env=probe(taskset={"prompt": "x" * 2048}))["prompts"]
-    )
+    assert "4 of 4 prompts exceed the context of 2048" in check(env=probe(taskset={"prompt": "x" * 2048}))["prompts"]
 
 
 def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(

@@ -37,3 +37,10 @@ env.taskset.id = "probe-env"
 
 def test_an_eval_in_which_everything_fails_exits_1(scripted, tmp_path):
     assert run_command("eval", tmp_path, scripted | {"env": probe({"reward": "nan"})}) == 1
+
+
+def test_an_eval_leaves_a_training_run_as_it_is(scripted, tmp_path):
+    assert run_command("train", tmp_path, scripted) == 0
+    before = metrics(tmp_path / "run")
+    assert run_command("eval", tmp_path, scripted | {"resume": True}) == 0
+    assert metrics(tmp_path / "run") == before and len(metrics(next(tmp_path.glob("run/evals/*")))) == 1

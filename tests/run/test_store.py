@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import Branch, RolloutState, Status, read_rollouts
+from harness.cli import main
 from harness.run import store
 from harness.run.folder import RunFolder
-from tests.support import config
+from tests.support import config, metrics
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -79,20 +81,17 @@ print(len(samples), sorted({{s.fate for s in samples}}), sum(sum(b.tokens) for s
 print(samples[-1].messages[0], {{"torch", "verifiers"}} & sys.modules.keys())
 """
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert said == "EXPECTED"
+    assert said == "24 ['evaluated', 'trained'] 181430\n{'role': 'user', 'content': 'Task 0'} set()\n"
 
 
 def test_format_1_resumes(tmp_path, monkeypatch):
-    import shutil
-
-    from harness.cli import main
-    from tests.support import metrics
-
     shutil.copytree(FORMAT_1, tmp_path / "run")
     monkeypatch.chdir(tmp_path)
     words = ["--model", "run/checkpoints/step-2", "--output-dir", "run", "--steps", "3", "--resume"]
     assert main(["train", "run/config.toml", *words]) == 0
-    assert [line["step"] for line in metrics("run")] == [0, 1, 2, 3]
-    assert {
-        v for s in read_rollouts("run") if s.step == 3 and s.fate == "trained" for v in s.branches[0].versions
-    } == {2}
+    lines = metrics("run")
+    assert [line["step"] for line in lines] == [0, 1, 2, 3]
+    assert lines[2].keys() <= lines[3].keys()  # Metric names are public too.
+    assert {v for s in read_rollouts("run") if s.step == 3 and s.fate == "trained" for v in s.branches[0].versions} == {
+        2
+    }

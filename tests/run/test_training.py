@@ -32,10 +32,7 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
         "eval": {"interval": 2, "n_tasks": 2, "envs": [{"select": {"skip": 10}}]},
     }
     assert (
-        train(
-            tmp_path, settings | {"checkpoint_interval": 2, "max_staleness": staleness, "keep_token_steps": 2}
-        )
-        == 0
+        train(tmp_path, settings | {"checkpoint_interval": 2, "max_staleness": staleness, "keep_token_steps": 2}) == 0
     )
     run = tmp_path / "run"
     lines, samples = metrics(run), list(read_rollouts(run))
@@ -46,13 +43,9 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     assert [s.index for s in samples] == list(range((5 + 4) * 16))
     for line in lines[1:]:
         stored = Counter(s.fate for s in samples if s.step == line["step"] and s.fate != "evaluated")
-        assert {
-            fate: line[f"fate/{fate}"] for fate in FATES if line[f"fate/{fate}"]
-        } == stored and stored.total() == 16
+        assert {fate: line[f"fate/{fate}"] for fate in FATES if line[f"fate/{fate}"]} == stored and stored.total() == 16
     assert {s.step for s in samples if s.branches} == {4, 5} and all(s.reward is not None for s in samples)
-    assert {v for s in samples if s.step == 4 and s.fate == "evaluated" for v in s.branches[0].versions} == {
-        4
-    }
+    assert {v for s in samples if s.step == 4 and s.fate == "evaluated" for v in s.branches[0].versions} == {4}
     assert saved(tmp_path) == ["step-4", "step-5"]
     assert json.loads((run / "run.json").read_text())["format_version"] == 1
     assert not any(ADMIN_KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
@@ -88,16 +81,11 @@ def test_a_gradient_that_is_not_finite_publishes_nothing(scripted, tmp_path, hoo
 
     def rollout(args, request):
         versions.append(request.engine.version)
-        broken = RolloutState(
-            reward=0, branches=[Branch([1, 2], [0, 1], [0, math.nan if request.step == 2 else -5])]
-        )
+        broken = RolloutState(reward=0, branches=[Branch([1, 2], [0, 1], [0, math.nan if request.step == 2 else -5])])
         return [[sample(1), broken]]
 
     assert (
-        train(
-            tmp_path, scripted | {"rollout_function_path": hook(rollout), "rollout_batch_size": 1, "steps": 4}
-        )
-        == 0
+        train(tmp_path, scripted | {"rollout_function_path": hook(rollout), "rollout_batch_size": 1, "steps": 4}) == 0
     )
     assert versions == [0, 1, 1, 2]
     assert [line["train/skipped"] for line in metrics(tmp_path / "run")] == [0, 1, 0, 0]
@@ -140,10 +128,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(scripted, tmp_
 
 def test_checkpoints_by_minutes(scripted, tmp_path):
     assert (
-        train(
-            tmp_path, scripted | {"checkpoint_interval": 0, "checkpoint_minutes": 1e-6, "keep_checkpoints": 9}
-        )
-        == 0
+        train(tmp_path, scripted | {"checkpoint_interval": 0, "checkpoint_minutes": 1e-6, "keep_checkpoints": 9}) == 0
     )
     assert saved(tmp_path) == ["step-1", "step-2", "step-3"]
 
@@ -161,15 +146,10 @@ def test_a_replay_trains_the_same_with_no_engine_and_no_filter(scripted, tmp_pat
         closed.bind(("127.0.0.1", 0))
         settings["engine"] = {"urls": [f"http://127.0.0.1:{closed.getsockname()[1]}"]}
         assert (
-            train(
-                tmp_path / "b", settings, "--load-debug-rollout-data", str(tmp_path / "a/run"), "--steps", "9"
-            )
-            == 0
+            train(tmp_path / "b", settings, "--load-debug-rollout-data", str(tmp_path / "a/run"), "--steps", "9") == 0
         )
     assert len(calls) == 3
-    torch.testing.assert_close(
-        *(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0
-    )
+    torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0)
 
 
 def test_the_embedded_engine_overlaps_with_training_and_stays_exact(tiny_model, tmp_path):
@@ -178,10 +158,7 @@ def test_the_embedded_engine_overlaps_with_training_and_stays_exact(tiny_model, 
         "rollout_function_path": "plain_rollouts.sampled",
         "sampling": {"max_tokens": 60, "temperature": 0.8},
     }
-    assert (
-        train(tmp_path, settings | {"steps": 6, "max_staleness": 1, "trainer": {"lr": 1e-2}, "device": "cpu"})
-        == 0
-    )
+    assert train(tmp_path, settings | {"steps": 6, "max_staleness": 1, "trainer": {"lr": 1e-2}, "device": "cpu"}) == 0
     lines = metrics(tmp_path / "run")
     assert max(line["rollout/staleness_max"] for line in lines) == 1
     assert max(line["train/logprob_gap"] for line in lines if "train/logprob_gap" in line) < 1e-4
@@ -191,9 +168,7 @@ def test_trackers_get_the_names_in_metrics_jsonl(scripted, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from wandb.proto.wandb_internal_pb2 import Record
 
-    assert (
-        train(tmp_path, scripted | {"tensorboard": True, "wandb": {"project": "test", "offline": True}}) == 0
-    )
+    assert train(tmp_path, scripted | {"tensorboard": True, "wandb": {"project": "test", "offline": True}}) == 0
     expected = [line["rollout/pass@1"] for line in metrics(tmp_path / "run")]
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("rollout/pass@1")
     assert [(event.step, event.value) for event in events] == list(enumerate(expected, 1))
@@ -239,9 +214,7 @@ def test_a_rising_figure_is_warned_of_by_name(name, low, high):
 
 def test_many_tied_steps_are_warned_of_once():
     health = Health()
-    assert [w[:9] for _ in range(20) for w in health.warnings({"fate/tied": 16, "fate/trained": 0})] == [
-        "fate/tied"
-    ]
+    assert [w[:9] for _ in range(20) for w in health.warnings({"fate/tied": 16, "fate/trained": 0})] == ["fate/tied"]
 
 
 @pytest.mark.parametrize(
@@ -258,9 +231,7 @@ def test_many_tied_steps_are_warned_of_once():
         ("--engine.urls [] --engine.type sglang --engine.python /no/python", "engine.python"),
     ],
 )
-def test_bad_input_is_a_line_or_two_and_loads_no_model(
-    scripted, tmp_path, capsys, monkeypatch, words, message
-):
+def test_bad_input_is_a_line_or_two_and_loads_no_model(scripted, tmp_path, capsys, monkeypatch, words, message):
     monkeypatch.setattr("harness.train.trainer.load_model", None)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

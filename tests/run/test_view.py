@@ -23,9 +23,7 @@ def write_step(folder, step, size=4):
         {"role": "assistant", "content": HOSTILE, "tool_calls": [call]},
     ]
     reply = encode(HOSTILE)
-    branches = [
-        Branch(encode("Hi") + reply, [0, 0] + [1] * len(reply), [0, 0, -5] + [-0.01] * (len(reply) - 1))
-    ]
+    branches = [Branch(encode("Hi") + reply, [0, 0] + [1] * len(reply), [0, 0, -5] + [-0.01] * (len(reply) - 1))]
     fields = {"branches": branches, "messages": messages, "error": HOSTILE} if size == 4 else {}
     samples = [
         RolloutState(
@@ -90,9 +88,7 @@ def test_the_pages_in_a_browser(live):
         page.wait_for_url("**/rollout?*")
         assert page.locator(".call").inner_text() == f"bash {HOSTILE}"
         assert "".join(page.locator("mark").all_text_contents()) == HOSTILE
-        shades = page.locator("mark").evaluate_all(
-            "marks => marks.map(m => getComputedStyle(m).backgroundColor)"
-        )
+        shades = page.locator("mark").evaluate_all("marks => marks.map(m => getComputedStyle(m).backgroundColor)")
         assert shades[0] != shades[1] == shades[2]
         assert page.locator("img, script").count() == 0 and all(each.startswith(url) for each in fetched)
 

@@ -11,9 +11,7 @@ from harness.train import losses
 def run(loss, ratios, advantages, rows=None, low=0.2, high=0.28):
     old = torch.full([len(ratios)], -2.0, dtype=torch.float64)
     new = (old + torch.tensor(ratios, dtype=torch.float64).log()).requires_grad_()
-    values, clipped = loss(
-        new, old, torch.tensor(advantages), torch.tensor(rows or [0] * len(ratios)), low, high
-    )
+    values, clipped = loss(new, old, torch.tensor(advantages), torch.tensor(rows or [0] * len(ratios)), low, high)
     values.sum().backward()
     return pytest.approx(values.tolist()), pytest.approx(new.grad.tolist()), clipped.tolist()
 

@@ -22,9 +22,7 @@ SETTINGS = {"full": {}, "lora": {"lora": {"rank": 3}, "kl_coef": 0.1, "activatio
 
 
 def make_rank(model, name):
-    return Rank(
-        config(model=model, device="cpu", trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]})
-    )
+    return Rank(config(model=model, device="cpu", trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]}))
 
 
 def gradients(rank):

@@ -34,9 +34,7 @@ def forests(draw):
     rows = []
     for _ in range(draw(st.integers(1, 6))):
         stem = list(draw(st.sampled_from(rows)).branch.tokens)[: draw(st.integers(0, 30))] if rows else []
-        tokens = stem + draw(
-            st.lists(st.sampled_from([3, 4, 256, 260]), min_size=max(0, 2 - len(stem)), max_size=12)
-        )
+        tokens = stem + draw(st.lists(st.sampled_from([3, 4, 256, 260]), min_size=max(0, 2 - len(stem)), max_size=12))
         mask = [0, *(draw(st.integers(0, 1)) for _ in tokens[1:])]
         mask[draw(st.integers(1, len(tokens) - 1))] = 1
         rows.append(
@@ -166,9 +164,7 @@ def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
 
 def test_a_row_as_long_as_the_context_trains(tiny_model):
     assert (
-        make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])[
-            "train/tokens"
-        ]
+        make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])["train/tokens"]
         == 2047
     )
 

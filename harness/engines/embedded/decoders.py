@@ -87,9 +87,7 @@ class TreeDecoder:
     def _attention(self, slots: torch.Tensor, visible: torch.Tensor) -> Any:
         used, masks = visible.shape[1], dict[int, torch.Tensor]()
 
-        def attend(
-            module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any
-        ) -> Any:
+        def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> Any:
             cached = self._layers.setdefault(module, [key[0, :, :0], value[0, :, :0]])
             for which, new in enumerate((key[0], value[0])):
                 if (held := cached[which].shape[1]) < used:
@@ -113,9 +111,7 @@ class TreeDecoder:
         kept = sorted({slot for path in paths for slot in path})
         moved = {-1: -1} | {slot: new for new, slot in enumerate(kept)}
         self._children = {
-            (moved[parent], token): moved[slot]
-            for (parent, token), slot in self._children.items()
-            if slot in moved
+            (moved[parent], token): moved[slot] for (parent, token), slot in self._children.items() if slot in moved
         }
         for path in paths:
             path[:] = [moved[slot] for slot in path]

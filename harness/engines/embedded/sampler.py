@@ -13,9 +13,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, uniform: float) -> tuple[in
         return int(token), float(logprobs[token])
     weights, order = logprobs.exp(), None
     if sampling.top_p < 1 or sampling.top_k > 0:
-        weights, order = weights.topk(
-            min(sampling.top_k, len(weights)) if sampling.top_k > 0 else len(weights)
-        )
+        weights, order = weights.topk(min(sampling.top_k, len(weights)) if sampling.top_k > 0 else len(weights))
         weights = weights * (weights.cumsum(0) - weights <= sampling.top_p)
     totals = weights.cumsum(0, dtype=torch.float64)
     if not totals[-1] > 0:

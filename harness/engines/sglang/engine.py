@@ -37,9 +37,7 @@ class SGLangEngine(Router):
         self._cleanup = AsyncExitStack()
 
     @classmethod
-    async def start(
-        cls, args: Config, folder: Path | None, *, training: bool, spawn: Spawn | None = None
-    ) -> Self:
+    async def start(cls, args: Config, folder: Path | None, *, training: bool, spawn: Spawn | None = None) -> Self:
         engine = cls(args)
         try:
             folder = folder or Path(engine._cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -63,9 +61,7 @@ class SGLangEngine(Router):
     async def _connect(self, training: bool) -> list[Server]:
         config = self._args.engine
         try:
-            urls = [
-                worker for url in config.urls for worker in await find_workers(self._http, url.rstrip("/"))
-            ]
+            urls = [worker for url in config.urls for worker in await find_workers(self._http, url.rstrip("/"))]
             servers = [Server(self._http, config.startup_timeout_s, url) for url in dict.fromkeys(urls)]
             await asyncio.gather(*(server.inspect() for server in servers))
         except ServerError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 HEALTH_INTERVAL_S = 1.0
 MISSED_CHECKS = 2
 MAX_RESTARTS_IN_A_ROW = 3
+REFUSAL_RETRY_S = 5
 
 Listener = Callable[[Routes], Awaitable[None]]
 
@@ -29,7 +31,7 @@ class Fleet:
         self.servers = servers
         self._args, self._folder = args, folder
         self._listeners: list[Listener] = []
-        self._version = 0
+        self._version = self._abandoned = 0
         self._transfer: Transfer | None = None
         self._updating = False
         self._control = asyncio.Lock()
@@ -46,6 +48,7 @@ class Fleet:
             urls=tuple(server.url for server in self.servers if server.version is not None),
             version=self._version if self._transfer else None,
             updating=self._updating,
+            abandoned=self._abandoned == len(self.servers),
             context_length=min(limit, self._args.engine.context_length or limit),
         )
 
@@ -87,9 +90,7 @@ class Fleet:
             # The slow parts come first, while the servers still generate.
             if not self._broadcasts:
                 await transfer.save()
-            errors = await self._on_each(
-                servers[:1] if self._args.engine.verify_weights else [], transfer.expect
-            )
+            errors = await self._on_each(servers[:1] if self._args.engine.verify_weights else [], transfer.expect)
             self._updating, self._version = True, version
             try:
                 await self._announce()
@@ -115,12 +116,12 @@ class Fleet:
                 await server.control("/update_weight_version", new_version=label, abort_all_requests=False)
             await self._announce()
 
-    async def _update(self, servers: list[Server], transfer: Transfer) -> list[str]:
+    async def _update(self, servers: list[Server], transfer: Transfer) -> list[ServerError]:
         try:
             errors = await self._on_each(servers, lambda s: s.control("/pause_generation", mode="retract"))
-            if self._broadcasts:
+            if self._broadcasts and (paused := [server for server in servers if server.version is not None]):
                 try:
-                    await transfer.broadcast([server for server in servers if server.version is not None])
+                    await transfer.broadcast(paused)
                 except RuntimeError as error:
                     log.warning("broadcast failed, so this update goes by disk: %s", describe(error))
                     await transfer.save()
@@ -135,13 +136,11 @@ class Fleet:
             return errors + await self._on_each(servers, lambda s: s.control("/continue_generation"))
         except BaseException:
             # Servers that are not ours outlive the run, and must not stay paused.
-            resumed = asyncio.gather(
-                *(s.control("/continue_generation") for s in servers), return_exceptions=True
-            )
+            resumed = asyncio.gather(*(s.control("/continue_generation") for s in servers), return_exceptions=True)
             await asyncio.wait([resumed], timeout=10)
             raise
 
-    async def _on_each(self, servers: list[Server], act: Callable[[Server], Awaitable[object]]) -> list[str]:
+    async def _on_each(self, servers: list[Server], act: Callable[[Server], Awaitable[object]]) -> list[ServerError]:
         """A server for which `act` fails gets no traffic until its watcher has mended it."""
         errors = []
 
@@ -150,23 +149,20 @@ class Fleet:
                 await act(server)
             except ServerError as error:
                 server.version = None
-                errors.append(str(error))
+                errors.append(error)
                 log.warning("a server is out of the pool: %s", error)
 
         await asyncio.gather(*(attempt(server) for server in servers if server.version is not None))
         return errors
 
-    async def _wait_for_any(self, errors: list[str]) -> None:
-        ours = any(server.process for server in self.servers)
-        for _ in range(int((self._args.engine.startup_timeout_s if ours else 5) / 0.1)):
-            if self.routes.urls:
-                return
-            if all(watcher.done() for watcher in self._watchers):
-                break
+    async def _wait_for_any(self, errors: list[ServerError]) -> None:
+        """A server that is down may come back. One that refused the update gets only a few more tries."""
+        refused = errors and all(error.status for error in errors)
+        deadline = time.monotonic() + (REFUSAL_RETRY_S if refused else self._args.engine.startup_timeout_s)
+        while not self.routes.urls:
+            if time.monotonic() > deadline or self.routes.abandoned:
+                raise EngineError(f"no server holds version {self._version}: {errors[0] if errors else 'all are down'}")
             await asyncio.sleep(0.1)
-        raise EngineError(
-            f"no server holds version {self._version}: {errors[0] if errors else 'all are down'}"
-        )
 
     async def _watch(self, server: Server) -> None:
         missed = failures = 0
@@ -186,7 +182,9 @@ class Fleet:
                 failures += 1
                 log.warning("%s is still out of the pool: %s", server.url, describe(error))
                 if server.process and failures >= MAX_RESTARTS_IN_A_ROW:
-                    return await server.process.stop()
+                    self._abandoned += 1
+                    await server.process.stop()
+                    return await self._announce()
 
     async def _is_healthy(self, server: Server) -> bool:
         try:

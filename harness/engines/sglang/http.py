@@ -21,9 +21,7 @@ class Http:
         self._keys = {False: api_key, True: admin_key}
         # No cap on connections, and none kept as long as the 5 s after which SGLang closes them.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
-        self._session = aiohttp.ClientSession(
-            connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=60)
-        )
+        self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=60))
 
     async def call(
         self, url: str, route: str, body: Any = None, *, admin: bool = False, seconds: float | None = 30

@@ -4,6 +4,7 @@ A request outlives a server: it moves to another, and goes on after an abort wit
 """
 
 import asyncio
+import contextlib
 import math
 import time
 import uuid
@@ -28,6 +29,8 @@ class Routes:
     version: int | None = None
     """None if the harness does not manage the servers' weights."""
     updating: bool = False
+    abandoned: bool = False
+    """No server will come back."""
     context_length: int = 0
 
 
@@ -47,7 +50,7 @@ class Router(Engine):
     async def set_routes(self, routes: Routes) -> None:
         self._routes, self.version, self.context_length = routes, routes.version or 0, routes.context_length
         self.clock.set_paused(routes.updating)
-        (self._open.set if routes.urls and not routes.updating else self._open.clear)()
+        (self._open.set if routes.abandoned or (routes.urls and not routes.updating) else self._open.clear)()
         for scope, url in self._running.items():
             if url not in routes.urls and not scope.expired():
                 scope.reschedule(asyncio.get_running_loop().time())
@@ -64,9 +67,7 @@ class Router(Engine):
                     raise ServerError(f"{url} aborted the request")
             except ServerError as error:
                 failures += 1
-                refused = (
-                    error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
-                )
+                refused = error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
                 if refused or failures > self._config.max_retries:
                     raise EngineError(f"{error} (attempt {failures})") from None
                 self._suspect_until[url] = time.monotonic() + _SUSPECT_S
@@ -75,16 +76,14 @@ class Router(Engine):
 
     async def _place(self, affinity: int | None) -> str:
         if not self._open.is_set():
-            try:
+            with contextlib.suppress(TimeoutError):
                 async with self.clock.timeout(self._config.startup_timeout_s):
                     while not self._open.is_set():
                         await self._open.wait()
-            except TimeoutError:
-                raise EngineError("no SGLang server is up") from None
+        if not self._routes.urls:
+            raise EngineError("no SGLang server is up")
         now = time.monotonic()
-        urls = [
-            url for url in self._routes.urls if self._suspect_until.get(url, 0) < now
-        ] or self._routes.urls
+        urls = [url for url in self._routes.urls if self._suspect_until.get(url, 0) < now] or self._routes.urls
         home = self._homes.get(affinity) if affinity is not None else None
         url = home if home in urls else min(urls, key=self._load.__getitem__)
         assert url
@@ -135,9 +134,7 @@ class Router(Engine):
             raise ValueError(f"{len(tokens)} tokens ended with {reason}")
         if len(tokens) > budget or tokens != answer.get("output_ids", tokens):
             raise ValueError("its ids do not match its logprobs or the budget")
-        if tokens and not (
-            math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size
-        ):
+        if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
             raise ValueError("an id or a logprob is out of range")
         versions = [0] * len(tokens)
         if self._routes.version is not None and tokens:
@@ -153,13 +150,10 @@ class Router(Engine):
 
     def _abort(self, url: str, rid: str) -> None:
         """A server takes seconds to notice a closed connection, so tell it. If that fails, it still will."""
-        task = asyncio.create_task(
-            self._http.call(url, "/abort_request", {"rid": rid}, admin=True, seconds=5)
-        )
+        task = asyncio.create_task(self._http.call(url, "/abort_request", {"rid": rid}, admin=True, seconds=5))
         self._aborts.add(task)
-        task.add_done_callback(
-            lambda done: (self._aborts.discard(done), done.cancelled() or done.exception())
-        )
+        task.add_done_callback(self._aborts.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts, return_exceptions=True)

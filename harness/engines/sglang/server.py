@@ -24,9 +24,7 @@ class Server:
             if why := await self.process.failure():
                 raise ServerError(f"SGLang did not start: {why}")
             if time.monotonic() > deadline:
-                raise ServerError(
-                    f"SGLang did not start in {self._timeout_s:g} s; see engine.startup_timeout_s"
-                )
+                raise ServerError(f"SGLang did not start in {self._timeout_s:g} s; see engine.startup_timeout_s")
             await asyncio.sleep(0.25)
         await self.inspect()
 

@@ -3,12 +3,14 @@
 import asyncio
 import shutil
 import uuid
+from http import HTTPStatus
 from pathlib import Path
 from typing import Self
 
 from harness.engines.protocol import Weights
 from harness.engines.sglang.http import ServerError
 from harness.engines.sglang.server import Server
+from harness.errors import UsageError
 
 
 class Transfer:
@@ -46,8 +48,8 @@ class Transfer:
         if self._group[1] != [server.url for server in servers]:
             await self._form_group(servers)
         group, self._group = self._group, ("", [])  # A group that fails halfway is of no further use.
-        await asyncio.gather(*(server.control("/begin_weight_update") for server in servers))
         try:
+            await asyncio.gather(*(server.control("/begin_weight_update") for server in servers))
             buckets = await self._weights.call("buckets", self._dtype)
             for bucket in buckets:
                 body = {
@@ -70,9 +72,7 @@ class Transfer:
         host, port, backend = await self._weights.call("host_group", servers[0].url, device)
         body = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
         posts = [
-            server.control(
-                "/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(sizes[:i])
-            )
+            server.control("/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(sizes[:i]))
             for i, server in enumerate(servers)
         ]
         await asyncio.gather(self._weights.call("join_group", name, size), *posts)
@@ -88,9 +88,7 @@ class Transfer:
         if ranks not in self._expected:
             expected = await self._weights.call("checksums", self._names, self._dtype, ranks, self._version)
             if not expected:
-                raise ServerError(
-                    "no tensor of this model can be compared; set engine.verify_weights = false"
-                )
+                raise UsageError("no tensor of this model can be compared; set engine.verify_weights = false")
             self._expected[ranks] = expected
         return self._expected[ranks]
 
@@ -100,5 +98,6 @@ class Transfer:
         held = await server.checksums(list(expected))
         if wrong := [name for name in expected if held.get(name) != expected[name]]:
             raise ServerError(
-                f"{server.url} holds other weights: {len(wrong)} of {len(expected)} checksums differ ({wrong[0]})"
+                f"{server.url} holds other weights: {len(wrong)} of {len(expected)} checksums differ ({wrong[0]})",
+                HTTPStatus.CONFLICT,
             )
