@@ -1,5 +1,6 @@
 """A whole GRPO step through `harness train`, against TRL's GRPOTrainer. The first step of each warms up."""
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -13,23 +14,22 @@ from harness.model_files import load_tokenizer
 from tests.support import SMOL, make_tiny_model, metrics, probe, run_command
 
 PROMPT_TOKENS, SAMPLED_TOKENS, STEPS = 254, 32, 3
+NOTES = "the old ship left the port at dawn and the crew saw a storm far out on the open sea while the captain slept"
+REQUEST = ".\n\nWrite a very long story, in many paragraphs, about a ship."  # So that no reply ends early.
 
 
 def prompts(model):
     """They part at their first word, so that two groups share no more than the template."""
 
     def length(text):
-        return len(
-            load_tokenizer(model).apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
-                "input_ids"
-            ]
-        )
+        messages = [{"role": "user", "content": text}]
+        return len(load_tokenizer(model).apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
     for number in range(2 * STEPS):
-        text = f"{number}. Write a very long story about the"
-        while length(text) < PROMPT_TOKENS:
-            text += " sea"
-        yield text
+        notes, words = f"{number}. Notes:", itertools.cycle(NOTES.split())
+        while length(notes + REQUEST) < PROMPT_TOKENS:
+            notes += " " + next(words)
+        yield notes + REQUEST
 
 
 def ours(model):

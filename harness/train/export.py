@@ -5,6 +5,7 @@ Every rank runs each method, as gathering is a collective. Rank 0 does the writi
 
 import copy
 import hashlib
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,8 @@ class Exporter:
             twin.generation_config = self._model.generation_config
             twin.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
             twin.save_pretrained(folder, state_dict=state)
+            for weights in folder.glob("*.safetensors"):  # Written for their owner alone, whatever the umask.
+                shutil.copymode(folder / "config.json", weights)
 
     def checksums(self, served: list[str], dtype: str, ranks: int, version: int) -> dict[str, list[str]]:
         """What each of a server's `ranks` should hold, for PROOF_BYTES of tensors that change with `version`."""
