@@ -8,6 +8,7 @@ from typing import Literal
 
 import verifiers.v1 as vf
 
+from qa_file.maths import same_value
 from qa_file.reading import read_pairs
 
 __all__ = ["QaFileTaskset"]
@@ -32,10 +33,7 @@ class QaTask(vf.Task[QaData]):
     async def correct(self, trace: vf.Trace) -> float:
         reply, answer = trace.last_reply, self.data.answer
         if self.data.grader == "math":
-            import math_verify
-
-            # On the event loop, because its time limits work by signals, which only the main thread gets.
-            return float(math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply)))
+            return float(await same_value(answer, reply))
         last_line = re.sub(r"(?i)^(final )?answer:", "", reply.rpartition("\n")[2].strip())
         return float(_plain(answer) in (_plain(reply), _plain(last_line)))
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,7 @@ def _json_lines(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
         if not line.strip():
             continue
         try:
-            row = json.loads(line, parse_float=str)  # 1.10 stays as written.
+            row = json.loads(line, parse_float=lambda text: re.sub(r"\.0+$", "", text))  # 42.0 is 42; 1.10 stays.
         except ValueError as error:
             raise ValueError(f"{place}: not valid JSON ({getattr(error, 'msg', error)})") from None
         if not isinstance(row, dict):

@@ -158,4 +158,5 @@ def _tool_call(call: ParsedToolCall, number: int) -> vf.ToolCall:
     arguments = call.arguments if isinstance(call.arguments, str) else json.dumps(call.arguments or {})
     if not isinstance(call.name, str) or not call.name:
         return vf.ToolCall(id=f"call_{number}", name=MALFORMED_CALL, arguments=call.raw)
-    return vf.ToolCall(id=call.id or f"call_{number}", name=call.name, arguments=arguments)
+    name = call.name.encode(errors="replace").decode()  # JSON can spell half a surrogate pair.
+    return vf.ToolCall(id=call.id or f"call_{number}", name=name, arguments=arguments)

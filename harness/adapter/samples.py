@@ -14,7 +14,9 @@ from harness.state import RolloutState, Status, fail
 if TYPE_CHECKING:
     from harness.adapter.player import Player
 
+SANDBOX_LIMIT = "sandbox_limit"
 _LIMITS = (
+    SANDBOX_LIMIT,
     "max_turns",
     "max_input_tokens",
     "max_output_tokens",
@@ -60,7 +62,7 @@ def _sample(trace: vf.Trace, client: PolicyClient | None, temperature: float) ->
         metadata={"turns": trace.num_turns, "stop": trace.stop_condition},
     )
     if client and client.sampling.temperature != temperature:
-        sample.metadata["temperature"] = client.sampling.temperature
+        sample.metadata["sampling_temperature"] = client.sampling.temperature
     if trace.stop_condition in _LIMITS:
         sample.status, sample.cause = Status.TRUNCATED, trace.stop_condition
     elif any(call.finish_reason == "length" for call in trace.calls):

@@ -24,6 +24,9 @@ def address(args: Config) -> str:
     return ray.util.get_node_ip_address() if args.cluster and args.cluster.address else "127.0.0.1"
 
 
+DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError)
+
+
 async def result(reference: Any) -> Any:
     """Our errors come back as themselves, without Ray's traceback around them."""
     try:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import ray
 
-from harness.cluster.actors import RankActor, ServerActor, result
+from harness.cluster.actors import DEATHS, RankActor, ServerActor, result
 from harness.cluster.workers import ClusterWorkers
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
@@ -18,6 +18,7 @@ from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.launcher import Process
 from harness.errors import RunError, UsageError, describe
 from harness.rollout.worker import RolloutWorker
+from harness.run.signals import exiting_at_once
 
 NODES_JOIN_S = 120
 
@@ -32,7 +33,7 @@ class RemoteProcess:
     async def failure(self) -> str | None:
         try:
             return await result(self._actor.failure.remote())
-        except ray.exceptions.RayActorError:
+        except DEATHS:
             return "its Ray actor died"
 
     async def stop(self) -> None:
@@ -47,7 +48,7 @@ class ClusterTrainer:
         shared = ray.put(args)
         try:
             return (await asyncio.gather(*(result(rank.call.remote(method, shared)) for rank in self._ranks)))[0]
-        except ray.exceptions.RayActorError:
+        except DEATHS:
             raise RunError("a trainer rank died; go on from the last checkpoint with --resume") from None
 
 
@@ -63,7 +64,8 @@ class ClusterServices:
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # For hooks and environments.
         local = {} if address else {"include_dashboard": False, "object_store_memory": 2**31}
         try:
-            ray.init(address or "local", runtime_env={"env_vars": variables}, logging_level=logging.ERROR, **local)
+            with exiting_at_once():  # On leaving, it undoes the SIGTERM handler that Ray sets.
+                ray.init(address or "local", runtime_env={"env_vars": variables}, logging_level=logging.ERROR, **local)
         except (ConnectionError, ValueError) as error:
             raise UsageError(f"cluster.address: {describe(error)}") from None
         stack.callback(ray.shutdown)

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from harness.aio import cancel
-from harness.cluster.actors import WorkerActor, result
+from harness.cluster.actors import DEATHS, WorkerActor, result
 from harness.config.schema import Config
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.router import Routes
@@ -59,7 +59,7 @@ class ClusterWorkers:
         async def ask(worker: _Worker) -> Any:
             try:
                 return await asyncio.wait_for(result(getattr(worker.actor, method).remote(*args)), ANSWER_TIMEOUT_S)
-            except (TimeoutError, ray.exceptions.RayActorError):
+            except (TimeoutError, *DEATHS):
                 ray.kill(worker.actor)
 
         return await asyncio.gather(*(ask(w) for w in self._workers if w.started.done() and not w.started.exception()))
@@ -77,7 +77,7 @@ class ClusterWorkers:
             try:
                 await asyncio.shield(worker.started)
                 return await result(running := worker.actor.run.remote(draw, mode, step, n))
-            except ray.exceptions.RayActorError:
+            except DEATHS:
                 if worker in self._workers:
                     log.warning("a rollout worker died; another takes its place and its tasks")
                     self._workers[self._workers.index(worker)] = self._new()

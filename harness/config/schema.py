@@ -1,9 +1,9 @@
 """Every config key, with its default and its help. `docs/config.md` is generated from this file."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 DEFAULT_ROLLOUT_FUNCTION = "harness.VerifiersRolloutFn"
 
@@ -87,6 +87,11 @@ class EngineConfig(Table):
     max_batch_size: int = Field(default=64, ge=1)
     """Sequences that the embedded engine decodes together."""
 
+    @field_validator("args")
+    @classmethod
+    def _one_spelling(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        return {name.replace("-", "_"): value for name, value in flags.items()}
+
     @model_validator(mode="after")
     def _urls_mean_sglang(self) -> Self:
         if self.urls and self.type == "embedded":
@@ -113,7 +118,7 @@ class LoraConfig(Table):
 class TrainerConfig(Table):
     lr: float = Field(default=1e-6, ge=0)
     """AdamW's learning rate."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""

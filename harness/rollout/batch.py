@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from harness.config.schema import Config
+from harness.errors import RunError
 from harness.state import Branch, RolloutState, Status, by_group
 
 
@@ -48,6 +49,8 @@ def to_train_batch(args: Config, samples: Iterable[RolloutState]) -> TrainBatch:
                 raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
             if sample.advantage is None:
                 raise ValueError(f"sample {sample.index} has no advantage")
-            temperature = sample.metadata.get("temperature", args.sampling.temperature)
+            temperature = sample.metadata.get("sampling_temperature", args.sampling.temperature)
+            if not temperature > 0:
+                raise RunError(f"sample {sample.index} has the sampling_temperature {temperature}; it must be above 0")
             rows.append(Row(branch, sample.advantage, temperature))
     return TrainBatch(samples, rows)

@@ -52,9 +52,11 @@ class Hook:
                 return await self.fn(*self._args, value)
             result = await in_thread(self.fn, *self._args, value)
             return await result if inspect.isawaitable(result) else result
-        except (EngineError, UsageError):
-            raise
         except Exception as error:
+            while isinstance(error, ExceptionGroup):  # From a TaskGroup, whose first error ended it.
+                error = error.exceptions[0]
+            if isinstance(error, EngineError | UsageError):
+                raise error from None
             raise RunError(self._blame(error)) from None
 
     def broke_contract(self, what: str) -> RunError:

@@ -2,8 +2,14 @@
 
 import math
 
+import numpy as np
+
 from harness.rollout.passk import is_scored
-from harness.state import RolloutState, Status, episodes, fail
+from harness.state import Branch, RolloutState, Status, episodes, fail
+
+
+def _has_finite_logprobs(branch: Branch) -> bool:
+    return bool(np.isfinite(branch.logprobs)[np.asarray(branch.loss_mask) == 1].all())
 
 
 def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
@@ -20,6 +26,8 @@ def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
             fail(sample, "missing_reward", missing)
         elif not math.isfinite(sample.reward):
             fail(sample, "non_finite_reward", f"the reward is {sample.reward}")
+        elif not all(map(_has_finite_logprobs, sample.branches)):
+            fail(sample, "non_finite_logprob", "a trained token's logprob is not finite")
         else:
             sample.reward = float(sample.reward)
     for episode in episodes(group):

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Protocol
 
+import numpy as np
+
 from harness.adapter.rollout_fn import VerifiersRolloutFn
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import EngineError
-from harness.model_files import load_tokenizer
+from harness.model_files import load_tokenizer, vocab_size
 from harness.rollout import activity
 from harness.rollout.hooks import Hook
 from harness.rollout.request import RolloutRequest
@@ -76,7 +78,11 @@ class RolloutWorker:
                     return stand_ins(n, Status.FAILED, "deadline", f"not finished in {seconds:g} s")
                 except EngineError as error:
                     return stand_ins(n, Status.FAILED, "engine", str(error))
-        return self._samples(groups, n)
+        samples = self._samples(groups, n)
+        for ids in (np.asarray(branch.tokens) for sample in samples for branch in sample.branches):
+            if self._tokenizer and ((ids < 0) | (ids >= vocab_size(self._args.model))).any():
+                raise self._hook.broke_contract("returned token ids outside the model's vocabulary")
+        return samples
 
     def _samples(self, groups: object, n: int) -> list[RolloutState]:
         if not isinstance(groups, list | tuple) or not all(isinstance(g, list | tuple) for g in groups):

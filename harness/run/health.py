@@ -1,5 +1,6 @@
 """Warns, by name, of a run that goes on but is getting sick."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from statistics import fmean
@@ -16,14 +17,24 @@ _RISES = {
 }
 
 
+def gap_limit(*dtypes: str) -> float:
+    """Above this, rounding does not explain a logprob gap."""
+    return 1e-3 if set(dtypes) == {"float32"} else 5e-2
+
+
 class Health:
-    def __init__(self) -> None:
+    def __init__(self, gap_limit: float = math.inf) -> None:
+        self._gap_limit, self._steps_over = gap_limit, 0
         self._first: dict[str, list[float]] = {name: [] for name in _RISES}
         self._recent: dict[str, deque[float]] = {name: deque(maxlen=WINDOW) for name in _RISES}
         self._warned_at: dict[str, float] = {}
         self._tied = 0
 
     def warnings(self, metrics: dict[str, Any]) -> Iterator[str]:
+        if (gap := metrics.get("train/logprob_gap", 0)) > self._gap_limit:
+            self._steps_over += 1
+            if self._steps_over % 10 == 1:
+                yield f"train/logprob_gap is {gap:.2g}, over {self._gap_limit:g}: wrong tokens, temperature or weights"
         for name, (factor, margin, advice) in _RISES.items():
             if name not in metrics:
                 continue

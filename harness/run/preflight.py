@@ -20,13 +20,13 @@ from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource, eval_draws
 from harness.rollout.worker import RolloutWorker
+from harness.run.health import gap_limit
 from harness.run.services import check_model, open_services
 from harness.run.trackers import chosen_trackers
 from harness.state import Branch, RolloutState, Status
 
 GROUPS_PER_ENV = 4
 PROMPTS_PER_ENV = 1000
-GAP_LIMITS = {"float32": 1e-3, "other": 5e-2}
 
 
 class Finding(Exception):
@@ -200,7 +200,7 @@ class Preflight:
         """On a fresh sample if no rollout gave tokens, so that a broken environment hides no broken server."""
         temperature = self._args.sampling.temperature
         rows = [
-            Row(branch, 0.0, sample.metadata.get("temperature", temperature))
+            Row(branch, 0.0, sample.metadata.get("sampling_temperature", temperature))
             for group in self._samples[:1]
             for sample in group
             for branch in sample.branches
@@ -216,8 +216,7 @@ class Preflight:
 
     async def _logprobs(self) -> str:
         self._trainer: Weights = await self._services.trainer()
-        exact = await self._trainer.call("dtype") == self._served.dtype == "float32"
-        self._limit, gap = GAP_LIMITS["float32" if exact else "other"], await self._gap()
+        self._limit, gap = gap_limit(await self._trainer.call("dtype"), self._served.dtype), await self._gap()
         if not gap < self._limit:
             raise Finding(
                 f"the logprob gap is {gap:.2g}, above {self._limit:g}: the engine has other weights than the model"

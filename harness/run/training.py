@@ -22,7 +22,7 @@ from harness.rollout.replay import Replay
 from harness.rollout.tasks import Draw, TaskSource, eval_draws
 from harness.rollout.worker import RolloutWorker
 from harness.run.folder import RunFolder, choose_folder
-from harness.run.health import Health
+from harness.run.health import Health, gap_limit
 from harness.run.progress import Progress
 from harness.run.services import check_model, open_services
 from harness.run.signals import Stop, Stopped
@@ -99,12 +99,13 @@ class Training:
     version: int
 
     def __post_init__(self) -> None:
-        self._stop, self._health = Stop(self.args.grace_period_s), Health()
+        self._stop, self._not_finite = Stop(self.args.grace_period_s), 0
         self._saved_step, self._saved_at = self.step, time.monotonic()
         self._position = self.manager.state()
         self._failed_steps: list[Counter[tuple[str | None, str | None]]] = []
 
     async def run(self) -> None:
+        self._health = Health(gap_limit(await self.trainer.call("dtype"), self.engine.dtype if self.engine else ""))
         gc.freeze()  # Or each full collection would walk every object of torch and Verifiers, stalling the loop.
         with self._stop.listening():
             await self._evaluate_if_missing()
@@ -126,15 +127,26 @@ class Training:
             await self._save()
             raise
         metrics |= rollouts.metrics | {"train/skipped": 1}
+        failure = None
         async with asyncio.TaskGroup() as meanwhile:
             meanwhile.create_task(self.folder.write_rollouts(step, "train", rollouts.samples))
             if rollouts.rows:
                 metrics |= await self._timed("train", self.trainer.call("step", rollouts.rows), metrics)
-                await self._publish(metrics)
+                try:
+                    await self._publish(metrics)
+                except RunError as error:
+                    failure = error
         metrics["time/step"] = time.monotonic() - started
         metrics["time/tokens_per_s"] = metrics.get("rollout/sampled_tokens", 0) / metrics["time/step"]
         self.step, self._position = step, self.manager.state()
-        await self._evaluate(metrics)
+        try:
+            if failure:
+                raise failure
+            await self._evaluate(metrics)
+        except RunError:  # The trainer is whole, so its work is kept.
+            self._record(metrics)
+            await self._save()
+            raise
         self._record(metrics)
         await self._count_failures(rollouts)
         self._start_rollouts()
@@ -149,7 +161,10 @@ class Training:
         return result
 
     async def _publish(self, metrics: Metrics) -> None:
-        if metrics["train/skipped"]:
+        self._not_finite = self._not_finite + 1 if metrics["train/skipped"] else 0
+        if self._not_finite == FAILED_STEPS_IN_A_ROW:
+            raise RunError(f"the loss or gradient was not finite in {FAILED_STEPS_IN_A_ROW} steps in a row")
+        if self._not_finite:
             log.warning("step %d is skipped: its loss or gradient is not finite", self.step + 1)
             return
         self.version += 1

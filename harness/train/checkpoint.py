@@ -50,7 +50,8 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
     if trainer.rank:
         return
     steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
-    (folder / "trainer" / "state.json").write_text(json.dumps({"version": trainer.version, "adam_steps": steps}))
+    saved = {"version": trainer.version, "adam_steps": steps, "adapts": trainer.adapts}
+    (folder / "trainer" / "state.json").write_text(json.dumps(saved))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
     if trainer.lora:
         trainer.lora.peft_config["default"].save_pretrained(folder / "adapter")
@@ -60,7 +61,7 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
 
 def load(trainer: Trainer, folder: Path) -> None:
     saved = json.loads((folder / "trainer" / "state.json").read_bytes())
-    if saved["adam_steps"].keys() != trainer.trainable.keys():
+    if saved["adam_steps"].keys() != trainer.trainable.keys() or saved.get("adapts") != trainer.adapts:
         raise UsageError(f"{folder} was trained with another model or other trainer.lora settings")
     try:
         reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))

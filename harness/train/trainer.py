@@ -1,5 +1,6 @@
 """One rank of the trainer. With several, each is handed the whole batch and takes its share."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from harness.train.scorer import Scorer
 log = logging.getLogger(__name__)
 
 _FILLER = Row(Branch([0, 0], [0, 1], [0, 0], [0, 0]), advantage=0.0, temperature=1.0)
-_SUMS = ("loss", "entropy", "clipped_fraction", "kl", "gap", "current_tokens")
+_SUMS = ("loss", "entropy", "clipped_fraction", "logprob_drift", "kl", "gap", "current_tokens")
 
 
 class Trainer:
@@ -38,6 +39,7 @@ class Trainer:
         if self.shares_prefixes and (reason := enable_trees(self.model)):
             log.warning("training row by row, without a prefix tree, as %s", reason)
             self.shares_prefixes = False
+        self.adapts = self._base_of_adapter() if self.config.lora.rank else None
         self.lora = self._add_lora() if self.config.lora.rank else None
         self.scorer = self._place(Scorer(self.model, self.device))
         self._reference = None
@@ -54,6 +56,11 @@ class Trainer:
             weight_decay=self.config.weight_decay,
             fused=True,
         )
+
+    def _base_of_adapter(self) -> dict[str, Any]:
+        """What gives an adapter its meaning, so that a resume can refuse another."""
+        heads = torch.cat([parameter.detach().flatten()[:4096] for parameter in self.model.parameters()])
+        return {"base": hashlib.sha256(heads.numpy().data).hexdigest(), "alpha": self.config.lora.alpha}
 
     def _add_lora(self) -> Any:
         import peft
@@ -111,7 +118,7 @@ class Trainer:
         if self.ranks > 1:
             dist.all_reduce(sums)
         total = dict(zip(_SUMS, sums.tolist(), strict=True))
-        report = {f"train/{name}": total[name] / trained for name in _SUMS[: 4 if self.config.kl_coef else 3]}
+        report = {f"train/{name}": total[name] / trained for name in _SUMS[: 5 if self.config.kl_coef else 4]}
         if total["current_tokens"]:
             report["train/logprob_gap"] = total["gap"] / total["current_tokens"]
         return report | {"train/tokens": trained}
@@ -131,8 +138,8 @@ class Trainer:
         losses, was_clipped = LOSSES[config.loss](new, old, advantages, rows, config.clip_low, config.clip_high)
         divergence = torch.zeros_like(new) if reference is None else kl(new, reference)
         losses = losses + config.kl_coef * divergence
-        current = versions == self.version
-        figures = (losses, entropy, was_clipped, divergence, (new - old).abs()[current], current)
+        current, drift = versions == self.version, (new - old).abs()
+        figures = (losses, entropy, was_clipped, drift, divergence, drift[current], current)
         return losses.sum(), torch.stack([values.detach().double().sum() for values in figures])
 
     def score(self, tree: Tree, scorer: Scorer) -> tuple[torch.Tensor, torch.Tensor]:

@@ -72,12 +72,10 @@ class ChatSession(vf.HarnessSession):
     async def _answer(self, call: vf.ToolCall) -> vf.Message:
         if denial := await self._agent_run.denial(call):
             return denial
-        result = {
-            "role": "tool",
-            "tool_call_id": call.id,
-            "name": call.name,
-            "content": await self._call(call),
-        }
+        content = await self._call(call)
+        if isinstance(content, str):  # It may echo half a surrogate pair from the arguments.
+            content = content.encode(errors="replace").decode()
+        result = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
         return parse_message(bound_tool_message(result) if self.is_toolset_call(call) else result)
 
     def is_toolset_call(self, call: vf.ToolCall) -> bool:

@@ -9,6 +9,7 @@ import openai
 import verifiers.v1 as vf
 
 from harness.adapter.run import opening_messages
+from harness.adapter.samples import SANDBOX_LIMIT
 from harness.aio import is_async
 from harness.errors import UsageError
 from harness.rollout.hooks import import_function
@@ -16,6 +17,11 @@ from loops.agents.chat import DONE
 
 _OFFERED = ("messages", "task", "model")
 MAX_VARIABLE_BYTES = 100_000
+
+
+def _was_cut_off(trace: vf.Trace) -> bool:
+    """An agent that breaks on half a reply is the model's doing, and is scored."""
+    return bool(trace.calls) and trace.calls[-1].finish_reason == "length"
 
 
 class _OwnAgent(vf.Harness[Any]):
@@ -58,7 +64,12 @@ class FunctionAgent(_OwnAgent):
         # Plain HTTP on loopback: no proxy applies, and loading certificates would cost more than a rollout.
         http = httpx.AsyncClient(verify=not endpoint.startswith("http://"), trust_env=False)
         async with openai.AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, timeout=None) as client:
-            answer = await self._fn(client, **{name: offered[name] for name in self._wants})
+            try:
+                answer = await self._fn(client, **{name: offered[name] for name in self._wants})
+            except Exception:
+                if _was_cut_off(trace):
+                    return DONE
+                raise
         if isinstance(answer, str):
             trace.root_reply = answer
         return DONE
@@ -90,4 +101,8 @@ class CommandAgent(_OwnAgent):
         }
         if len(data.prompt_text.encode()) <= MAX_VARIABLE_BYTES:
             env["TASK_PROMPT"] = data.prompt_text.replace("\0", "")
-        return await runtime.run_program(["bash", "-c", self.config.command], env)
+        result = await runtime.run_program(["bash", "-c", self.config.command], env)
+        if getattr(runtime, "killed_its_program", False):
+            trace.stop(SANDBOX_LIMIT)
+            return DONE
+        return DONE if _was_cut_off(trace) else result

@@ -58,7 +58,7 @@ class BubblewrapRuntime(vf.Runtime):
         super().__init__(name)
         self.config, self.info = config, BaseRuntimeInfo(id=self.name)
         self._boxes: list[Box] = []
-        self._online = False
+        self._online = self.killed_its_program = False
         self._pipes: list[Pipe] = []
         self._ports: list[int] = []
         self._relays: dict[int, Relay] = {}
@@ -133,7 +133,9 @@ class BubblewrapRuntime(vf.Runtime):
         for port in () if self._online else set(self._ports) - self._relays.keys():
             listener = socket.socket(fileno=await self._box.descriptor("listen", str(port)))
             self._relays[port] = Relay(listener, port)
-        return _result(await self.execute(argv, env, limit=2**20))
+        ended = await self.execute(argv, env, limit=2**20)
+        self.killed_its_program = bool(ended.killed_for and ended.code)
+        return _result(ended)
 
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
         with (

@@ -62,7 +62,7 @@ async def test_a_retried_success_is_a_success():
 
 async def test_a_seats_own_temperature_reaches_the_trainer():
     [sample], _ = await run_group(["1"], probe(agent={"sampling": {"temperature": 0.5}}))
-    assert sample.metadata["temperature"] == 0.5
+    assert sample.metadata["sampling_temperature"] == 0.5
 
 
 @pytest.mark.parametrize(

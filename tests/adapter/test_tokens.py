@@ -116,6 +116,7 @@ async def test_a_reply_that_the_environment_rewrites_keeps_its_sampled_tokens():
         ('<tool_call>{"arguments": {}}</tool_call>', "no name"),
         ('<tool_call>{"name": 7}</tool_call>', "no name"),
         (tool_call("nothing"), "unknown tool"),
+        ('<tool_call>{"name": "\\ud83d", "arguments": {}}</tool_call>', "unknown tool"),
         (tool_call("calc_add", amount="many"), "valid integer"),
     ],
 )

@@ -1,6 +1,9 @@
+import asyncio
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from qa_file.maths import same_value
 from qa_file.reading import read_pairs
 
 from harness.cli import main
@@ -38,10 +41,14 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
 
 
+async def test_math_is_graded_off_the_main_thread_too():
+    assert await asyncio.to_thread(asyncio.run, same_value("0.5", r"\boxed{\frac{1}{2}}"))
+
+
 async def test_answers_stay_as_written_and_0_can_be_right(tmp_path, play):
     path = tmp_path / "q.jsonl"
     path.write_text(
-        '{"question": "a\u2028b", "answer": "007"}\n{"question": "c", "answer": 42}\n{"question": "d", "answer": 0}\n'
+        '{"question": "a\u2028b", "answer": "007"}\n{"question": "c", "answer": 42.0}\n{"question": "d", "answer": 0}\n'
     )
     assert read(path) == [("a\u2028b", "007"), ("c", "42"), ("d", "0")]
     cases = [(0, "007", 1), (0, "7", 0), (2, "It is\nAnswer: 0.", 1), (2, "", 0), (1, "41 or 42", 0)]

@@ -174,6 +174,18 @@ async def test_a_server_gets_no_traffic_until_it_is_current(pool, tiny_model, li
         assert (await engine.generate([1])).versions[0] == 1 and len(bad.requests) == 1
 
 
+async def test_a_server_that_returns_behind_the_trainer_takes_the_next_update(pool, tiny_model):
+    returning, other = Server(tiny_model), Server(tiny_model)
+    async with pool(returning, other) as engine, trainer(tiny_model) as weights:
+        await engine.adopt(weights, 0)
+        weights._rank._trainer.version, engine.fleet._transfer._saved = 1, None  # As after a broadcast.
+        engine.fleet.servers[0].version = None
+        await until(lambda: engine.fleet._behind)
+        assert engine.fleet.routes.urls == (other.url,)
+        await engine.publish(weights, 1)
+        assert engine.fleet.routes.urls == (returning.url, other.url)
+
+
 async def test_checksums_tell_two_bfloat16_versions_one_step_apart(tiny_model):
     async with trainer(tiny_model) as weights:
         names = ["model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.mlp.down_proj.weight"]

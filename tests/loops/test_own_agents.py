@@ -1,4 +1,5 @@
 import contextlib
+import json
 
 import openai
 import pytest
@@ -67,6 +68,15 @@ async def test_an_engine_fault_fails_the_run_even_if_the_agent_swallows_it(own):
     assert (sample.status, sample.cause) == (Status.FAILED, "engine")
 
 
+async def test_an_agent_that_breaks_on_a_cut_reply_is_scored(own):
+    async def agent(client, messages):
+        reply = await client.chat.completions.create(model="m", messages=messages, max_tokens=3)
+        json.loads(reply.choices[0].message.content)
+
+    [sample], _ = await run_group(['{"a": 1}'], own(agent))
+    assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "max_tokens", 0)
+
+
 async def test_limits_end_an_agent_that_never_does(own):
     async def agent(client, messages):
         while True:
@@ -102,3 +112,11 @@ assert b"data: [DONE]" in call(base + "/chat/completions", json.dumps({"messages
     [sample], _ = await run_group(["5"], env)
     assert sample.reward == 5, sample.error
     assert [m["content"] for m in sample.messages] == ["Task 0", "[401, 401] Task 0", "5"]
+
+
+@pytest.mark.needs("bwrap")
+async def test_a_command_agent_that_a_limit_kills_is_scored():
+    agent = {"harness": {"id": "command", "command": "for i in $(seq 60); do sleep 60 & done; wait"}}
+    env = probe(loop="sandbox", sandbox={"max_processes": 16}, agent=agent)
+    [sample], _ = await run_group([], env)
+    assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "sandbox_limit", 0), sample.error

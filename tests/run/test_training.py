@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import math
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 from harness import Branch, RolloutState, read_rollouts
+from harness.engines.sglang.engine import SGLangEngine
+from harness.errors import EngineError
 from harness.run import files
 from harness.run.folder import RunFolder
 from harness.run.health import Health
@@ -76,19 +79,78 @@ def test_a_solved_task_is_no_error(scripted, tmp_path, capsys):
     assert capsys.readouterr().err.count("nothing to train on") == 4
 
 
-def test_a_gradient_that_is_not_finite_publishes_nothing(scripted, tmp_path, hook):
+def test_a_gradient_that_is_not_finite_publishes_nothing(scripted, tmp_path, hook, capsys):
     versions = []
 
     def rollout(args, request):
         versions.append(request.engine.version)
-        broken = RolloutState(reward=0, branches=[Branch([1, 2], [0, 1], [0, math.nan if request.step == 2 else -5])])
-        return [[sample(1), broken]]
+        return [[sample(1), sample(0)]]
 
-    assert (
-        train(tmp_path, scripted | {"rollout_function_path": hook(rollout), "rollout_batch_size": 1, "steps": 4}) == 0
-    )
-    assert versions == [0, 1, 1, 2]
-    assert [line["train/skipped"] for line in metrics(tmp_path / "run")] == [0, 1, 0, 0]
+    def advantages(args, groups):
+        for each in groups[0]:
+            each.advantage = 1.0 if each.step in (1, 3) else -3e38
+
+    hooks = {"rollout_function_path": hook(rollout), "custom_reward_post_process_path": hook(advantages)}
+    assert train(tmp_path, scripted | hooks | {"rollout_batch_size": 1, "steps": 9}) == 1
+    assert versions == [0, 1, 1, 2, 2, 2]
+    assert [line["train/skipped"] for line in metrics(tmp_path / "run")] == [0, 1, 0, 1, 1, 1]
+    assert "not finite in 3 steps in a row" in capsys.readouterr().err
+
+
+def test_wrong_logprobs_are_told_from_the_first_step(scripted, tmp_path, hook, capsys):
+    def rollout(args, request):
+        logprobs = enumerate([-0.1, -0.1, math.nan])
+        return [[RolloutState(reward=i, branches=[Branch([1, 2], [0, 1], [math.nan, p])]) for i, p in logprobs]]
+
+    assert train(tmp_path, scripted | {"rollout_function_path": hook(rollout), "steps": 1}) == 0
+    assert "train/logprob_gap is" in capsys.readouterr().err
+    assert [s.cause for s in read_rollouts(tmp_path / "run")][:3] == [None, None, "non_finite_logprob"]
+
+
+@pytest.mark.parametrize(
+    ("made", "message"),
+    [
+        ({"branches": [Branch([1, 10**6], [0, 1], [0, -1])]}, "outside the model's vocabulary"),
+        ({"branches": [Branch([1, 2], [0, 1], [0, -1])], "metadata": {"sampling_temperature": 0}}, "above 0"),
+    ],
+)
+def test_samples_that_cannot_be_trained_are_named(scripted, tmp_path, hook, capsys, made, message):
+    def rollout(args, request):
+        return [[sample(1), RolloutState(reward=0, **made)]]
+
+    assert train(tmp_path, scripted | {"rollout_function_path": hook(rollout)}) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_an_engine_error_in_a_task_group_fails_only_its_task(scripted, tmp_path, hook):
+    async def rollout(args, request):
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(request.engine.generate([]))
+
+    assert train(tmp_path, scripted | {"rollout_function_path": hook(rollout), "steps": 1}) == 0
+    assert {s.cause for s in read_rollouts(tmp_path / "run")} == {"engine"}
+
+
+def test_a_failed_update_of_the_engine_keeps_what_was_trained(scripted, tmp_path, monkeypatch):
+    publish = SGLangEngine.publish
+
+    async def refuse_the_second(self, weights, version):
+        if version == 2:
+            raise EngineError("refused")
+        await publish(self, weights, version)
+
+    monkeypatch.setattr(SGLangEngine, "publish", refuse_the_second)
+    assert train(tmp_path, scripted | {"steps": 3}) == 1
+    assert saved(tmp_path) == ["step-2"]
+    monkeypatch.setattr(SGLangEngine, "publish", publish)
+    assert train(tmp_path, scripted | {"steps": 3}, "--resume") == 0
+    assert [line["step"] for line in metrics(tmp_path / "run")] == [1, 2, 3]
+
+
+def test_an_adapter_resumes_only_at_its_own_scale(scripted, tmp_path, capsys):
+    assert train(tmp_path, scripted, "--trainer.lora.rank", "2", "--steps", "1") == 0
+    assert train(tmp_path, scripted, "--trainer.lora.rank", "2", "--trainer.lora.alpha", "1", "--resume") == 2
+    assert "other trainer.lora settings" in capsys.readouterr().err
 
 
 def test_a_used_folder_is_refused_and_resume_goes_on(scripted, tmp_path, capsys):

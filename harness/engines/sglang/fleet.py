@@ -33,6 +33,7 @@ class Fleet:
         self._listeners: list[Listener] = []
         self._version = self._abandoned = 0
         self._transfer: Transfer | None = None
+        self._behind: list[Server] = []  # Up, but without traffic until the coming update reaches them.
         self._updating = False
         self._control = asyncio.Lock()
         automatic = "broadcast" if args.cluster and not args.engine.urls else "disk"
@@ -45,7 +46,7 @@ class Fleet:
     def routes(self) -> Routes:
         limit = min(server.info["max_req_input_len"] for server in self.servers)
         return Routes(
-            urls=tuple(server.url for server in self.servers if server.version is not None),
+            urls=tuple(s.url for s in self.servers if s.version is not None and s not in self._behind),
             version=self._version if self._transfer else None,
             updating=self._updating,
             abandoned=self._abandoned == len(self.servers),
@@ -132,6 +133,7 @@ class Fleet:
                 errors += await self._on_each(servers, transfer.prove)
             for server in servers:
                 server.version = None if server.version is None else self._version
+            self._behind.clear()
             await self._announce()  # Takes requests off a server that failed, before it goes on with them.
             return errors + await self._on_each(servers, lambda s: s.control("/continue_generation"))
         except BaseException:
@@ -172,7 +174,7 @@ class Fleet:
                 if server.version is None:
                     await self._mend(server)
                     failures = 0
-                elif not self._control.locked():
+                elif not self._control.locked() and server not in self._behind:
                     missed = 0 if await self._is_healthy(server) else missed + 1
                     if missed >= MISSED_CHECKS and not self._control.locked():
                         log.warning("%s is down or lost its weights; its requests move on", server.url)
@@ -203,6 +205,8 @@ class Fleet:
                 await server.control("/abort_request", abort_all=True)
                 await server.control("/continue_generation")
                 if not await transfer.can_resend():
+                    self._behind.append(server)
+                    server.version = self._version
                     return
                 await transfer.from_disk(server)
                 if self._args.engine.verify_weights:

@@ -67,7 +67,7 @@ class LocalProcess:
             "weight_version": "0",
             "log_level_http": "warning",
             **(_CPU_FLAGS if device == "cpu" else self._cuda_flags),
-            **{key.replace("-", "_"): value for key, value in args.engine.args.items()},
+            **args.engine.args,
         }
         with socket.create_server((flags["host"], 0)) as probe:
             flags.setdefault("port", probe.getsockname()[1])

@@ -10,7 +10,7 @@ from typing import Self
 from harness.engines.protocol import Weights
 from harness.engines.sglang.http import ServerError
 from harness.engines.sglang.server import Server
-from harness.errors import UsageError
+from harness.errors import RunError, UsageError
 
 
 class Transfer:
@@ -29,7 +29,12 @@ class Transfer:
 
     async def can_resend(self) -> bool:
         """Whether this version can still be had: the trainer may be a step further."""
-        return self._saved is not None or await self._weights.call("version") == self._version
+        try:
+            await self.save()
+        except RunError:
+            if await self._weights.call("version") == self._version:
+                raise
+        return self._saved is not None
 
     async def save(self) -> Path:
         if self._saved is None:
