@@ -170,7 +170,7 @@ async def test_a_server_gets_no_traffic_until_it_is_current(pool, tiny_model, li
         await asyncio.gather(*(engine.generate([1]) for _ in range(4)))
         assert (len(bad.requests), len(good.requests)) == (0, 4)
         bad.lies = None
-        await until(lambda: bad.url in engine.fleet.routes.urls)
+        await until(lambda: bad.url in engine._routes.urls)
         assert (await engine.generate([1])).versions[0] == 1 and len(bad.requests) == 1
 
 
