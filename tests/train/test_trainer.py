@@ -68,11 +68,11 @@ def plain_logprobs(model, each):
 @pytest.fixture(scope="module", params=["llama", "qwen3"])
 def pair(request, tmp_path_factory):
     model = make_tiny_model(tmp_path_factory.mktemp("model"), request.param)
-    return make_trainer(model, clip_low=1, clip_high=1e9), load_model(model, torch.float32)
+    with mock.patch.object(attention, "CPU_QUERIES", 7):  # So that small trees are chunked too.
+        yield make_trainer(model, clip_low=1, clip_high=1e9), load_model(model, torch.float32)
 
 
 @given(rows=forests(), budget=st.integers(4, 80))
-@mock.patch.object(attention, "CPU_QUERIES", 7)
 def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget):
     trainer, plain = pair
     trainer.budget = budget
