@@ -1,6 +1,7 @@
 """CPU time per model call, from the manager down, when one dimension grows tenfold."""
 
 import asyncio
+import functools
 import gc
 import time
 
@@ -16,6 +17,17 @@ PAIRS = {
     "in_flight": ({"in_flight": 400, "steps": 10}, {"in_flight": 4000, "steps": 1}),
     "tasks": ({"tasks": 10_000}, {"tasks": 100_000}),
 }
+
+
+class Gathering(ScriptedServer):
+    """Answers once every rollout has asked, so that they really are in flight together."""
+
+    def __init__(self, in_flight, *args, **options):
+        super().__init__(*args, **options)
+        self._everyone = asyncio.Barrier(in_flight)
+
+    async def _queue(self, body):
+        await self._everyone.wait()
 
 
 def reply(prompt, seed):
@@ -77,12 +89,14 @@ async def side(url, turns, in_flight, tasks, steps):
     }
 
 
+def measure(size):
+    with server_process(functools.partial(Gathering, size["in_flight"]), SMOL, reply) as url:
+        return size | apart(side, url, *size.values())
+
+
 def compare(tiny):
-    with server_process(ScriptedServer, SMOL, reply) as url:
-        if tiny:
-            return {"ours": apart(side, url, 3, 8, 10, 1)}
-        cases = {
-            name: [size | apart(side, url, *(BASE | size).values()) for size in pair] for name, pair in PAIRS.items()
-        }
+    if tiny:
+        return {"ours": measure({"turns": 3, "in_flight": 8, "tasks": 10, "steps": 1})}
+    cases = {name: [measure(BASE | size) for size in pair] for name, pair in PAIRS.items()}
     growth = {name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()}
     return {"ratio": max(growth.values()), "growth": growth, **cases}
