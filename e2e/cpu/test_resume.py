@@ -123,7 +123,10 @@ def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
     )
     done = harness("train", recipe, "--output-dir", tmp_path / "run")
     assert done.returncode == 0, done.stderr
-    memory, descriptors = zip(*map(json.loads, Path(tmp_path, "usage").read_text().splitlines()), strict=True)
+    usage = map(json.loads, Path(tmp_path, "usage").read_text().splitlines())
+    memory, descriptors, connections = zip(*usage, strict=True)
     print(f"MB: {memory[49] >> 20} to {memory[-1] >> 20}; descriptors: {descriptors[49]} to {descriptors[-1]}")
     assert len(memory) == 500 and memory[-1] <= 1.1 * memory[49]
-    assert max(descriptors[-100:]) <= max(descriptors[:100]) + 4  # A few connections come and go.
+    assert max(descriptors[-100:]) <= max(descriptors[:100]) + 4  # A few files come and go.
+    # The pool keeps what its widest burst needed: at most two steps of 16 rollouts, and two control calls.
+    assert max(connections) <= 2 * 16 + 2

@@ -67,7 +67,8 @@ async def freezes_at_step_4(args, request):
 def log_usage(args, groups):
     process = psutil.Process()
     with open(args.custom["log"], "a") as log:
-        print([process.memory_info().rss, process.num_fds()], file=log)
+        connections = len(process.net_connections("tcp"))
+        print([process.memory_info().rss, process.num_fds() - connections, connections], file=log)
 
 
 def log_listeners(args, groups):
