@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from harness import Status, read_rollouts
-from harness.modeling import load_model
+from harness.models.loading import load_model
 from tests.support import harness, metrics, probe, write_recipe
 
 STEPS, GROUPS, SIZE = 4, 2, 8

@@ -11,7 +11,7 @@ import verifiers.v1 as vf
 from verifiers.v1.utils.compile import resolve_runtime_config
 
 from harness.adapter.environment import blaming, read_tasks
-from harness.adapter.player import Player
+from harness.adapter.runner import EpisodeRunner
 from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
 from harness.engines.start import open_engine
@@ -36,7 +36,7 @@ class Loop(ABC):
         """`env` names one of several environments. With no `engine`, entering starts the config's."""
         self._args, self._env, self._engine = args, _choose(args, env), engine
         placement = _Placement(lambda table: make_agent(table or {"id": self._default_agent}, args), self._runtime)
-        self._player = Player(args, self._env, placement)
+        self._runner = EpisodeRunner(args, self._env, placement)
         self._admission = asyncio.Semaphore(args.max_in_flight)
         self._resources = AsyncExitStack()
         self._starting = asyncio.Lock()
@@ -73,7 +73,7 @@ class Loop(ABC):
             await self._start()
         async with asyncio.TaskGroup() as playing:
             episodes = [
-                playing.create_task(self._player.play(task, engine, mode, seed, i, admission)) for i in range(n)
+                playing.create_task(self._runner.play(task, engine, mode, seed, i, admission)) for i in range(n)
             ]
         samples = [sample for episode in episodes for sample in episode.result()]
         check_rewards(samples, self._args.reward_key)
@@ -85,7 +85,7 @@ class Loop(ABC):
         if task.data.image is None:
             return
         with blaming(self._env):
-            for seat in self._player.seats.values():
+            for seat in self._runner.seats.values():
                 config: Any = resolve_runtime_config(seat.runtime, task)
                 if hasattr(config, "root"):
                     config.root()
@@ -94,7 +94,7 @@ class Loop(ABC):
         async with self._starting:
             if not self._started:
                 await self._preflight()
-                await self._resources.enter_async_context(self._player.serving())
+                await self._resources.enter_async_context(self._runner.serving())
                 self._started = True
 
     async def _preflight(self) -> None:  # noqa: B027 (only the sandbox has something to try)

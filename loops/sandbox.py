@@ -13,6 +13,6 @@ class SandboxLoop(Loop):
         return BubblewrapConfig(options=self._env.sandbox, run_folder=self._args.output_dir)
 
     async def _preflight(self) -> None:
-        if any(isinstance(seat.runtime, BubblewrapConfig) for seat in self._player.seats.values()):
+        if any(isinstance(seat.runtime, BubblewrapConfig) for seat in self._runner.seats.values()):
             for image in (None, *self._env.sandbox.images):
                 await try_box(self._runtime().model_copy(update={"image": image}))

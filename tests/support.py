@@ -16,7 +16,7 @@ import tomli_w
 
 from harness import Branch, RolloutState, load_config
 from harness.cli import main
-from harness.model_files import load_tokenizer
+from harness.models.files import load_tokenizer
 from harness.testing import ScriptedPolicy, stub_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

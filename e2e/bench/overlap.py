@@ -47,7 +47,8 @@ def reply(prompt, seed):
 
 
 async def side(url, staleness, steps):
-    from harness.run import services, training
+    from harness.jobs import services
+    from harness.jobs import train as training
 
     async def slow_trainer(self):
         started.append(time.monotonic())

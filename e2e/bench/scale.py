@@ -39,7 +39,7 @@ async def side(url, turns, in_flight, tasks, steps):
     from harness.rollout.hooks import Hooks
     from harness.rollout.manager import RolloutManager
     from harness.rollout.tasks import TaskSource
-    from harness.rollout.worker import RolloutWorker
+    from harness.workers.local import RolloutWorker
 
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
     env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})

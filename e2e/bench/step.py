@@ -10,7 +10,7 @@ from pathlib import Path
 
 from e2e.bench.common import apart, peak_mb
 from e2e.venvs import venv_with
-from harness.model_files import load_tokenizer
+from harness.models.files import load_tokenizer
 from tests.support import SMOL, make_tiny_model, metrics, probe, run_command
 
 PROMPT_TOKENS, SAMPLED_TOKENS, STEPS = 254, 32, 3

@@ -34,7 +34,7 @@ async def side(groups, length):
     from harness.rollout.hooks import Hooks
     from harness.rollout.manager import RolloutManager
     from harness.rollout.tasks import TaskSource
-    from harness.run.folder import RunFolder
+    from harness.store.folder import RunFolder
 
     empty, rng = psutil.Process().memory_info().rss / 2**20, np.random.default_rng(0)
     made = [make_group(rng, length) for _ in range(groups)]

@@ -6,7 +6,7 @@ import tempfile
 import time
 
 from harness import Branch
-from harness.rollout.batch import Row
+from harness.algorithms.batch import Row
 from harness.train.trainer import Trainer
 from tests.support import SMOL, config, make_tiny_model
 from tests.train.test_trainer import gradient

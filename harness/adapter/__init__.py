@@ -1,0 +1,1 @@
+"""Plays Verifiers episodes against an engine, and keeps their exact tokens."""

@@ -11,9 +11,9 @@ from verifiers.v1.graph import PendingTurn
 from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
 from verifiers.v1.session import RolloutSession
 
-from harness.adapter.policy import CONTEXT_FULL, PolicyClient
+from harness.activity import waiting_for
+from harness.adapter.client import CONTEXT_FULL, EngineClient
 from harness.adapter.toolsets import Tool
-from harness.rollout.activity import waiting_for
 
 
 def opening_messages(data: vf.TaskData) -> list[dict[str, Any]]:
@@ -90,7 +90,7 @@ class AgentRun:
         return self._nodes[-1]
 
     async def _ask(self, turn: PendingTurn) -> vf.Response:
-        if isinstance(self.client, PolicyClient):
+        if isinstance(self.client, EngineClient):
             return await self.client.reply(turn, {})
         ctx, dialect = self.session.ctx, ChatDialect()
         body: dict[str, Any] = {"messages": [message_to_wire(message) for message in turn.prompt]}

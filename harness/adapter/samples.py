@@ -7,12 +7,12 @@ from verifiers.v1 import graph
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
-from harness.adapter.policy import CONTEXT_FULL, PolicyClient
+from harness.adapter.client import CONTEXT_FULL, EngineClient
 from harness.adapter.run import AgentRun
 from harness.state import RolloutState, Status, fail
 
 if TYPE_CHECKING:
-    from harness.adapter.player import Player
+    from harness.adapter.runner import EpisodeRunner
 
 SANDBOX_LIMIT = "sandbox_limit"
 _LIMITS = (
@@ -33,15 +33,15 @@ _CAUSES = {
 }
 
 
-def to_samples(player: "Player", slot: RunSlot, runs: dict[str, AgentRun]) -> list[RolloutState]:
+def to_samples(runner: "EpisodeRunner", slot: RunSlot, runs: dict[str, AgentRun]) -> list[RolloutState]:
     """At least one, so that an episode is counted whatever became of it."""
-    clients = {key: run.client for key, run in runs.items() if isinstance(run.client, PolicyClient)}
+    clients = {key: run.client for key, run in runs.items() if isinstance(run.client, EngineClient)}
     samples = [
-        _sample(trace, clients.get(trace.id), player.args.sampling.temperature)
+        _sample(trace, clients.get(trace.id), runner.args.sampling.temperature)
         for trace in slot.traces
-        if trace.agent.trainable and player.seats[trace.agent.name].plays_the_model
+        if trace.agent.trainable and runner.seats[trace.agent.name].plays_the_model
     ]
-    fault = slot.episode and _fault(player.env, slot.episode, clients)
+    fault = slot.episode and _fault(runner.env, slot.episode, clients)
     if not samples:
         samples, fault = [RolloutState()], fault or ("environment", "the episode ran no trainable agent")
     for sample in samples if fault else ():
@@ -50,14 +50,14 @@ def to_samples(player: "Player", slot: RunSlot, runs: dict[str, AgentRun]) -> li
     return samples
 
 
-def _sample(trace: vf.Trace, client: PolicyClient | None, temperature: float) -> RolloutState:
+def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) -> RolloutState:
     rewards = {name: None if reward is None else reward.score for name, reward in trace.rewards.items()}
     sample = RolloutState(
         agent=trace.agent.name,
         reward=trace.reward if rewards and None not in rewards.values() else None,
         rewards=rewards,
         metrics=dict(trace.metrics),
-        branches=client.ledger.branches if client else [],
+        branches=client.token_log.branches if client else [],
         messages=[message_to_wire(m) for m in graph.path(trace, len(trace.nodes) - 1)] if trace.nodes else [],
         metadata={"turns": trace.num_turns, "stop": trace.stop_condition},
     )
@@ -70,7 +70,7 @@ def _sample(trace: vf.Trace, client: PolicyClient | None, temperature: float) ->
     return sample
 
 
-def _fault(env: vf.Env, episode: vf.Episode, clients: dict[str, PolicyClient]) -> tuple[str, str] | None:
+def _fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClient]) -> tuple[str, str] | None:
     """The cause and message of the first fault. `ok` decides: a retried success still lists errors."""
     complete = env.complete(episode)
     for trace in episode.traces:

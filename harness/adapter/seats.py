@@ -8,12 +8,12 @@ import verifiers.v1 as vf
 from pydantic import ValidationError
 from verifiers.v1.configs.agent import agent_config_fields
 
-from harness.adapter.chat_format import ChatFormat
 from harness.adapter.endpoints import clients_in, falls_back_to_hosted
 from harness.config.load import explain
 from harness.config.schema import Config, EnvConfig, SamplingConfig
 from harness.engines.protocol import Sampling
 from harness.errors import UsageError
+from harness.models.chat_format import ChatFormat
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from mcp.server.mcpserver.tools.base import Tool as McpTool
 from verifiers.v1.harnesses.utils.mcp import mcp_content_to_chat_content
 from verifiers.v1.utils.decorators import discover_decorated
 
-from harness.adapter import seams
+from harness.adapter import patches
 from harness.aio import in_thread
 
 
@@ -84,14 +84,14 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
         yield [bind(method) for method in methods]
     finally:
         if home:
-            home.finish(seams.close_toolset(toolset))
+            home.finish(patches.close_toolset(toolset))
         else:
-            await seams.close_toolset(toolset)
+            await patches.close_toolset(toolset)
 
 
 async def _call(toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: Any) -> Any:
     try:
-        with seams.toolset_state(toolset, trace):
+        with patches.toolset_state(toolset, trace):
             result = fn(**tool.fn_metadata.validate_arguments(arguments))
             result = await result if inspect.isawaitable(result) else result
         converted: Any = tool.fn_metadata.convert_result(result)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness.config.load import BUNDLED, load_config, read_recipe
 from harness.errors import RunError, UsageError
-from harness.run.signals import EXIT_STOPPED, Stopped, exiting_at_once
+from harness.signals import EXIT_STOPPED, Stopped, exiting_at_once
 
 _RECIPE_COMMANDS = {
     "train": "train a model",
@@ -96,19 +96,19 @@ def _run_recipe(command: str, recipe: str | None, flags: list[str]) -> None:
         asyncio.run(serve(recipe, flags))
     elif command == "train":
         args = load_config(recipe, flags)
-        from harness.run.training import train
+        from harness.jobs.train import train
 
         asyncio.run(train(args))
     elif command == "eval":
         from harness.config.verifiers_eval import translate
 
         args = load_config(translate(read_recipe(recipe)), flags)
-        from harness.run.evaluation import evaluate
+        from harness.jobs.eval import evaluate
 
         asyncio.run(evaluate(args))
     else:
         args = load_config(recipe, flags)
-        from harness.run.preflight import check
+        from harness.jobs.check import check
 
         asyncio.run(check(args))
 

@@ -9,7 +9,7 @@ from harness.engines.sglang.http import Http
 from harness.engines.sglang.launcher import LocalProcess
 from harness.engines.sglang.server import Server
 from harness.errors import RunError
-from harness.model_files import model_folder
+from harness.models.files import model_folder
 
 
 async def serve(source: str | None, flags: list[str]) -> None:

@@ -15,8 +15,8 @@ from harness.engines.sglang.launcher import LocalProcess
 from harness.engines.sglang.router import Router, Routes
 from harness.errors import RunError, UsageError
 from harness.rollout.tasks import Draw
-from harness.rollout.worker import RolloutWorker
 from harness.state import Mode, RolloutState
+from harness.workers.local import RolloutWorker
 
 
 def address(args: Config) -> str:

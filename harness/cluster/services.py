@@ -17,8 +17,8 @@ from harness.engines.protocol import Engine
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.launcher import Process
 from harness.errors import RunError, UsageError, describe
-from harness.rollout.worker import RolloutWorker
-from harness.run.signals import exiting_at_once
+from harness.signals import exiting_at_once
+from harness.workers.local import RolloutWorker
 
 NODES_JOIN_S = 120
 

@@ -13,8 +13,8 @@ from harness.config.schema import Config
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.router import Routes
 from harness.rollout.tasks import Draw
-from harness.rollout.worker import stand_ins
 from harness.state import Mode, RolloutState, Status
+from harness.workers.local import stand_ins
 
 log = logging.getLogger(__name__)
 

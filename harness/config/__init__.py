@@ -1,0 +1,1 @@
+"""What the user asked for: a recipe and flags, checked. No code of ours changes it afterwards."""

@@ -1,0 +1,1 @@
+"""Sampling: the embedded engine and SGLang, behind one protocol."""

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from harness.activity import waiting_for
 from harness.aio import WorkClock
 from harness.config.schema import Config, SamplingConfig
 from harness.errors import EngineError
-from harness.model_files import vocab_size
-from harness.rollout.activity import waiting_for
+from harness.models.files import vocab_size
 
 
 class Sampling(SamplingConfig):

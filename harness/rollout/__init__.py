@@ -1,0 +1,1 @@
+"""From tasks to a step's batch: the task source, the scheduler and the manager."""

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from harness.algorithms.advantages import set_advantages
+from harness.algorithms.batch import Row, TrainBatch, fates_in_batch, rows_of, to_train_batch
 from harness.config.schema import Config
 from harness.rollout import metrics
-from harness.rollout.advantages import set_advantages
-from harness.rollout.batch import Row, TrainBatch, fates_in_batch, rows_of, to_train_batch
 from harness.rollout.hooks import Hook, Hooks
 from harness.rollout.scheduler import Job, Scheduler
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource
-from harness.rollout.worker import Workers, stand_ins
 from harness.state import VERSION_AT_DISPATCH, RolloutState, Status, drop_failed_for_training, episodes
+from harness.workers.local import Workers, stand_ins
 
 log = logging.getLogger(__name__)
 

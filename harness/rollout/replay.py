@@ -4,17 +4,17 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
+from harness.algorithms.batch import rows_of, to_train_batch
 from harness.config.schema import Config
 from harness.errors import UsageError
-from harness.rollout.batch import rows_of, to_train_batch
 from harness.rollout.manager import Rollouts
 from harness.rollout.metrics import count_fates
-from harness.run import store
+from harness.store import layout
 
 
 class Replay:
     def __init__(self, args: Config, run: Path) -> None:
-        self._run, self._files = run, {part.step: part for part in store.parts(run) if part.mode == "train"}
+        self._run, self._files = run, {part.step: part for part in layout.parts(run) if part.mode == "train"}
         if args.output_dir and args.output_dir.resolve() == run.resolve():
             raise UsageError("a replay needs an output_dir of its own")
         if not self._files:
@@ -23,16 +23,16 @@ class Replay:
         for step in range(1, self.steps + 1):
             if step not in self._files or not self._files[step].tokens.exists():
                 raise UsageError(f"step {step} of {run} no longer has its tokens; see keep_token_steps")
-        self._metrics = {line["step"]: line for line in store.read_metrics(run)}
+        self._metrics = {line["step"]: line for line in layout.read_metrics(run)}
         # The logprobs were taken at that run's temperature, whatever this recipe says.
-        sampling = args.sampling.model_copy(update={"temperature": store.read_config(run)["sampling"]["temperature"]})
+        sampling = args.sampling.model_copy(update={"temperature": layout.read_config(run)["sampling"]["temperature"]})
         self._args = args.model_copy(update={"sampling": sampling})
 
     def start(self, step: int, version: int) -> None:
         """Nothing runs ahead."""
 
     async def collect(self, step: int, version: int) -> Rollouts:
-        samples = await asyncio.to_thread(lambda: list(store.read_part(self._files[step])))
+        samples = await asyncio.to_thread(lambda: list(layout.read_part(self._files[step])))
         batch = to_train_batch(self._args, [s for s in samples if s.fate in ("masked", "tied", "trained")])
         measured = {k: v for k, v in self._metrics.get(step, {}).items() if k.startswith("rollout/")}
         return Rollouts(samples=samples, rows=rows_of(batch), metrics=measured | count_fates(samples))

@@ -10,12 +10,12 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
+from harness.activity import summarise
 from harness.aio import cancel
 from harness.config.schema import Config
-from harness.rollout.activity import summarise
 from harness.rollout.tasks import Draw, TaskSource
-from harness.rollout.worker import Workers
 from harness.state import Mode, RolloutState
+from harness.workers.local import Workers
 
 log = logging.getLogger(__name__)
 

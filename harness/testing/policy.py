@@ -10,7 +10,7 @@ from harness.config.load import Recipe, load_config, merge
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling, Weights
 from harness.errors import EngineError
-from harness.model_files import load_tokenizer
+from harness.models.files import load_tokenizer
 from harness.state import RolloutGroup, RolloutState
 from harness.testing.stub_model import stub_model
 

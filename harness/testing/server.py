@@ -14,7 +14,7 @@ import orjson
 from aiohttp import web
 
 from harness.errors import EngineError
-from harness.model_files import model_folder
+from harness.models.files import model_folder
 from harness.testing.policy import Replies, Script
 
 _PARAMETERS = {

@@ -1,0 +1,1 @@
+"""Gradients: the learner, its ranks, packing, export and checkpoints."""

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from harness.errors import RunError, UsageError, describe
-from harness.model_files import load_tokenizer
+from harness.models.files import load_tokenizer
 from harness.train.export import Exporter
 from harness.train.trainer import Trainer, whole
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.rollout.batch import Row
+from harness.algorithms.batch import Row
 
 
 @dataclass

@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 
 from harness.aio import in_thread
+from harness.algorithms.batch import Row
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.rollout.batch import Row
 from harness.train import checkpoint
 from harness.train.export import Exporter
 from harness.train.trainer import Trainer

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from harness.errors import UsageError
-from harness.modeling import tree_inputs
+from harness.models.loading import tree_inputs
 from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
 from harness.train.packing import Tree
 

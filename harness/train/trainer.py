@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness.algorithms.batch import Row
+from harness.algorithms.losses import LOSSES, kl
 from harness.config.schema import Config
 from harness.errors import UsageError, describe
-from harness.modeling import choose_device, choose_dtype, enable_trees, load_model
-from harness.rollout.batch import Row
+from harness.models.loading import choose_device, choose_dtype, enable_trees, load_model
 from harness.state import Branch
-from harness.train.losses import LOSSES, kl
 from harness.train.packing import Tree, pack, plan
 from harness.train.scorer import Scorer
 

@@ -11,8 +11,8 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from harness.run import parquet, store
 from harness.state import FATES, Branch, RolloutState
+from harness.store import layout, parquet
 from harness.view.charts import HEIGHT, WIDTH, charts
 
 PAGE_ROWS = 100
@@ -20,12 +20,12 @@ PAGE_ROWS = 100
 Query = dict[str, str]
 
 
-def _matching(run: Path, query: Query) -> Iterator[tuple[store.Part, RolloutState]]:
+def _matching(run: Path, query: Query) -> Iterator[tuple[layout.Part, RolloutState]]:
     """Newest first."""
     step = int(query["step"]) if "step" in query else None
     low, high = float(query.get("min_reward", "-inf")), float(query.get("max_reward", "inf"))
     by_reward = "min_reward" in query or "max_reward" in query
-    for part in reversed(store.parts(run)):
+    for part in reversed(layout.parts(run)):
         for sample in parquet.read_summary(part) if step in (None, part.step) else ():
             named = all(query.get(key) in (None, getattr(sample, key)) for key in ("env", "fate"))
             if named and (not by_reward or (sample.reward is not None and low <= sample.reward <= high)):
@@ -33,7 +33,7 @@ def _matching(run: Path, query: Query) -> Iterator[tuple[store.Part, RolloutStat
 
 
 def overview(run: Path, query: Query) -> dict[str, Any]:
-    lines, config = store.read_metrics(run), store.read_config(run)
+    lines, config = layout.read_metrics(run), layout.read_config(run)
     offset = int(query.get("offset", 0))
     rows = list(itertools.islice(_matching(run, query), offset, offset + PAGE_ROWS + 1))
     envs = [*config.get("env", ()), *config.get("eval", {}).get("envs", ())]
@@ -51,7 +51,7 @@ def overview(run: Path, query: Query) -> dict[str, Any]:
 
 def group(run: Path, query: Query) -> dict[str, Any]:
     wanted = (int(query["step"]), query["mode"])
-    [part] = (part for part in store.parts(run) if (part.step, part.mode) == wanted)
+    [part] = (part for part in layout.parts(run) if (part.step, part.mode) == wanted)
     samples = list(parquet.read(part, only_group=int(query["group"])))
     if not samples:
         raise KeyError("group")

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 import jinja2
 
 from harness.errors import UsageError, describe
-from harness.run import store
+from harness.store import layout
 from harness.view import pages
 
 _PAGES = {"/": pages.overview, "/group": pages.group, "/rollout": pages.rollout}
@@ -17,7 +17,7 @@ _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("harness.view"), aut
 
 
 def make_server(run: Path, port: int) -> ThreadingHTTPServer:
-    store.check_format(run)
+    layout.check_format(run)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:

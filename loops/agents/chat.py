@@ -13,11 +13,11 @@ from verifiers.v1.dialects.chat import parse_message, parse_tools
 from verifiers.v1.harnesses.utils.compaction import bound_tool_message
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 
-from harness.adapter.policy import MALFORMED_CALL
+from harness.activity import waiting_for
+from harness.adapter.client import MALFORMED_CALL
+from harness.adapter.patches import current_episode
 from harness.adapter.run import AgentRun, InProcessAgent
-from harness.adapter.seams import current_episode
 from harness.adapter.toolsets import Tool
-from harness.rollout.activity import waiting_for
 
 DONE = vf.ProgramResult(exit_code=0, stdout="", stderr="")
 

@@ -5,10 +5,10 @@ from typing import Any
 import verifiers.v1 as vf
 from pydantic import ValidationError
 
-from harness.adapter.chat_format import chat_format
 from harness.config.load import explain
 from harness.config.schema import Config
 from harness.errors import UsageError
+from harness.models.chat_format import chat_format
 from loops.agents.chat import ChatAgent
 from loops.agents.own import CommandAgent, CommandConfig, FunctionAgent, FunctionConfig
 from loops.agents.shell import ShellAgent, ShellConfig

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import verifiers.v1 as vf
 
+from harness.activity import waiting_for
 from harness.adapter.toolsets import Tool
-from harness.rollout.activity import waiting_for
 from loops.agents.chat import ChatAgent, ChatSession
 from loops.box.shell import Shell
 

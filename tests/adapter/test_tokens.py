@@ -7,7 +7,7 @@ import pytest
 
 from harness import Status
 from harness.errors import UsageError
-from harness.model_files import load_tokenizer
+from harness.models.files import load_tokenizer
 from harness.testing import stub_model, tool_call, trained_text
 from tests.support import SMOL, decode, encode, probe, run_group
 

@@ -10,7 +10,7 @@ import torch
 
 from harness.engines.start import open_engine
 from harness.errors import EngineError
-from harness.modeling import load_model
+from harness.models.loading import load_model
 from harness.testing import ScriptedServer
 from harness.train.rank import LocalTrainer
 from tests.support import config, decode, make_tiny_model

@@ -109,7 +109,7 @@ async def test_blocking_tools_overlap_and_leave_the_event_loop_free(loop, shared
 
 
 async def test_long_prompts_are_tokenised_off_the_event_loop(loop, monkeypatch):
-    from harness.adapter.chat_format import ChatFormat
+    from harness.models.chat_format import ChatFormat
 
     threads, render = [], ChatFormat.render_now
     monkeypatch.setattr(ChatFormat, "render_now", lambda *a: threads.append(threading.current_thread()) or render(*a))

@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from harness import Status
-from harness.adapter.policy import _note_ignored
+from harness.adapter.client import _note_ignored
 from harness.errors import UsageError
 from harness.testing import trained_text
 from tests.support import decode, probe, run_group

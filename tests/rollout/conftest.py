@@ -3,8 +3,8 @@ import pytest
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
 from harness.rollout.tasks import TaskSource
-from harness.rollout.worker import RolloutWorker
 from harness.testing import ScriptedPolicy
+from harness.workers.local import RolloutWorker
 from tests.support import config
 
 

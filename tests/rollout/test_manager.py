@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from harness import Branch, RolloutGroup, RolloutState, Status, to_train_batch
+from harness.algorithms import advantages
 from harness.errors import RunError, UsageError
-from harness.rollout import advantages
 from harness.rollout.tasks import Draw
 from tests.support import probe, sample
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from harness import Branch, RolloutState, Status, read_rollouts
 from harness.cli import main
-from harness.run import store
-from harness.run.folder import RunFolder
+from harness.store import layout
+from harness.store.folder import RunFolder
 from tests.support import config, metrics
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -58,13 +58,13 @@ def test_a_shared_prefix_is_stored_once_in_plain_parquet(tmp_path):
         tmp_path,
         [[RolloutState(branches=[Branch([*range(500), i], [0] * 501, [0] * 501)]) for i in range(8)]],
     )
-    rows = pq.read_table(store.Part(tmp_path, 1, "train").tokens).to_pylist()
+    rows = pq.read_table(layout.Part(tmp_path, 1, "train").tokens).to_pylist()
     assert sum(len(branch["tokens"]) for row in rows for branch in row["branches"]) == 500 + 8
 
 
 def test_a_half_written_line_of_metrics_is_not_read(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2, "a"')
-    assert store.read_metrics(tmp_path) == [{"step": 1}]
+    assert layout.read_metrics(tmp_path) == [{"step": 1}]
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -13,10 +13,10 @@ import torch
 from harness import Branch, RolloutState, read_rollouts
 from harness.engines.sglang.engine import SGLangEngine
 from harness.errors import EngineError
-from harness.run import files
-from harness.run.folder import RunFolder
-from harness.run.health import Health
+from harness.jobs.health import Health
 from harness.state import FATES
+from harness.store import files
+from harness.store.folder import RunFolder
 from tests.support import ADMIN_KEY, config, metrics, probe, run_command, sample, weights
 
 

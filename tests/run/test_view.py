@@ -8,8 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from harness import Branch, RolloutState
-from harness.run import parquet, store
-from harness.run.folder import RunFolder
+from harness.store import layout, parquet
+from harness.store.folder import RunFolder
 from harness.view.server import make_server
 from tests.support import config, encode, probe
 
@@ -37,7 +37,7 @@ def write_step(folder, step, size=4):
         )
         for i in range(size)
     ]
-    parquet.write(store.Part(folder.path, step, "train"), samples, with_tokens=True)
+    parquet.write(layout.Part(folder.path, step, "train"), samples, with_tokens=True)
     folder.write_metrics(
         step,
         {

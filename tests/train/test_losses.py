@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from harness.train import losses
+from harness.algorithms import losses
 
 
 def run(loss, ratios, advantages, rows=None, low=0.2, high=0.28):

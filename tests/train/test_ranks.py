@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness.train import losses, trainer
+from harness.algorithms import losses
+from harness.train import trainer
 from harness.train.rank import Rank
 from harness.train.trainer import whole
 from tests.support import config, make_tiny_model, weights

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from harness import Branch
+from harness.algorithms.batch import Row
 from harness.errors import UsageError
-from harness.modeling import load_model
-from harness.rollout.batch import Row
+from harness.models.loading import load_model
 from harness.train import attention, scorer
 from harness.train.packing import pack, plan
 from harness.train.rank import Rank

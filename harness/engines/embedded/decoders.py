@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness.modeling import tree_inputs
+from harness.models.loading import tree_inputs
 
 PREFILL_TOKENS = 512
 """Prompt tokens in one forward pass."""

@@ -14,8 +14,8 @@ from harness.engines.embedded.decoders import PlainDecoder, Sequence, TreeDecode
 from harness.engines.embedded.sampler import sample
 from harness.engines.protocol import Engine, Generation, Sampling, Weights
 from harness.errors import EngineError, describe
-from harness.model_files import eos_token_ids, load_tokenizer
-from harness.modeling import choose_device, choose_dtype, enable_trees, load_model
+from harness.models.files import eos_token_ids, load_tokenizer
+from harness.models.loading import choose_device, choose_dtype, enable_trees, load_model
 
 log = logging.getLogger(__name__)
 

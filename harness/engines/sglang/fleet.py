@@ -14,7 +14,7 @@ from harness.engines.sglang.router import Routes
 from harness.engines.sglang.server import Server
 from harness.engines.sglang.transfer import Transfer
 from harness.errors import EngineError, describe
-from harness.model_files import model_config
+from harness.models.files import model_config
 
 log = logging.getLogger(__name__)
 

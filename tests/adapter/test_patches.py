@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-DIGESTS = json.loads(Path(__file__).with_name("seams.json").read_text())
+DIGESTS = json.loads(Path(__file__).with_name("patches.json").read_text())
 
 
 def digest(name):

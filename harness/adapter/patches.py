@@ -1,4 +1,4 @@
-"""Every use of Verifiers' private names. `tests/adapter/test_seams.py` fails when what they lean on changes.
+"""Every use of Verifiers' private names. `tests/adapter/test_patches.py` fails when what they lean on changes.
 
 Three of its functions are wrapped. Outside our episodes, and for its own runtimes, they act as before.
 """

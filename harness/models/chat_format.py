@@ -13,10 +13,10 @@ import renderers
 from renderers.base import MODEL_RENDERER_MAP, ParsedResponse
 from renderers.configs import config_from_name
 
-from harness.adapter.template import TemplateRenderer, Wire
 from harness.config.schema import Config, RendererConfig
 from harness.errors import UsageError, describe
-from harness.model_files import eos_token_ids, load_tokenizer
+from harness.models.files import eos_token_ids, load_tokenizer
+from harness.models.template import TemplateRenderer, Wire
 
 T = TypeVar("T")
 

@@ -59,7 +59,7 @@ def read_config(run: Path) -> dict[str, Any]:
 
 
 def read_part(part: Part) -> Iterator[RolloutState]:
-    from harness.run import parquet
+    from harness.store import parquet
 
     return parquet.read(part)
 

@@ -8,12 +8,12 @@ from typing import Protocol
 
 import numpy as np
 
+from harness import activity
 from harness.adapter.rollout_fn import VerifiersRolloutFn
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import EngineError
-from harness.model_files import load_tokenizer, vocab_size
-from harness.rollout import activity
+from harness.models.files import load_tokenizer, vocab_size
 from harness.rollout.hooks import Hook
 from harness.rollout.request import RolloutRequest
 from harness.rollout.tasks import Draw

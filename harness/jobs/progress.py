@@ -7,7 +7,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from harness.rollout import activity
+from harness import activity
 
 
 def format_line(line: dict[str, Any], steps: int) -> str:

@@ -10,17 +10,17 @@ from statistics import fmean
 from harness.config.rules import check_has_tasks
 from harness.config.schema import Config
 from harness.errors import RunError
+from harness.jobs.progress import Progress
+from harness.jobs.services import open_services
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
 from harness.rollout.passk import confidence_interval, is_scored, pass_by_group
 from harness.rollout.tasks import eval_draws
-from harness.rollout.worker import RolloutWorker
-from harness.run.folder import RunFolder, choose_folder, dated_folder, holds_a_run
-from harness.run.progress import Progress
-from harness.run.services import open_services
-from harness.run.trackers import Trackers, chosen_trackers
 from harness.seeds import seed_globals
 from harness.state import RolloutState, Status
+from harness.store.folder import RunFolder, choose_folder, dated_folder, holds_a_run
+from harness.store.trackers import Trackers, chosen_trackers
+from harness.workers.local import RolloutWorker
 
 log = logging.getLogger(__name__)
 

@@ -15,19 +15,19 @@ from harness.config.rules import check_training
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Weights
 from harness.errors import RunError
+from harness.jobs.health import Health, gap_limit
+from harness.jobs.progress import Progress
+from harness.jobs.services import check_model, open_services
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager, Rollouts
 from harness.rollout.metrics import Metrics
 from harness.rollout.replay import Replay
 from harness.rollout.tasks import Draw, TaskSource, eval_draws
-from harness.rollout.worker import RolloutWorker
-from harness.run.folder import RunFolder, choose_folder
-from harness.run.health import Health, gap_limit
-from harness.run.progress import Progress
-from harness.run.services import check_model, open_services
-from harness.run.signals import Stop, Stopped
-from harness.run.trackers import Trackers, chosen_trackers
 from harness.seeds import seed_globals
+from harness.signals import Stop, Stopped
+from harness.store.folder import RunFolder, choose_folder
+from harness.store.trackers import Trackers, chosen_trackers
+from harness.workers.local import RolloutWorker
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from harness.config.schema import Config
 from harness.engines.protocol import Engine, Weights
 from harness.engines.start import open_engine
 from harness.errors import UsageError
-from harness.model_files import model_config
-from harness.rollout.worker import RolloutWorker, Workers
+from harness.models.files import model_config
+from harness.workers.local import RolloutWorker, Workers
 
 
 class Services(Protocol):

@@ -15,11 +15,11 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.graph import PendingTurn
 from verifiers.v1.types import content_text
 
-from harness.adapter.chat_format import ChatFormat
-from harness.adapter.ledger import Ledger, Span
-from harness.adapter.template import Wire
+from harness.adapter.token_log import Span, TokenLog
 from harness.engines.protocol import Engine, Sampling
 from harness.errors import EngineError, describe
+from harness.models.chat_format import ChatFormat
+from harness.models.template import Wire
 from harness.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -44,9 +44,9 @@ class _Anchor:
     reasoned: bool
 
 
-class PolicyClient(vf.Client):
+class EngineClient(vf.Client):
     def __init__(self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int) -> None:
-        self.ledger = Ledger()
+        self.token_log = TokenLog()
         self.sampling = sampling
         self.fault: tuple[str, str] | None = None
         """A cause and a message. It fails the run even if the agent swallows the error."""
@@ -69,12 +69,12 @@ class PolicyClient(vf.Client):
         prompt, reasoned = await self._prompt(turn, tools)
         if len(prompt) >= self._engine.context_length:
             text = f"{len(prompt)} prompt tokens fill the maximum context length, {self._engine.context_length}"
-            if not self.ledger.branches:
+            if not self.token_log.branches:
                 raise self._fail("prompt_too_long", text)
             turn.trace.stop(CONTEXT_FULL)
             raise vf.ProviderError(text, status_code=400)
         generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
-        span = self.ledger.record(prompt, generated)
+        span = self.token_log.record(prompt, generated)
         shown = self._chat.cut_at_stop(generated.tokens, sampling.stop) if sampling.stop else None
         parsed = await self._chat.parse(generated.tokens if shown is None else shown, prompt, tools)
         finished = generated.finish_reason == "stop"

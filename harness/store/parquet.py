@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness.run.files import atomically
-from harness.run.store import Part
 from harness.state import Branch, RolloutState, Status
+from harness.store.files import atomically
+from harness.store.layout import Part
 from harness.train.packing import shared_length
 
 _JSON = ("episode", "rewards", "metrics", "metadata")

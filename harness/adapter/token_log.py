@@ -22,7 +22,7 @@ class Span:
         return self.branch.tokens[self.start : self.end].tolist()
 
 
-class Ledger:
+class TokenLog:
     def __init__(self) -> None:
         self.branches: list[Branch] = []
 

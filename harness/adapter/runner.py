@@ -11,11 +11,11 @@ from verifiers.v1.env import RunSlot
 from verifiers.v1.session import RolloutSession
 from verifiers.v1.utils.compile import validate_pairing
 
-from harness.adapter import seams, toolsets
-from harness.adapter.chat_format import chat_format
+from harness.activity import Activity, tracked
+from harness.adapter import patches, toolsets
+from harness.adapter.client import EngineClient
 from harness.adapter.endpoints import RETRIES, RetryingClient, falls_back_to_hosted, secrets_of
 from harness.adapter.environment import blaming, resolve
-from harness.adapter.policy import PolicyClient
 from harness.adapter.run import AgentRun, InProcessAgent, opening_messages
 from harness.adapter.samples import to_samples
 from harness.adapter.seats import Placement, arrange
@@ -23,12 +23,12 @@ from harness.config.rules import check_trainable
 from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
 from harness.errors import UsageError, describe
-from harness.rollout.activity import Activity, tracked
+from harness.models.chat_format import chat_format
 from harness.seeds import derive_seed
 from harness.state import Mode, RolloutState, fail
 
 
-class Player:
+class EpisodeRunner:
     def __init__(self, args: Config, env: EnvConfig, placement: Placement) -> None:
         self.args, self.config = args, env
         self._turnstile = asyncio.Lock()
@@ -84,7 +84,7 @@ class Player:
                 shared: list[toolsets.Tool] = []
                 for toolset in self._shared if local else ():
                     shared += await stack.enter_async_context(toolsets.host(toolset, None))
-                await stack.enter_async_context(seams.serving(self.env, self._ctx, ours, shared if local else None))
+                await stack.enter_async_context(patches.serving(self.env, self._ctx, ours, shared if local else None))
             yield
 
     async def play(
@@ -99,7 +99,7 @@ class Player:
                     await asyncio.sleep(0)
                 activity.set("environment")
                 episode = Episode(self, engine, mode, derive_seed(seed, number), seed, activity)
-                token = seams.current_episode.set(episode)
+                token = patches.current_episode.set(episode)
                 try:
                     async with engine.clock.timeout(self.args.rollout_timeout_s):
                         await self.env.run_slot(slot, self._ctx)
@@ -108,7 +108,7 @@ class Player:
                 except Exception as error:
                     broke = "environment", describe(error)
                 finally:
-                    seams.current_episode.reset(token)
+                    patches.current_episode.reset(token)
         samples = to_samples(self, slot, episode.runs)
         for sample in samples:
             sample.episode, sample.env = number, self.config.name
@@ -120,21 +120,21 @@ class Player:
 
 
 class Episode:
-    """Answers the calls that `seams` diverts from Verifiers while one episode plays."""
+    """Answers the calls that `patches` diverts from Verifiers while one episode plays."""
 
-    def __init__(self, player: Player, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity):
+    def __init__(self, runner: EpisodeRunner, engine: Engine, mode: Mode, seed: int, affinity: int, activity: Activity):
         self.runs: dict[str, AgentRun] = {}
-        self._player, self._engine, self._mode, self._activity = player, engine, mode, activity
+        self._runner, self._engine, self._mode, self._activity = runner, engine, mode, activity
         self._seed, self._affinity = seed, affinity
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client:
-        chat, seat = self._player.chat, self._player.seats[session.trace.agent.name]
+        chat, seat = self._runner.chat, self._runner.seats[session.trace.agent.name]
         client: vf.Client
         if chat and seat.plays_the_model:
             if self._mode == "train" and session.trace.agent.trainable:
                 check_trainable(seat.sampling)
             seed = derive_seed(self._seed, len(self.runs))
-            client = PolicyClient(self._engine, chat, seat.sampling, seed, self._affinity)
+            client = EngineClient(self._engine, chat, seat.sampling, seed, self._affinity)
         else:
             client = RetryingClient(endpoint_client())
         self.runs[session.trace.id] = AgentRun(session, client)
@@ -149,11 +149,11 @@ class Episode:
         self, stock: Callable[..., Any], own: list[vf.Toolset], runtime: vf.Runtime, **how: Any
     ) -> AsyncIterator[dict[str, str]]:
         """Hands an in-process agent the toolsets that can run beside it. Verifiers serves the rest by URL."""
-        run, player = self.runs.get(how["state_route"]), self._player
+        run, runner = self.runs.get(how["state_route"]), self._runner
         async with AsyncExitStack() as stack:
-            if run and isinstance(player.seats[run.session.trace.agent.name].agent, InProcessAgent):
+            if run and isinstance(runner.seats[run.session.trace.agent.name].agent, InProcessAgent):
                 task, remote = run.session.trace.task, []
-                run.tools += how["shared"].pop(seams.IN_PROCESS, ())
+                run.tools += how["shared"].pop(patches.IN_PROCESS, ())
                 for toolset in own:
                     if not toolsets.runs_in_process(toolset, on_host=runtime.type == "subprocess"):
                         remote.append(toolset)
@@ -166,7 +166,7 @@ class Episode:
             yield await stack.enter_async_context(stock(own, runtime, **how)) if own or how["shared"] else {}
 
     def check_judge(self, config: vf.BaseClientConfig, client: Any) -> Any:
-        if falls_back_to_hosted(config, str(self._player.config.extras)):
+        if falls_back_to_hosted(config, str(self._runner.config.extras)):
             raise UsageError("a judge would call Verifiers' hosted service; give it a base_url of its own")
         client.max_retries = RETRIES
         return client

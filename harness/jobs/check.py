@@ -9,21 +9,21 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.algorithms.batch import Row
 from harness.config.rules import check_training
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Weights
 from harness.errors import RunError, UsageError
-from harness.model_files import model_config
-from harness.rollout.batch import Row
+from harness.jobs.health import gap_limit
+from harness.jobs.services import check_model, open_services
+from harness.models.files import model_config
 from harness.rollout.hooks import Hooks
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource, eval_draws
-from harness.rollout.worker import RolloutWorker
-from harness.run.health import gap_limit
-from harness.run.services import check_model, open_services
-from harness.run.trackers import chosen_trackers
 from harness.state import Branch, RolloutState, Status
+from harness.store.trackers import chosen_trackers
+from harness.workers.local import RolloutWorker
 
 GROUPS_PER_ENV = 4
 PROMPTS_PER_ENV = 1000
@@ -129,9 +129,9 @@ class Preflight:
         self._stack.push_async_callback(self._worker.close)
         if not (fn := self._worker.verifiers):
             return "left to the rollout function"
-        players = [loop._player for loop in fn._loops["eval"].values()]
-        tools = "shows tools" if players[0].chat.shows_tools else "cannot show tools, and none are used"
-        return f"the {players[0].chat.name} renderer {tools}"
+        runners = [loop._runner for loop in fn._loops["eval"].values()]
+        tools = "shows tools" if runners[0].chat.shows_tools else "cannot show tools, and none are used"
+        return f"the {runners[0].chat.name} renderer {tools}"
 
     async def _prompts(self) -> str:
         if not (fn := self._worker.verifiers):
@@ -148,7 +148,7 @@ class Preflight:
             for draw in draws:
                 counts[draw.env] += 1
                 if counts[draw.env] <= PROMPTS_PER_ENV:
-                    lengths.append(fn._loop(mode, draw.env)._player.prompt_length(draw.task))  # type: ignore[arg-type]
+                    lengths.append(fn._loop(mode, draw.env)._runner.prompt_length(draw.task))  # type: ignore[arg-type]
         if over := sum(length >= context for length in lengths):
             raise Finding(
                 f"{over} of {len(lengths)} prompts exceed the context of {context}; the longest has {max(lengths)}"

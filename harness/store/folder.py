@@ -18,10 +18,10 @@ from harness.config.rules import without_secrets
 from harness.config.schema import Config
 from harness.engines.protocol import Weights
 from harness.errors import UsageError
-from harness.model_files import load_tokenizer
-from harness.run import parquet, store
-from harness.run.files import PARTIAL, append_line, atomically, commit, remove
+from harness.models.files import load_tokenizer
 from harness.state import RolloutState
+from harness.store import layout, parquet
+from harness.store.files import PARTIAL, append_line, atomically, commit, remove
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def dated_folder(parent: Path) -> Path:
 
 def holds_a_run(path: Path) -> bool:
     """A start that failed before it recorded anything leaves none."""
-    return (path / "run.json").exists() and bool(store.parts(path) or store.read_metrics(path) or _checkpoints(path))
+    return (path / "run.json").exists() and bool(layout.parts(path) or layout.read_metrics(path) or _checkpoints(path))
 
 
 def choose_folder(args: Config) -> Path:
@@ -78,23 +78,23 @@ class RunFolder:
         """Describe the run, and forget what an earlier attempt did after `step`."""
         config = without_secrets(self._args.model_dump(mode="json", exclude={"resume"}))
         if step:
-            before = store.read_config(self.path)
+            before = layout.read_config(self.path)
             if changed := [
                 key for key in config if key not in ("steps", "output_dir") and config[key] != before.get(key)
             ]:
                 log.warning("resuming with other settings for: %s", ", ".join(changed))
         packages = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
-        self._write("run.json", json.dumps({"format_version": store.FORMAT_VERSION, "packages": packages}, indent=2))
+        self._write("run.json", json.dumps({"format_version": layout.FORMAT_VERSION, "packages": packages}, indent=2))
         self._write("config.toml", tomli_w.dumps(config))
         if not self._args.client.base_url:
             self._write("tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
         for partial in list(self.path.glob(f"**/{PARTIAL}*")):
             remove(partial)
-        for part in store.parts(self.path):
+        for part in layout.parts(self.path):
             if part.step > step:
                 remove(part.summary)
                 remove(part.tokens)
-        self._rewrite_metrics([line for line in store.read_metrics(self.path) if line["step"] <= step])
+        self._rewrite_metrics([line for line in layout.read_metrics(self.path) if line["step"] <= step])
 
     def _write(self, name: str, text: str) -> None:
         with atomically(self.path / name) as path:
@@ -104,13 +104,13 @@ class RunFolder:
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
 
     def metrics_of(self, step: int) -> dict[str, Any]:
-        return next((line for line in store.read_metrics(self.path) if line["step"] == step), {})
+        return next((line for line in layout.read_metrics(self.path) if line["step"] == step), {})
 
     def write_metrics(self, step: int, metrics: dict[str, Any], *, replace: bool = False) -> dict[str, Any]:
         """Returns the line, which leaves out what JSON cannot hold."""
         line = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
         if replace:
-            self._rewrite_metrics([*(old for old in store.read_metrics(self.path) if old["step"] < step), line])
+            self._rewrite_metrics([*(old for old in layout.read_metrics(self.path) if old["step"] < step), line])
         else:
             append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
         return line
@@ -119,8 +119,8 @@ class RunFolder:
         keep = self._args.keep_token_steps
 
         def write() -> None:
-            parquet.write(store.Part(self.path, step, mode), samples, with_tokens=keep != 0)
-            for part in store.parts(self.path) if keep else ():
+            parquet.write(layout.Part(self.path, step, mode), samples, with_tokens=keep != 0)
+            for part in layout.parts(self.path) if keep else ():
                 if keep and part.step <= step - keep:
                     remove(part.tokens)
 

@@ -1,0 +1,1 @@
+"""`harness train`, `eval` and `check`, over one set-up."""

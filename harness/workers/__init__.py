@@ -1,0 +1,1 @@
+"""Where the rollout function runs: in this process, or in supervised ones."""
