@@ -2,19 +2,24 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # One test process per core, each with one thread.
-PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: train test quick e2e-gpu lint docs programs
+.PHONY: train test quick test-long e2e-gpu lint docs programs
 
 train: $(VENV)/.base
 	$(VENV)/bin/harness train key-lookup $(ARGS)
 
 test: $(VENV)/.dev programs
 	$(VENV)/bin/harness sglang install --device cpu
-	$(PYTEST) --durations 10
+	$(PYTEST) -m 'not long' --durations 10
 
 quick: $(VENV)/.dev
-	$(PYTEST) tests -k 'not sglang and not server_with_other_weights'
+	$(PYTEST) tests -m 'not slow and not long'
+
+# One at a time: each uses every core, and one goes by the machine's free memory.
+test-long: $(VENV)/.dev programs
+	$(VENV)/bin/harness sglang install --device cpu
+	$(VENV)/bin/pytest -m long --durations 0
 
 e2e-gpu: $(VENV)/.dev
 	$(VENV)/bin/pytest e2e/gpu

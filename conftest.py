@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -24,6 +25,32 @@ PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(program): skipped where the program is missing, except in CI")
     config.addinivalue_line("markers", "gpus(count): skipped on a machine with fewer")
+    config.addinivalue_line("markers", "slow: in `make test`, but not in `make quick`")
+    config.addinivalue_line("markers", "long: only in `make test-long`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and Verifiers, which is a third quicker without the garbage collector."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or a module's fixtures go to one process. The longest come first, for an even end."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "sglang_url" in item.fixturenames or parameters.get("kind") == "sglang":
+            item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.xdist_group("sglang"))
+        else:
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+    items.sort(key=lambda item: not item.nodeid.startswith("e2e/cpu"))
 
 
 def pytest_runtest_setup(item):

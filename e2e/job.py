@@ -7,7 +7,8 @@ import torch
 
 from harness import Status, read_rollouts
 from harness.models.loading import load_model
-from tests.support import harness, metrics, probe, write_recipe
+from tests.forking import finished, start_harness
+from tests.support import metrics, probe, write_recipe
 
 STEPS, GROUPS, SIZE = 4, 2, 8
 
@@ -34,8 +35,8 @@ def run_main_job(recipe, loop, folder, tolerance):
     }
     # The hook only looks: it notes where the job's processes listen.
     settings |= {"rollout_all_samples_process_path": "plain_rollouts.log_listeners", "custom": {"log": folder / "ips"}}
-    done = harness("train", write_recipe(folder, settings), "--output-dir", folder / "run", timeout=1800)
-    assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
+    done = finished(start_harness("train", write_recipe(folder, settings), "--output-dir", folder / "run"))
+    assert "warning" not in done.stderr, done.stderr
     assert {ip.removeprefix("::ffff:") for ip in (folder / "ips").read_text().split()} - {"::1"} == {"127.0.0.1"}
 
     samples, lines = list(read_rollouts(folder / "run")), metrics(folder / "run")

@@ -1,12 +1,12 @@
 """Reinforcement learning on agent tasks. Importing this loads neither torch nor Verifiers."""
 
 from harness.adapter.rollout_fn import VerifiersRolloutFn
-from harness.algorithms.batch import to_train_batch
+from harness.algorithms.algorithm import to_train_batch
 from harness.config.load import load_config
 from harness.rollout.passk import pass_at_k
 from harness.rollout.request import RolloutRequest
 from harness.state import Branch, RolloutGroup, RolloutState, Status, drop_failed_for_training
-from harness.store.layout import read_rollouts
+from harness.store.reading import read_rollouts
 
 __all__ = [
     "Branch",

@@ -5,13 +5,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+Wait = tuple[str, float]
+"""What a rollout waits for, and for how many seconds it has."""
+
 
 class Activity:
     def __init__(self, what: str) -> None:
         self.set(what)
 
     def set(self, what: str) -> None:
-        self.what, self.since = what, time.monotonic()
+        self.what = what
+        self.since = time.monotonic()
 
 
 _live: set[Activity] = set()
@@ -44,11 +48,11 @@ def waiting_for(what: str) -> Iterator[None]:
             activity.set(before)
 
 
-def waits() -> list[tuple[str, float]]:
+def waits() -> list[Wait]:
     return [(activity.what, time.monotonic() - activity.since) for activity in list(_live)]
 
 
-def summarise(found: Iterable[tuple[str, float]]) -> str:
+def summarise(found: Iterable[Wait]) -> str:
     seconds: dict[str, list[float]] = {}
     for what, waited in found:
         seconds.setdefault(what, []).append(waited)

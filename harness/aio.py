@@ -6,11 +6,13 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+CLEAN_UP_S = 3
 
 
 async def in_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -44,6 +46,21 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
         await asyncio.wait(tasks, timeout=30)
 
 
+async def clean_up(work: Iterable[Awaitable[object]]) -> None:
+    """For use on a way out, which must not hang: what is not done in a moment goes on by itself, and none raises."""
+    await asyncio.wait([asyncio.gather(*work, return_exceptions=True)], timeout=CLEAN_UP_S)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """`work` runs to its end. If the caller is cancelled meanwhile, that takes effect afterwards."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
 class WorkClock:
     """A clock that stands still during weight updates, so that they count toward no deadline."""
 
@@ -63,7 +80,9 @@ class WorkClock:
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
-        loop, end = asyncio.get_running_loop(), self.now() + seconds
+        """As `asyncio.timeout`, by this clock."""
+        loop = asyncio.get_running_loop()
+        end = self.now() + seconds
         timer: asyncio.TimerHandle
 
         def check() -> None:

@@ -4,20 +4,15 @@ import asyncio
 import os
 import signal
 import threading
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
-
-from harness.aio import cancel
-
-T = TypeVar("T")
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 EXIT_STOPPED = 75
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stopped(Exception):
-    pass
+    """A signal ended the run, which is saved."""
 
 
 def _exit_now(*_: object) -> None:
@@ -27,7 +22,7 @@ def _exit_now(*_: object) -> None:
 
 
 @contextmanager
-def _handling(handler: Any) -> Iterator[None]:
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in (_SIGNALS if main else ())}
     try:
@@ -37,18 +32,20 @@ def _handling(handler: Any) -> Iterator[None]:
             signal.signal(number, previous)
 
 
-def exiting_at_once() -> Any:
+def exiting_at_once() -> AbstractContextManager[None]:
     """For the time when there is nothing to save."""
     return _handling(_exit_now)
 
 
 class Stop:
+    """A request to stop. From the first signal on, the process has the grace period left, whatever it waits for."""
+
     def __init__(self, grace_period_s: float) -> None:
+        self.requested = False
         self._loop = asyncio.get_running_loop()
-        self._event = asyncio.Event()
+        self._interruptible: asyncio.Task[object] | None = None
         self._timer = threading.Timer(grace_period_s, _exit_now)
         self._timer.daemon = True
-        self.requested = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -58,23 +55,32 @@ class Stop:
         finally:
             self._timer.cancel()
 
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        """A signal cancels whatever the block awaits, and the block then ends as if it were finished."""
+        task = asyncio.current_task()
+        assert task
+        self._interruptible = task
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self.requested:
+                raise
+        finally:
+            if self._interruptible is None:
+                task.uncancel()
+            self._interruptible = None
+
     def _on_signal(self, number: int, frame: object) -> None:
         if not self.requested:
             self.requested = True
             self._timer.start()
-            self._loop.call_soon_threadsafe(self._event.set)
+            self._loop.call_soon_threadsafe(self._interrupt)
             os.write(2, b"stopping: saving what was trained\n")
         elif number == signal.SIGINT:
             _exit_now()
 
-    async def interrupts(self, work: Coroutine[Any, Any, T]) -> T:
-        """`work`'s result, unless a signal comes first."""
-        task, signalled = asyncio.ensure_future(work), asyncio.ensure_future(self._event.wait())
-        try:
-            if not self.requested:
-                await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
-                raise Stopped
-            return task.result()
-        finally:
-            await cancel(pending for pending in (task, signalled) if not pending.done())
+    def _interrupt(self) -> None:
+        if task := self._interruptible:
+            self._interruptible = None
+            task.cancel()

@@ -1,17 +1,25 @@
 """The vocabulary: one agent's run of one task, and what became of it."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
+from types import MappingProxyType
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 Mode = Literal["train", "eval"]
+Metrics = dict[str, float]
 
 # A rollout's fate is the first of these that applies.
 FATES = ("cancelled", "failed", "evaluated", "orphaned", "stale", "filtered", "masked", "tied", "trained")
 
 VERSION_AT_DISPATCH = -1
+"""Stands for the version at which a group was started, until the manager fills that in."""
+
+_NO_STREAMS: Mapping[str, np.ndarray] = MappingProxyType({})
 
 
 class Status(StrEnum):
@@ -25,12 +33,13 @@ class Status(StrEnum):
 
 
 def _compact(typecode: str, values: Any) -> array:
+    """A copy of any sequence, NumPy's and torch's too, at a few bytes a token."""
     if isinstance(values, array):
         return values[:] if values.typecode == typecode else array(typecode, values.tolist())
     return array(typecode, values.tolist() if hasattr(values, "tolist") else values)
 
 
-@dataclass(init=False, repr=False)
+@dataclass(init=False, repr=False, eq=False)
 class Branch:
     """One token sequence, prompt included. `logprobs` and `versions` matter where `loss_mask` is 1."""
 
@@ -38,6 +47,8 @@ class Branch:
     loss_mask: array
     logprobs: array
     versions: array
+    streams = _NO_STREAMS
+    """Further per-token arrays, by name; see `set_stream`. No dataclass field, as those are public."""
 
     def __init__(
         self,
@@ -57,8 +68,37 @@ class Branch:
         if self.loss_mask.tobytes().strip(b"\0\1"):
             raise ValueError("a Branch's loss_mask holds only 0 and 1")
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Branch):
+            return NotImplemented
+        return (
+            all(getattr(self, each.name) == getattr(other, each.name) for each in fields(Branch))
+            and self.streams.keys() == other.streams.keys()
+            and all(np.array_equal(values, other.streams[name]) for name, values in self.streams.items())
+        )
+
     def __repr__(self) -> str:
         return f"Branch({len(self.tokens)} tokens, {self.loss_mask.count(1)} trained)"
+
+
+def set_stream(branch: Branch, name: str, values: ArrayLike) -> None:
+    """Give `branch` an array of numbers, [tokens, ...]. Float64 becomes float32, as logprobs are."""
+    stream = np.asarray(values)
+    if stream.dtype.kind not in "biuf" or stream.shape[:1] != (len(branch.tokens),):
+        raise ValueError(
+            f"the stream {name!r} needs a number or an array for each of {len(branch.tokens)} tokens, "
+            f"prompt included; got {stream.dtype} in the shape {stream.shape}"
+        )
+    if stream.dtype == np.float64:
+        stream = stream.astype(np.float32)
+    branch.streams = {**branch.streams, name: stream}  # A new dict, which shallow copies of the branch do not share.
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    """Of the prefix that two token sequences have in common."""
+    shorter = min(len(a), len(b))
+    differences = np.flatnonzero(a[:shorter] != b[:shorter])
+    return int(differences[0]) if len(differences) else shorter
 
 
 @dataclass(kw_only=True)
@@ -96,10 +136,14 @@ class RolloutGroup(list[RolloutState]):
         self.dropped = list(dropped)
 
 
-def drop_failed_for_training(samples: Iterable[RolloutState], mode: Mode) -> list[RolloutState]:
-    """The samples that did not fail in "train" mode, and all of them in "eval" mode."""
+def check_mode(mode: Mode) -> None:
     if mode not in ("train", "eval"):
         raise ValueError(f"mode is 'train' or 'eval', not {mode!r}")
+
+
+def drop_failed_for_training(samples: Iterable[RolloutState], mode: Mode) -> list[RolloutState]:
+    """The samples that did not fail in "train" mode, and all of them in "eval" mode."""
+    check_mode(mode)
     return [sample for sample in samples if mode == "eval" or sample.status != Status.FAILED]
 
 
@@ -119,4 +163,7 @@ def by_group(samples: Iterable[RolloutState]) -> list[list[RolloutState]]:
 
 
 def fail(sample: RolloutState, cause: str, error: str | None) -> None:
-    sample.status, sample.cause, sample.error, sample.reward = Status.FAILED, cause, error, None
+    sample.status = Status.FAILED
+    sample.cause = cause
+    sample.error = error
+    sample.reward = None

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import verifiers.v1 as vf
 from verifiers.v1.runtimes import SubprocessRuntime
@@ -18,7 +17,7 @@ class HostRuntime(SubprocessRuntime):
         return self._folder
 
     @workdir.setter
-    def workdir(self, value: Any) -> None:
+    def workdir(self, value: Path | None) -> None:
         self._folder = value
 
     async def start(self) -> None:

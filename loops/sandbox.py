@@ -1,18 +1,23 @@
-from harness.state import drop_failed_for_training
-from loops.base import Loop
-from loops.box.runtime import BubblewrapConfig, try_box
+"""The sandbox loop: each rollout's runtime is a bubblewrap box."""
+
+from harness.state import Mode, RolloutState, drop_failed_for_training
+from loops.base import BaseLoop
+from loops.box.runtime import BubblewrapConfig
+from loops.placement import BasePlacement
 
 
-class SandboxLoop(Loop):
+class InBoxes(BasePlacement):
+    loop_name = "sandbox"
+    default_agent = "shell"
+
+    def runtime(self) -> BubblewrapConfig:
+        return BubblewrapConfig(options=self.env.sandbox, run_folder=self.args.output_dir)
+
+    def keep(self, samples: list[RolloutState], mode: Mode) -> list[RolloutState]:
+        return drop_failed_for_training(samples, mode)
+
+
+class SandboxLoop(BaseLoop):
     """Plays an environment with a bubblewrap box for each rollout, in which the model's commands run."""
 
-    _default_agent = "shell"
-    _keep = drop_failed_for_training
-
-    def _runtime(self) -> BubblewrapConfig:
-        return BubblewrapConfig(options=self._env.sandbox, run_folder=self._args.output_dir)
-
-    async def _preflight(self) -> None:
-        if any(isinstance(seat.runtime, BubblewrapConfig) for seat in self._runner.seats.values()):
-            for image in (None, *self._env.sandbox.images):
-                await try_box(self._runtime().model_copy(update={"image": image}))
+    placement = InBoxes

@@ -65,18 +65,30 @@ def sample(reward, seed=0, **fields):
 
 async def run_group(replies, env=None, n=1, mode="eval", **overrides):
     """One group of the probe environment's first task. Returns it with the policy, which kept the prompts."""
-    from harness.adapter.rollout_fn import make_loop
+    from harness.adapter.placement import find_loop
 
     args = config(env=env or probe(), **overrides)
     policy = ScriptedPolicy(args, replies)
-    async with make_loop(args, args.env[0], engine=policy) as loop:
+    async with find_loop(args.env[0].loop)(args, engine=policy) as loop:
         return await loop.run(loop.tasks(1)[0], n, mode), policy
 
 
-def harness(*words, cwd=None, timeout=600, **options):
-    return subprocess.run(
-        [*HARNESS, *map(str, words)], capture_output=True, text=True, cwd=cwd, timeout=timeout, **options
-    )
+def task_source(args):
+    from harness.jobs.tasks import JobTasks
+    from harness.rollout.tasks import TaskSource
+
+    return TaskSource(args, JobTasks(args).training())
+
+
+@contextlib.asynccontextmanager
+async def open_learner(model, version=0, **settings):
+    """On one rank, which is its `.rank`. It pretends to have made `version` updates."""
+    from harness.jobs.services import LocalServices
+
+    async with contextlib.AsyncExitStack() as stack:
+        learner = await LocalServices(config(model=model, device="cpu", **settings), stack).learner()
+        learner.rank, learner._version = learner._ranks._rank, version
+        yield learner
 
 
 def metrics(run):

@@ -4,11 +4,13 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from harness import load_config
-from harness.config.load import BUNDLED
+from harness import VerifiersRolloutFn, load_config
+from harness.config.load import BUNDLED, merge
 from harness.config.reference import markdown
-from harness.config.rules import check_training, without_secrets
+from harness.config.rules import check_training
 from harness.errors import UsageError
+from harness.store.folder import as_stored
+from tests.support import config, probe
 
 ROOT = Path(__file__).parent.parent
 TWO = {"env": [{"taskset": {"id": "a"}}, {"name": "b-2", "taskset": {"id": "a"}}]}
@@ -91,7 +93,7 @@ def test_secrets_are_left_out_and_the_rest_loads_again():
         engine={"args": {"api-key": "s3cret"}},
         reward_key="asked",
     )
-    text = tomli_w.dumps(without_secrets(args.model_dump(mode="json")))
+    text = tomli_w.dumps(as_stored(args))
     assert "s3cret" not in text
     again = load_config(tomllib.loads(text))
     assert (again.reward_key, again.sampling, again.trainer) == ("asked", args.sampling, args.trainer)
@@ -103,8 +105,67 @@ def test_every_shipped_recipe_loads_and_could_train(recipe):
 
     args = load_config(recipe)
     check_training(args)
-    assert [resolve(env)[0].taskset.id for env in args.env + args.eval.envs][0] in BUNDLED  # noqa: RUF015
+    assert [resolve(env, 0).config.taskset.id for env in args.env + args.eval.envs][0] in BUNDLED  # noqa: RUF015
 
 
 def test_the_config_page_is_current():
     assert (ROOT / "docs/config.md").read_text() == markdown(), "run `make docs`"
+
+
+def test_the_keys_of_a_free_table_stay_as_typed():
+    words = """--client.headers.X-Api-Version 2 --client.headers.X-Date 2024-02-01 --client.headers.X-Quoted "7"
+        --env.sandbox.images.my-image a --env.sandbox.images.python:3.11-slim 007 --env.taskset.weights.my-source 2
+        --env.agent.harness.id command --env.agent.harness.env.my-var 1.10 --env.agent.harness.tool-timeout 5"""
+    args = load_config("drawn-env", words.split(), eval={"envs": [{}]})
+    assert args.client.headers == {"X-Api-Version": "2", "X-Date": "2024-02-01", "X-Quoted": "7"}
+    for env in (*args.env, *args.eval.envs):
+        assert env.sandbox.images == {"my-image": Path("a"), "python:3.11-slim": Path("007")}
+        assert env.taskset["weights"] == {"my-source": 2}
+        assert env.agent["harness"] == {"id": "command", "env": {"my-var": "1.10"}, "tool_timeout": 5}
+
+
+def test_a_dash_in_a_setting_is_an_underscore_unless_the_recipe_has_it():
+    words = "--custom.max-len 5 --custom.as-written 2 --env.taskset.options.min-terms 3 --engine.args.tp-size 2"
+    args = load_config({"custom": {"as-written": 1}, "env": {"taskset": {"id": "reasoning-tasks"}}}, words.split())
+    assert args.custom == {"max_len": 5, "as-written": 2} and args.engine.args == {"tp_size": 2}
+    assert args.env[0].taskset["options"] == {"min_terms": 3}
+
+
+ENDPOINT = {"type": "eval", "base_url": "http://127.0.0.1:1", "api_key_var": "UNSET"}
+
+
+@pytest.mark.parametrize(
+    ("table", "wrong", "right"),
+    [
+        ({"taskset": {"task": {"rewrd": "a"}}}, "taskset.task.rewrd", "reward"),
+        ({"taskset": {"task": {"tools": {"colocatd": True}}}}, "taskset.task.tools.colocatd", "colocated"),
+        ({"taskset": {"task": {"rewards": {"main": {"wieght": 1}}}}}, "taskset.task.rewards.main.wieght", "weight"),
+        (
+            {"taskset": {"task": {"judges": [{"id": "reference", "answer_feld": "a"}]}}},
+            "taskset.task.judges.answer_feld",
+            "answer_field",
+        ),
+        ({"folowups": []}, "folowups", "followups"),
+        ({"agent": {"max_trns": 1}}, "agent.max_trns", "max_turns"),
+        ({"agent": {"timeout": {"scorng": 1}}}, "agent.timeout.scorng", "scoring"),
+        ({"agent": {"runtime": {"type": "docker", "imag": "a"}}}, "agent.runtime.imag", "image"),
+        ({"agent": {"harness": {"id": "codex", "versoin": "1"}}}, "agent.harness.versoin", "version"),
+        ({"agent": {"harness": {"id": "shell", "formt": "tool"}}}, "agent.harness.formt", "format"),
+        ({"agent": {"harness": {"id": "command", "comand": "a"}}}, "agent.harness.comand", "command"),
+        ({"agent": {"client": ENDPOINT | {"timeout": {"conect": 1}}}}, "agent.client.timeout.conect", "connect"),
+        ({"agent": {"sampling": {"top_kk": 1}}}, "agent.sampling.top_kk", "top_k"),
+        ({"agent": {"client": ENDPOINT, "sampling": {"temprature": 1}}}, "agent.sampling.temprature", "temperature"),
+        ({"select": {"include": {"idxx": [1]}}}, "select.include.idxx", "idx"),
+        ({"sandbox": {"memory": 99}}, "sandbox.memory", "memory_mb"),
+    ],
+)
+def test_a_misspelt_key_at_any_depth_is_refused_with_the_nearest(table, wrong, right):
+    with pytest.raises(UsageError) as refusal:
+        VerifiersRolloutFn(config(env=merge(probe(), table)))
+    nearest = ".".join(["env", *wrong.split(".")[:-1], right])
+    assert str(refusal.value) == f"unknown key env.{wrong}; the nearest valid one is {nearest}"
+
+
+def test_a_providers_own_sampling_keys_pass():
+    user = {"model": "big", "client": ENDPOINT, "sampling": {"min_p": 0.1, "min_tokens": 2, "top_k": 5}}
+    assert VerifiersRolloutFn(config(env=probe(id="user-sim", user=user)))

@@ -1,7 +1,6 @@
 """Runs the manual's examples. A Python block that starts with `# NAME.py` is saved under that name."""
 
 import re
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 
 from harness import load_config, read_rollouts
 from harness.cli import main
+from tests.forking import Forked, finished
 from tests.support import write_recipe
 
 ROOT = Path(__file__).parent.parent
@@ -32,14 +32,19 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def run_script(code):
+    exec(code, {"__name__": "__main__"})
+
+
+@pytest.mark.slow
 def test_the_python_examples_run(folder):
     (folder / "runs").mkdir()
     (folder / "runs/demo").symlink_to(ROOT / "tests/run/format-1")
     scripts = [code for code in blocks("python") if not code.startswith("# ")]
     assert len(scripts) == 2
-    for arguments in (["-m", "pytest", "test_addition.py"], *(["-c", code] for code in scripts)):
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+    finished(Forked(pytest.main, ["test_addition.py"]))
+    for code in scripts:
+        finished(Forked(run_script, code))
 
 
 @pytest.mark.parametrize("recipe", blocks("toml"), ids=range(len(blocks("toml"))))

@@ -6,8 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.config.reference import _tables
-from harness.config.schema import Config
+from harness.config.reference import sections
 from harness.engines.protocol import Engine
 
 
@@ -27,7 +26,7 @@ def surface():
             for method, fn in inspect.getmembers(found, inspect.isfunction) if inspect.isclass(found) else ():
                 if not method.startswith("_") and (method == "generate" or not issubclass(found, Engine)):
                     yield f"{module.__name__}.{name}.{method}{signature(fn)}"
-    yield from (f"{prefix}{key} = {default}".strip() for prefix, _, rows in _tables(Config) for key, default, _ in rows)
+    yield from (f"{prefix}{key} = {default}".strip() for prefix, _, rows in sections() for key, default, _ in rows)
 
 
 def test_the_public_surface_is_pinned():

@@ -30,10 +30,10 @@ async def measure(run_group, tasks, turns):
 
 
 async def ours(model, url, table, loop, groups, turns):
-    from harness.adapter.rollout_fn import make_loop
+    from harness.adapter.placement import find_loop
 
     args = config(model=model, env=table | {"loop": loop}, engine={"urls": [url]}, renderer={"name": "qwen3"})
-    async with make_loop(args, args.env[0]) as playing:
+    async with find_loop(loop)(args) as playing:
 
         async def run_group(task):
             return [(sample.reward, sample.metadata["turns"]) for sample in await playing.run(task, GROUP)]

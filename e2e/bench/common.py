@@ -80,5 +80,6 @@ def server_process(kind, model, replies):
     try:
         yield ours.recv()
     finally:
+        ours.send(None)
         ours.close()
         process.join()

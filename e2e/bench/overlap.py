@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from e2e.bench.common import apart, server_process
 from harness.state import FATES
 from harness.testing import ScriptedServer, stub_model
+from harness.train.learner import Report
 from tests.support import config, metrics, probe
 
 
@@ -31,15 +32,20 @@ class SlowServer(ScriptedServer):
             await asyncio.sleep(seconds)
 
 
-class SlowTrainer:
-    async def call(self, method, *args):
-        if method == "step":
-            await asyncio.sleep(0.4)
-            return {"train/skipped": 0}
-        if method == "save_model":
-            args[0].mkdir(parents=True)
-            save_file({"weight": np.zeros(1)}, args[0] / "model.safetensors")
-        return 0
+class SlowLearner:
+    version, dtype = 0, "float32"
+
+    async def step(self, batch):
+        await asyncio.sleep(0.4)
+        self.version += 1
+        return Report(step=batch.step, metrics={"train/skipped": 0}, updated=True)
+
+    async def save_model(self, folder, dtype, version):
+        folder.mkdir(parents=True)
+        save_file({"weight": np.zeros(1)}, folder / "model.safetensors")
+
+    async def save(self, folder):
+        pass
 
 
 def reply(prompt, seed):
@@ -47,14 +53,14 @@ def reply(prompt, seed):
 
 
 async def side(url, staleness, steps):
-    from harness.jobs import services
+    from harness.jobs import services, setup
     from harness.jobs import train as training
 
-    async def slow_trainer(self):
+    async def slow_learner(self):
         started.append(time.monotonic())
-        return SlowTrainer()
+        return SlowLearner()
 
-    started, services.LocalServices.trainer, training.check_model = [], slow_trainer, lambda args: None
+    started, services.LocalServices.learner, setup.check_model = [], slow_learner, lambda model: None
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "steps": steps,

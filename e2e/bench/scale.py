@@ -9,7 +9,7 @@ import psutil
 
 from e2e.bench.common import apart, cpu_seconds, peak_mb, server_process
 from harness.testing import ScriptedServer
-from tests.support import SMOL, config, probe
+from tests.support import SMOL, config, probe, task_source
 
 BASE = {"turns": 2, "in_flight": 400, "tasks": 1000, "steps": 5}
 PAIRS = {
@@ -38,7 +38,6 @@ async def side(url, turns, in_flight, tasks, steps):
     from harness.engines.start import open_engine
     from harness.rollout.hooks import Hooks
     from harness.rollout.manager import RolloutManager
-    from harness.rollout.tasks import TaskSource
     from harness.workers.local import RolloutWorker
 
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
@@ -51,7 +50,7 @@ async def side(url, turns, in_flight, tasks, steps):
         max_in_flight=in_flight,
         steps=steps,
     )
-    loading, source = cpu_seconds(), TaskSource(args)
+    loading, source = cpu_seconds(), task_source(args)
     loading, worker, lags = cpu_seconds() - loading, RolloutWorker(args), []
 
     async def watch():
@@ -61,7 +60,7 @@ async def side(url, turns, in_flight, tasks, steps):
             lags.append(time.perf_counter() - before - 0.01)
 
     async with open_engine(args) as worker.engine:
-        await worker.check("train", [])
+        await worker.environments.start("train", [])
         manager = RolloutManager(args, Hooks(args), source, worker)
         gc.freeze()  # As `harness train` does.
         watching, resident, started, calls = (

@@ -10,7 +10,7 @@ import psutil
 
 from e2e.bench.common import apart, peak_mb
 from harness import Branch, RolloutState, read_rollouts
-from tests.support import config
+from tests.support import config, task_source
 
 
 def make_group(rng, length):
@@ -33,22 +33,21 @@ def make_group(rng, length):
 async def side(groups, length):
     from harness.rollout.hooks import Hooks
     from harness.rollout.manager import RolloutManager
-    from harness.rollout.tasks import TaskSource
     from harness.store.folder import RunFolder
 
     empty, rng = psutil.Process().memory_info().rss / 2**20, np.random.default_rng(0)
     made = [make_group(rng, length) for _ in range(groups)]
 
     class Finished:
-        async def run(self, draw, mode, step, n):
-            return made[draw.task]
+        async def run(self, assignment):
+            return made[assignment.draw.task]
 
     args = config(rollout_batch_size=groups)
     with tempfile.TemporaryDirectory() as path:
         folder = RunFolder(args, Path(path))
         folder.begin(0)
         started = time.perf_counter()
-        rollouts = await RolloutManager(args, Hooks(args), TaskSource(args), Finished()).collect(1, 0)
+        rollouts = await RolloutManager(args, Hooks(args), task_source(args), Finished()).collect(1, 0)
         collected, lag = time.perf_counter(), 0.0
         writing = asyncio.create_task(folder.write_rollouts(1, "train", rollouts.samples))
         while not writing.done():

@@ -1,24 +1,27 @@
 """Runs our side of each benchmark at a tiny size, so that none rots. It asserts no timing."""
 
 import json
-import subprocess
+import multiprocessing
+import runpy
 import sys
 
 import pytest
 
 from e2e.bench.__main__ import BENCHMARKS
+from tests.forking import Forked, finished
+
+
+def run_tiny(name):
+    from e2e.bench import common
+
+    common.SPAWN = multiprocessing.get_context("fork")  # Nothing is measured, so the sides may share their imports.
+    sys.argv = ["e2e.bench", name, "--tiny"]
+    runpy.run_module("e2e.bench", run_name="__main__")
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.needs("bwrap")] * (n == "sandbox")) for n in BENCHMARKS]
 )
-def test_it_runs(name, request):
-    done = subprocess.run(
-        [sys.executable, "-m", "e2e.bench", name, "--tiny"],
-        cwd=request.config.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout.splitlines()[-1])
+def test_it_runs(name):
+    result = json.loads(finished(Forked(run_tiny, name)).stdout.splitlines()[-1])
     assert result["name"] == name and result["ours"]

@@ -5,23 +5,17 @@ import statistics
 import tempfile
 import time
 
-from harness import Branch
-from harness.algorithms.batch import Row
-from harness.train.trainer import Trainer
-from tests.support import SMOL, config, make_tiny_model
-from tests.train.test_trainer import gradient
+from tests.support import SMOL, make_tiny_model
+from tests.train.test_trainer import gradient, make_trainer, row
 
 
 def compare(tiny):
     rng = random.Random(0)
     prompt = rng.choices(range(256), k=448)
-    branches = [
-        Branch(prompt + rng.choices(range(256), k=64), [0] * 448 + [1] * 64, [-10] * 512, [0] * 512) for _ in range(8)
-    ]
-    rows = [Row(branch, i - 3.5, 1.0) for i, branch in enumerate(branches)]
+    rows = [row(prompt + rng.choices(range(256), k=64), [0] * 448 + [1] * 64, i - 3.5, -10) for i in range(8)]
     with tempfile.TemporaryDirectory() as folder:
         settings = {"micro_batch_tokens": 1024, "clip_low": 1, "clip_high": 1e9}
-        trainer = Trainer(config(model=make_tiny_model(folder) if tiny else SMOL, device="cpu", trainer=settings))
+        trainer = make_trainer(make_tiny_model(folder) if tiny else SMOL, **settings)
     seconds, gradients = {True: [], False: []}, {}
     for shares in [True] if tiny else [True, False] * 3:
         trainer.shares_prefixes, started = shares, time.perf_counter()

@@ -14,10 +14,17 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     logs = tmp_path / "run/logs"
 
+    def servers():
+        found = psutil.Process().children()
+        return [child for child in found if str(logs) in "".join(file.path for file in child.open_files())]
+
     def sabotage(args, groups):
         if groups[0][0].step == 2:  # The next step's rollouts are in flight.
-            ours = [child for child in psutil.Process().children() if "--model-path" in child.cmdline()]
+            ours = servers()
             assert len(ours) == 2
+            pids = {process.pid for server in ours for process in (server, *server.children(recursive=True))}
+            listeners = {c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"}
+            assert {ip.removeprefix("::ffff:") for ip in listeners} - {"::1"} == {"127.0.0.1"}
             os.killpg(min(ours, key=lambda child: child.pid).pid, 9)
         if groups[0][0].step == 5:
             wait_until(lambda: "back in the pool" in caplog.text, 300)
@@ -38,7 +45,7 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
     }
     assert run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
     assert [line["fate/trained"] + line["fate/tied"] for line in metrics(tmp_path / "run")] == [16] * 8
-    assert "restarting the server" in caplog.text
+    assert "restarting the server" in caplog.text and servers() == []
     assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True, True]
 
 

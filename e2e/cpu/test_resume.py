@@ -1,9 +1,7 @@
-import contextlib
 import json
 import os
 import pty
 import signal
-import subprocess
 from pathlib import Path
 
 import torch
@@ -11,16 +9,12 @@ import torch
 from harness import read_rollouts
 from harness.testing import ScriptedServer
 from harness.testing.server import _checksums
-from tests.support import HARNESS, harness, metrics, run_command, wait_until, weights, write_recipe
+from tests.forking import finished, start_harness
+from tests.support import metrics, run_command, wait_until, weights, write_recipe
 
 
-@contextlib.contextmanager
 def training(recipe, run, **options):
-    with subprocess.Popen([*HARNESS, "train", str(recipe), "--output-dir", str(run), "--resume"], **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return start_harness("train", recipe, "--output-dir", run, "--resume", **options)
 
 
 def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin_key, tmp_path):
@@ -59,7 +53,7 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
                 wait_until(has_come)
             if moment == "among the rollouts of step 6":
                 assert served[0] == ("3", _checksums(run / "checkpoints/step-3"))
-        assert harness("train", tmp_path / "recipe.toml", "--output-dir", run, "--resume").returncode == 0
+        finished(training(tmp_path / "recipe.toml", run))
 
     def untimed(folder):
         return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in metrics(folder)]
@@ -82,10 +76,10 @@ def test_each_signal_saves_and_exits_75(scripted, tmp_path):
     recipe, run = write_recipe(tmp_path, scripted | settings), tmp_path / "run"
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         done = len(metrics(run))
-        with training(recipe, run, stderr=subprocess.PIPE, text=True) as process:
+        with training(recipe, run) as process:
             wait_until(lambda: len(metrics(run)) > done + 1)  # noqa: B023
             process.send_signal(number)
-            assert process.wait(60) == 75 and "Traceback" not in process.stderr.read()
+            assert process.wait(60) == 75 and "Traceback" not in process.stderr
         assert (run / f"checkpoints/step-{len(metrics(run))}").is_dir()
     assert [line["step"] for line in metrics(run)] == list(range(1, len(metrics(run)) + 1))
 
@@ -99,13 +93,13 @@ def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_
         "grace_period_s": 1,
     }
     screen, terminal = pty.openpty()
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "160"}
-    with training(write_recipe(tmp_path, scripted | settings), tmp_path / "run", stdout=terminal, env=env) as process:
+    shown_on = {"stdout": os.ttyname(terminal), "TERM": "xterm", "COLUMNS": "160"}
+    with training(write_recipe(tmp_path, scripted | settings), tmp_path / "run", **shown_on) as process:
         shown = b""
         while b"step 3/9  rollout  waiting for rollout function: 1" not in shown:
-            assert process.poll() is None
+            assert process.wait(0) is None
             shown += os.read(screen, 65536)
-        process.terminate()
+        process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 75
     assert b"pass@1" in shown and b"tokens/s" in shown
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-2"]
@@ -121,8 +115,7 @@ def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
     recipe = write_recipe(
         tmp_path, scripted | settings | {"rollout_all_samples_process_path": "plain_rollouts.log_usage"}
     )
-    done = harness("train", recipe, "--output-dir", tmp_path / "run")
-    assert done.returncode == 0, done.stderr
+    finished(training(recipe, tmp_path / "run"))
     usage = map(json.loads, Path(tmp_path, "usage").read_text().splitlines())
     memory, descriptors, connections = zip(*usage, strict=True)
     print(f"MB: {memory[49] >> 20} to {memory[-1] >> 20}; descriptors: {descriptors[49]} to {descriptors[-1]}")

@@ -13,6 +13,7 @@ from harness.testing import ScriptedServer, tool_call, trained_text
 from tests.support import metrics, probe, run_command, wait_until
 
 
+@pytest.mark.long
 @pytest.mark.needs("bwrap")
 def test_mini_swe_agent_trains_unchanged_and_token_exact(tmp_path, admin_key):
     from tests.support import make_tiny_model

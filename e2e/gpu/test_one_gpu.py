@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from harness.models.hardware import Hardware
 from harness.train.trainer import Trainer
 from tests.support import config, make_tiny_model, metrics, probe, run_command
 from tests.train.test_trainer import gradient, row
@@ -26,9 +27,8 @@ def group(shared, own):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 5e-2)])
 def test_flex_attention_gives_the_gradient_of_the_rows(model, dtype, tolerance):
     def trainer(**settings):
-        return Trainer(
-            config(model=model, device="cuda", dtype=dtype, trainer={"clip_low": 1, "clip_high": 1e9, **settings})
-        )
+        args = config(model=model, trainer={"clip_low": 1, "clip_high": 1e9, **settings})
+        return Trainer(args, Hardware("cuda", dtype))
 
     tree = trainer()
     assert tree.shares_prefixes
@@ -40,9 +40,10 @@ def test_flex_attention_gives_the_gradient_of_the_rows(model, dtype, tolerance):
 
 
 def test_memory_is_not_quadratic(model):
-    trainer = Trainer(config(model=model, device="cuda", trainer={"micro_batch_tokens": 65536}))
+    trainer = Trainer(config(model=model, trainer={"micro_batch_tokens": 65536}), Hardware("cuda", "bfloat16"))
     torch.cuda.reset_peak_memory_stats()
-    trainer.step(group(32_000, 4000))
+    trainer.backward(group(32_000, 4000), 0)
+    trainer.update()
     assert torch.cuda.max_memory_allocated() < 64_000**2 / 2  # Half of what a dense mask alone would take.
 
 

@@ -5,12 +5,12 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import verifiers.v1 as vf
 from renderers.base import ParsedToolCall, ToolCallParseStatus
 from verifiers.v1.clients.train import serialize_completion, tool_to_wire
-from verifiers.v1.dialects import ChatDialect
+from verifiers.v1.dialects import ChatDialect, Dialect
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.graph import PendingTurn
 from verifiers.v1.types import content_text
@@ -33,6 +33,13 @@ _RUN_DECIDES = (
 )
 
 
+class Fault(NamedTuple):
+    """Why a run's reward cannot be trusted."""
+
+    cause: str
+    message: str
+
+
 @dataclass(frozen=True)
 class _Anchor:
     """A sampled message, from which a later prompt may go on."""
@@ -42,19 +49,24 @@ class _Anchor:
     shown: list[int] | None
     """The reply as the agent saw it, if a stop string cut it."""
     reasoned: bool
+    """Whether the ids up to here may hold reasoning, which some templates drop."""
 
 
 class EngineClient(vf.Client):
     def __init__(self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int) -> None:
         self.token_log = TokenLog()
         self.sampling = sampling
-        self.fault: tuple[str, str] | None = None
-        """A cause and a message. It fails the run even if the agent swallows the error."""
-        self._engine, self._chat, self._seed, self._affinity = engine, chat, seed, affinity
+        self.fault: Fault | None = None
+        """It fails the run even if the agent swallows the error."""
+        self._engine = engine
+        self._chat = chat
+        self._seed = seed
+        self._affinity = affinity
         self._anchors: dict[int, _Anchor] = {}
         self._calls = 0
 
     async def reply(self, turn: PendingTurn, asked: Mapping[str, Any]) -> vf.Response:
+        """The model's next message. `asked` is the agent's request, of which only some fields count."""
         try:
             return await self._reply(turn, self._sampling(asked))
         except vf.ProviderError:
@@ -97,7 +109,8 @@ class EngineClient(vf.Client):
 
     async def _prompt(self, turn: PendingTurn, tools: list[Wire] | None) -> tuple[list[int], bool]:
         """The ids to send, and whether they may hold reasoning."""
-        for position in range(len(turn.prefix_node_ids) - 1, -1, -1):
+        # Go on from the latest reply of ours, so that its sampled ids stay as they are.
+        for position in reversed(range(len(turn.prefix_node_ids))):
             # A reply that the environment rewrote is another object, so it anchors nothing.
             if anchor := self._anchors.get(id(turn.trace.nodes[turn.prefix_node_ids[position]].message)):
                 tail = [_wire(message) for message in turn.prompt[position + 1 :]]
@@ -115,19 +128,20 @@ class EngineClient(vf.Client):
         if limit := asked.get("max_completion_tokens") or asked.get("max_tokens"):
             update["max_tokens"] = max(1, min(int(limit), self.sampling.max_tokens))
         if stop := asked.get("stop"):
-            update["stop"] = [*self.sampling.stop, *filter(None, [stop] if isinstance(stop, str) else stop)]
-        for key in _RUN_DECIDES if asked else ():
-            if asked.get(key) not in (None, getattr(self.sampling, key, None)):
+            stops = [stop] if isinstance(stop, str) else stop
+            update["stop"] = [*self.sampling.stop, *filter(None, stops)]
+        for key, value in asked.items():
+            if key in _RUN_DECIDES and value not in (None, getattr(self.sampling, key, None)):
                 _note_ignored(key)
         return self.sampling.model_copy(update=update)
 
     def _fail(self, cause: str, message: str) -> vf.ProviderError:
-        self.fault = self.fault or (cause, message)
+        self.fault = self.fault or Fault(cause, message)
         return vf.ProviderError(message, status_code=400)  # No SDK retries a 400, and the engine has already.
 
     async def get_response(
         self,
-        dialect: Any,
+        dialect: Dialect,
         body: dict[str, Any],
         sampling: vf.SamplingConfig,
         session_id: str | None = None,

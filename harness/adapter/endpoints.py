@@ -1,6 +1,5 @@
 """Judges and seats with an endpoint of their own: retried within a bound, and never hosted by default."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,7 +17,8 @@ def falls_back_to_hosted(client: vf.BaseClientConfig, written: str) -> bool:
     return (hosted or client.base_url == vf.BaseClientConfig().base_url) and client.base_url not in written
 
 
-def clients_in(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:
+def clients_in(value: object, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:
+    """Every endpoint in a config, with its dotted key."""
     if isinstance(value, vf.BaseClientConfig):
         yield path, value
     elif isinstance(value, BaseModel | dict):
@@ -27,14 +27,6 @@ def clients_in(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig
     elif isinstance(value, list):
         for item in value:
             yield from clients_in(item, path)
-
-
-def secrets_of(configs: list[Any]) -> set[str]:
-    found: set[str] = set()
-    for _, client in clients_in(configs, ""):
-        variables = (client.api_key_var, *client.headers_from_env.values())
-        found.update(client.headers.values(), (os.environ.get(name, "") for name in variables))
-    return {secret for secret in found if len(secret) > 5}  # Shorter ones are placeholders, and match by chance.
 
 
 def _is_transient(error: BaseException) -> bool:

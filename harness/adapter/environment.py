@@ -1,19 +1,25 @@
-"""Loads a Verifiers environment's config and tasks, with errors that name the cause."""
+"""Checks an `[[env]]` table against the environment that it names, with errors that name the cause."""
 
 import copy
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import verifiers.v1 as vf
-from pydantic import ValidationError
 
-from harness.config.load import explain
+from harness.config.keys import validate
 from harness.config.schema import EnvConfig
+from harness.config.verifiers_tables import OUR_AGENTS, env_schema, narrow
 from harness.errors import UsageError, describe
 
-OUR_AGENTS = ("chat", "shell", "function", "command")
+
+@dataclass(frozen=True)
+class ResolvedEnv:
+    config: vf.EnvConfig
+    selection: vf.SelectConfig
+    our_agents: dict[str, dict[str, Any]]
+    """By seat, the `harness` tables that name one of our agents. `config` lacks them."""
 
 
 @contextmanager
@@ -31,41 +37,13 @@ def blaming(env: EnvConfig) -> Iterator[None]:
         raise UsageError(f"environment {env.name!r}: {describe(error).removeprefix('ValueError: ')}") from None
 
 
-def resolve(env: EnvConfig) -> tuple[vf.EnvConfig, dict[str, dict[str, Any]]]:
-    """Verifiers' config, and the `harness` tables of the seats that name one of our agents."""
-    table, ours = copy.deepcopy(env.extras), {}
+def resolve(env: EnvConfig, seed: int) -> ResolvedEnv:
+    table = copy.deepcopy(env.extras)
+    our_agents = {}
     for seat, value in table.items():
         harness = value.get("harness") if isinstance(value, dict) else None
         if isinstance(harness, dict) and harness.get("id") in OUR_AGENTS:
-            ours[seat] = value.pop("harness")
+            our_agents[seat] = value.pop("harness")
     with blaming(env):
-        taskset = vf.taskset_config_type(table["taskset"]["id"])
-        schema: Any = vf.env_config_type(table["taskset"]["id"], table.get("id", ""))
-        for kind, part, prefix in ((taskset, table["taskset"], "env.taskset."), (schema, table, "env.")):
-            try:
-                config = kind.model_validate(copy.deepcopy(part))
-            except ValidationError as error:
-                raise UsageError(explain(error, kind, prefix, also=() if kind is taskset else (EnvConfig,))) from None
-    return config, ours
-
-
-def read_tasks(env: EnvConfig, limit: int | None = None) -> Iterable[vf.Task]:
-    """A list if the tasks end, and otherwise an iterator."""
-    config, _ = resolve(env)
-    with blaming(env):
-        try:
-            selection = vf.SelectConfig.model_validate(env.select)
-        except ValidationError as error:
-            raise UsageError(explain(error, vf.SelectConfig, "env.select.")) from None
-        taskset = vf.load_taskset(config.taskset).select(selection)
-        if limit is None and not taskset.bounded:
-            return _endless(env, taskset)
-        tasks = list(itertools.islice(taskset, limit))
-    if not tasks:
-        raise UsageError(f"environment {env.name!r} has no tasks")
-    return tasks
-
-
-def _endless(env: EnvConfig, taskset: Iterable[vf.Task]) -> Iterator[vf.Task]:
-    with blaming(env):
-        yield from taskset
+        config = validate(env_schema(table, seed), table, "env.", also=EnvConfig, narrow=narrow)
+    return ResolvedEnv(config, validate(vf.SelectConfig, env.select, "env.select."), our_agents)

@@ -6,35 +6,41 @@ Three of its functions are wrapped. Outside our episodes, and for its own runtim
 import asyncio
 import copy
 import importlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol, cast
 
 import verifiers.v1 as vf
 from aiohttp import web
+from openai import AsyncOpenAI
 from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.session import RolloutSession
 
+from harness.adapter.endpoints import RETRIES
 
-class Episode(Protocol):
-    """Our side of the episode that the current asyncio task plays."""
+ToolServers = AbstractAsyncContextManager[dict[str, str]]
+"""Running tool servers, whose URLs it gives by name."""
+ServeTools = Callable[..., ToolServers]
+
+IN_PROCESS = "<in process>"
+"""The name under which our shared tools stand among Verifiers' tool servers."""
+
+
+class EpisodeCalls(Protocol):
+    """What the patches ask of the episode that the current asyncio task plays."""
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
 
     def close_run(self) -> None: ...
 
-    def serve_tools(
-        self, stock: Callable[..., Any], toolsets: list[vf.Toolset], runtime: vf.Runtime, **how: Any
-    ) -> Any: ...
+    def serve_tools(self, stock: ServeTools, own: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> ToolServers: ...
 
-    def check_judge(self, config: vf.BaseClientConfig, client: Any) -> Any: ...
+    def check_judge(self, config: vf.BaseClientConfig) -> None: ...
 
 
-IN_PROCESS = "<in process>"
-
-current_episode: ContextVar[Any] = ContextVar("episode", default=None)
+current_episode: ContextVar[EpisodeCalls | None] = ContextVar("episode", default=None)
 
 
 def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -43,19 +49,22 @@ def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(module, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
-def _runtime_class(stock: Callable[..., Any], config: Any) -> Any:
+def _runtime_class(stock: Callable[[object], type[vf.Runtime]], config: object) -> type[vf.Runtime]:
     """Opens the closed union of runtimes, so that `provision` and `isolated-verifier` get our boxes too."""
     return config.runtime_class() if hasattr(config, "runtime_class") else stock(config)
 
 
-def _serve_tools(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    episode: Episode | None = current_episode.get()
+def _serve_tools(stock: ServeTools, *args: Any, **kwargs: Any) -> ToolServers:
+    episode = current_episode.get()
     return episode.serve_tools(stock, *args, **kwargs) if episode else stock(*args, **kwargs)
 
 
-def _judge_client(stock: Callable[..., Any], config: vf.BaseClientConfig) -> Any:
-    episode: Episode | None = current_episode.get()
-    return episode.check_judge(config, stock(config)) if episode else stock(config)
+def _judge_client(stock: Callable[[vf.BaseClientConfig], AsyncOpenAI], config: vf.BaseClientConfig) -> AsyncOpenAI:
+    client = stock(config)
+    if episode := current_episode.get():
+        episode.check_judge(config)
+        client.max_retries = RETRIES
+    return client
 
 
 _wrap("verifiers.v1.runtimes", "_runtime_cls", _runtime_class)
@@ -68,7 +77,8 @@ class Gateway(InterceptionServer):
     """Verifiers' loopback server for agents that speak HTTP, with our client behind each session."""
 
     def register(self, session: RolloutSession) -> tuple[str, str]:
-        episode: Episode = current_episode.get()
+        episode = current_episode.get()
+        assert episode
         client = episode.open_run(session, lambda: InterceptionServer._client(self, session.ctx.client))
         secrets = super().register(session)
         session.client = client
@@ -82,7 +92,8 @@ class Gateway(InterceptionServer):
         if episode := current_episode.get():
             episode.close_run()
 
-    async def handle_models(self, request: Any) -> Any:
+    async def handle_models(self, request: web.Request) -> web.Response:
+        """An engine has no list of models to relay, so the run's model is the list."""
         session = self.sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
         if session is None or not isinstance(session.ctx.client, vf.TrainClientConfig):
             return await super().handle_models(request)
@@ -92,7 +103,7 @@ class Gateway(InterceptionServer):
 
 @asynccontextmanager
 async def serving(
-    env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], shared_tools: list[Any] | None
+    env: vf.Env, ctx: vf.ModelContext, agents: dict[str, vf.Harness], shared_tools: Sequence[object] | None
 ) -> AsyncIterator[None]:
     """`Env.serving`, with our gateway, and our `agents` in their seats. With no `shared_tools`, it serves its own."""
     async with env.shared_tools() if shared_tools is None else nullcontext({}) as shared:
@@ -113,8 +124,10 @@ async def serving(
 
                 def seat(name: str, spec: vf.AgentConfig) -> Any:
                     agent = copy.copy(seats[name])
-                    agent._gate, agent._completed = gate, completed
-                    agent._on_trace, agent._on_discard = on_trace, on_discard
+                    agent._gate = gate
+                    agent._completed = completed
+                    agent._on_trace = on_trace
+                    agent._on_discard = on_discard
                     return agent
 
                 return vf.Agents(env.config, seat)
@@ -130,7 +143,8 @@ async def serving(
 @contextmanager
 def toolset_state(toolset: vf.Toolset, trace: vf.Trace) -> Iterator[None]:
     """A tool works on a copy of the rollout's state, which replaces it if the tool returns with it changed."""
-    stateful, codec = toolset._state_cls is not vf.State, toolset._state_adapter
+    stateful = toolset._state_cls is not vf.State
+    codec = toolset._state_adapter
     state = codec.validate_json(trace.state.model_dump_json()) if stateful else vf.State()
     before = codec.dump_json(state) if stateful else None
     token = _call_state.set(state)

@@ -1,18 +1,13 @@
 """A finished Verifiers episode, as samples. Verifiers calls some runs fine whose reward cannot be trusted."""
 
-from typing import TYPE_CHECKING
-
 import verifiers.v1 as vf
 from verifiers.v1 import graph
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
-from harness.adapter.client import CONTEXT_FULL, EngineClient
-from harness.adapter.run import AgentRun
+from harness.adapter.client import CONTEXT_FULL, EngineClient, Fault
+from harness.adapter.episode import Episode
 from harness.state import RolloutState, Status, fail
-
-if TYPE_CHECKING:
-    from harness.adapter.runner import EpisodeRunner
 
 SANDBOX_LIMIT = "sandbox_limit"
 _LIMITS = (
@@ -33,20 +28,27 @@ _CAUSES = {
 }
 
 
-def to_samples(runner: "EpisodeRunner", slot: RunSlot, runs: dict[str, AgentRun]) -> list[RolloutState]:
-    """At least one, so that an episode is counted whatever became of it."""
-    clients = {key: run.client for key, run in runs.items() if isinstance(run.client, EngineClient)}
+def to_samples(
+    env: vf.Env, slot: RunSlot, episode: Episode, fault: Fault | None, temperature: float
+) -> list[RolloutState]:
+    """At least one, so that an episode is counted whatever became of it.
+
+    `fault` is what broke the episode off, if anything did. `temperature` is the run's.
+    """
+    clients = {key: run.client for key, run in episode.runs.items() if isinstance(run.client, EngineClient)}
     samples = [
-        _sample(trace, clients.get(trace.id), runner.args.sampling.temperature)
+        _sample(trace, clients.get(trace.id), temperature)
         for trace in slot.traces
-        if trace.agent.trainable and runner.seats[trace.agent.name].plays_the_model
+        if trace.agent.trainable and episode.seats[trace.agent.name].plays_the_model
     ]
-    fault = slot.episode and _fault(runner.env, slot.episode, clients)
+    if fault is None and slot.episode:
+        fault = _first_fault(env, slot.episode, clients)
     if not samples:
-        samples, fault = [RolloutState()], fault or ("environment", "the episode ran no trainable agent")
-    for sample in samples if fault else ():
-        assert fault
-        fail(sample, *fault)
+        samples = [RolloutState()]
+        fault = fault or Fault("environment", "the episode ran no trainable agent")
+    if fault:
+        for sample in samples:
+            fail(sample, fault.cause, fault.message)
     return samples
 
 
@@ -63,28 +65,36 @@ def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) ->
     )
     if client and client.sampling.temperature != temperature:
         sample.metadata["sampling_temperature"] = client.sampling.temperature
-    if trace.stop_condition in _LIMITS:
-        sample.status, sample.cause = Status.TRUNCATED, trace.stop_condition
-    elif any(call.finish_reason == "length" for call in trace.calls):
-        sample.status, sample.cause = Status.TRUNCATED, "max_tokens"
+    if limit := _limit_met(trace):
+        sample.status = Status.TRUNCATED
+        sample.cause = limit
     return sample
 
 
-def _fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClient]) -> tuple[str, str] | None:
-    """The cause and message of the first fault. `ok` decides: a retried success still lists errors."""
+def _limit_met(trace: vf.Trace) -> str | None:
+    if trace.stop_condition in _LIMITS:
+        return trace.stop_condition
+    return "max_tokens" if any(call.finish_reason == "length" for call in trace.calls) else None
+
+
+def _first_fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClient]) -> Fault | None:
+    """`ok` decides, and not the list of errors: a retried success still has some."""
     complete = env.complete(episode)
     for trace in episode.traces:
         if (client := clients.get(trace.id)) and client.fault:
             return client.fault
         if trace.is_timeout:
-            graded = trace.stop_condition in ("scoring_timeout", "finalize_timeout")
-            return "grader_timeout" if graded else "deadline", str(trace.stop_condition)
+            while_grading = trace.stop_condition in ("scoring_timeout", "finalize_timeout")
+            return Fault("grader_timeout" if while_grading else "deadline", str(trace.stop_condition))
         if not trace.ok and (error := trace.last_error) and (trace.agent.trainable or not complete):
             stage = "grader" if trace.timing.finalize.start else "environment"
-            return _CAUSES.get(error.type, stage), error.message
+            return Fault(_CAUSES.get(error.type, stage), error.message)
     if complete:
         return None
     error = episode.last_error
-    if episode.is_timeout or error is None:
-        return "deadline" if error else "environment", error.message if error else "the episode is incomplete"
-    return _CAUSES.get(error.type, "grader" if ".finalize()" in error.message else "environment"), error.message
+    if error is None:
+        return Fault("environment", "the episode is incomplete")
+    if episode.is_timeout:
+        return Fault("deadline", error.message)
+    stage = "grader" if ".finalize()" in error.message else "environment"
+    return Fault(_CAUSES.get(error.type, stage), error.message)

@@ -1,15 +1,15 @@
 """Who plays each seat of an environment, where, and against which model. What cannot work is refused here."""
 
 import logging
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import verifiers.v1 as vf
-from pydantic import ValidationError
 from verifiers.v1.configs.agent import agent_config_fields
 
 from harness.adapter.endpoints import clients_in, falls_back_to_hosted
-from harness.config.load import explain
+from harness.adapter.environment import ResolvedEnv
+from harness.adapter.placement import Placement, Seat
+from harness.config.keys import validate
 from harness.config.schema import Config, EnvConfig, SamplingConfig
 from harness.engines.protocol import Sampling
 from harness.errors import UsageError
@@ -20,75 +20,66 @@ log = logging.getLogger(__name__)
 DEFAULT_MAX_TURNS = 64
 
 
-class Placement(Protocol):
-    """What a loop decides."""
-
-    def agent(self, table: dict[str, Any] | None) -> vf.Harness:
-        """One of our agents, from its `harness` table; with None, the loop's default."""
-
-    def runtime(self) -> Any:
-        """The runtime config of a seat that names none."""
-
-
-@dataclass(frozen=True)
-class Seat:
-    agent: vf.Harness
-    is_ours: bool
-    runtime: Any
-    plays_the_model: bool
-    """False if it has an endpoint of its own."""
-    sampling: Sampling
-
-
 def arrange(
-    args: Config,
-    env: EnvConfig,
-    config: vf.EnvConfig,
-    ours: dict[str, dict[str, Any]],
-    placement: Placement,
-    chat: ChatFormat | None,
+    args: Config, env: EnvConfig, resolved: ResolvedEnv, placement: Placement, chat: ChatFormat | None
 ) -> tuple[vf.EnvConfig, dict[str, Seat]]:
-    """`config` with every hosted or unlimited default replaced, and its seats."""
-    for path, client in clients_in(config, "env"):
+    """Verifiers' config with every hosted or unlimited default replaced, and its seats.
+
+    `chat` is None when the run's model is a chat endpoint.
+    """
+    for path, client in clients_in(resolved.config, "env"):
         if falls_back_to_hosted(client, str(env.extras)):
             raise UsageError(f"{path} would call Verifiers' hosted service; give it a base_url of its own")
-    bundled = vf.default_agent_harness(config.taskset.id)
-    seats, specs = {}, {}
-    for name, spec in agent_config_fields(config).items():
-        named = spec.harness or (bundled if bundled.id != "bash" else None)
-        table = ours.get(name)
-        if table is None and named and named.id == "null" and "harness" not in env.extras.get(name, {}):
-            log.info("seat %r asks for the null agent, and gets its in-process twin, the chat agent", name)
-            table = named.model_dump(exclude_unset=True) | {"id": "chat"}
-        is_ours = table is not None or named is None
-        agent = placement.agent(table) if is_ours or named is None else vf.load_harness(named)
-        runtime = spec.runtime if "runtime" in spec.model_fields_set else placement.runtime()
-        if agent.EXECUTES_CODE and isinstance(runtime, vf.SubprocessConfig) and not env.allow_host_commands:
+    seats = {}
+    specs = {}
+    for name, spec in agent_config_fields(resolved.config).items():
+        on_engine = chat is not None and spec.client is None
+        names_the_model = spec.model in (None, args.model)
+        if on_engine and not names_the_model:
+            raise UsageError(f"env.{name}.model names another model, so it needs env.{name}.client.base_url")
+        agent, is_ours = _choose_agent(name, spec, env, resolved, placement)
+        own_sampling = spec.sampling.model_dump(exclude_none=True) if on_engine and spec.sampling else {}
+        sampling = validate(SamplingConfig, dict(args.sampling) | own_sampling, f"env.{name}.sampling.")
+        seat = Seat(
+            agent=agent,
+            is_ours=is_ours,
+            runtime=spec.runtime if "runtime" in spec.model_fields_set else placement.runtime(),
+            plays_the_model=spec.client is None and names_the_model,
+            sampling=Sampling(**dict(sampling), stop_token_ids=chat.stop_ids if chat else []),
+        )
+        if agent.EXECUTES_CODE and isinstance(seat.runtime, vf.SubprocessConfig) and not env.allow_host_commands:
             raise UsageError(
                 f"the agent {agent.config.id!r} would run the model's commands on this machine; "
                 "use loop = 'sandbox', or set env.allow_host_commands"
             )
-        if spec.client is None and spec.model not in (None, args.model) and chat:
-            raise UsageError(f"env.{name}.model names another model, so it needs env.{name}.client.base_url")
-        update: dict[str, Any] = {"runtime": runtime, "max_turns": spec.max_turns or DEFAULT_MAX_TURNS}
-        if is_ours:  # Environments read what a seat can do from the stock agent of its kind.
-            stock = "bash" if agent.EXECUTES_CODE else "null"
-            update["harness"] = vf.harness_config_type(stock)(id=stock)
-        own: dict[str, Any] = {}
-        if spec.client is None and chat:
-            # Applied by our client: Verifiers would overwrite an agent's own max_tokens with it.
-            own, update["sampling"] = (
-                spec.sampling.model_dump(exclude_none=True) if spec.sampling else {},
-                None,
-            )
-        try:
-            sampling = SamplingConfig.model_validate(dict(args.sampling) | own)
-        except ValidationError as error:
-            raise UsageError(explain(error, SamplingConfig, f"env.{name}.sampling.")) from None
-        stop_ids = chat.stop_ids if chat else []
-        plays = spec.client is None and spec.model in (None, args.model)
-        seats[name] = Seat(agent, is_ours, runtime, plays, Sampling(**dict(sampling), stop_token_ids=stop_ids))
-        specs[name] = spec.model_copy(update=update)
+        seats[name] = seat
+        specs[name] = _for_verifiers(spec, seat, on_engine=on_engine)
     if not any(seat.plays_the_model for seat in seats.values()):
         raise UsageError(f"no seat of {env.name!r} plays the run's model: each has an endpoint of its own")
-    return config.model_copy(update=specs), seats
+    return resolved.config.model_copy(update=specs), seats
+
+
+def _choose_agent(
+    name: str, spec: vf.AgentConfig, env: EnvConfig, resolved: ResolvedEnv, placement: Placement
+) -> tuple[vf.Harness, bool]:
+    """The seat's agent, and whether it is one of ours."""
+    if name in resolved.our_agents:
+        return placement.agent(name, resolved.our_agents[name]), True
+    bundled = vf.default_agent_harness(resolved.config.taskset.id)
+    named = spec.harness or (bundled if bundled.id != "bash" else None)
+    if named is None:
+        return placement.agent(name, None), True
+    if named.id == "null" and "harness" not in env.extras.get(name, {}):
+        log.info("seat %r asks for the null agent, and gets its in-process twin, the chat agent", name)
+        return placement.agent(name, named.model_dump(exclude_unset=True) | {"id": "chat"}), True
+    return vf.load_harness(named), False
+
+
+def _for_verifiers(spec: vf.AgentConfig, seat: Seat, *, on_engine: bool) -> vf.AgentConfig:
+    update: dict[str, Any] = {"runtime": seat.runtime, "max_turns": spec.max_turns or DEFAULT_MAX_TURNS}
+    if seat.is_ours:  # Environments read what a seat can do from the stock agent of its kind.
+        stock = "bash" if seat.agent.EXECUTES_CODE else "null"
+        update["harness"] = vf.harness_config_type(stock)(id=stock)
+    if on_engine:  # Our client applies it: Verifiers would overwrite an agent's own max_tokens with it.
+        update["sampling"] = None
+    return spec.model_copy(update=update)

@@ -3,8 +3,10 @@
 from array import array
 from dataclasses import dataclass
 
+import numpy as np
+
 from harness.engines.protocol import Generation
-from harness.state import Branch
+from harness.state import Branch, set_stream
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,37 @@ class TokenLog:
     def record(self, prompt: list[int], reply: Generation) -> Span:
         """Extend the branch that `prompt` continues id for id, or else begin another."""
         ids = array("i", prompt)
-        raw = ids.tobytes()
-        branch = next((b for b in reversed(self.branches) if raw.startswith(b.tokens.tobytes())), None)
-        if branch is None:
-            self.branches.append(branch := Branch([], [], []))
-        added = len(ids) - len(branch.tokens)
+        branch = self._continued_by(ids)
+        new_prompt_tokens = len(ids) - len(branch.tokens)
         branch.tokens.extend(ids[len(branch.tokens) :])
         branch.tokens.extend(reply.tokens)
-        branch.loss_mask.frombytes(bytes(added) + b"\1" * len(reply.tokens))
-        branch.logprobs.frombytes(bytes(added * branch.logprobs.itemsize))
+        branch.loss_mask.frombytes(bytes(new_prompt_tokens) + b"\1" * len(reply.tokens))
+        branch.logprobs.frombytes(bytes(new_prompt_tokens * branch.logprobs.itemsize))
         branch.logprobs.extend(reply.logprobs)
-        branch.versions.extend(array("i", reply.versions[:1]) * added)
+        branch.versions.extend(array("i", reply.versions[:1]) * new_prompt_tokens)
         branch.versions.extend(reply.versions)
+        _extend_streams(branch, reply)
         return Span(branch, len(ids), len(branch.tokens))
+
+    def _continued_by(self, ids: array) -> Branch:
+        raw = ids.tobytes()
+        for branch in reversed(self.branches):
+            if raw.startswith(branch.tokens.tobytes()):
+                return branch
+        self.branches.append(Branch([], [], []))
+        return self.branches[-1]
+
+
+def _extend_streams(branch: Branch, reply: Generation) -> None:
+    """Bring every stream to the branch's new length. Tokens that no reply covers get zeros."""
+    for name in {**branch.streams, **reply.streams}:
+        earlier = branch.streams.get(name)
+        latest = reply.streams.get(name)
+        model = earlier if latest is None else latest
+        assert model is not None
+        values = np.zeros((len(branch.tokens), *model.shape[1:]), model.dtype)
+        if earlier is not None:
+            values[: len(earlier)] = earlier
+        if latest is not None:
+            values[len(values) - len(latest) :] = latest
+        set_stream(branch, name, values)

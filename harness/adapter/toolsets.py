@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import verifiers.v1 as vf
 from mcp.server.mcpserver.tools.base import Tool as McpTool
@@ -16,20 +16,26 @@ from verifiers.v1.utils.decorators import discover_decorated
 
 from harness.adapter import patches
 from harness.aio import in_thread
+from harness.redaction import scrub
+
+T = TypeVar("T")
+Content = str | list[dict[str, Any]]
+"""Of a tool message, in OpenAI's form."""
 
 
 @dataclass(frozen=True)
 class Tool:
     spec: vf.Tool
-    call: Callable[[vf.Trace, dict[str, Any]], Awaitable[Any]]
-    """Returns the content of the tool message."""
+    call: Callable[[vf.Trace, dict[str, Any]], Awaitable[Content]]
 
 
 def runs_in_process(toolset: vf.Toolset, *, on_host: bool) -> bool:
     """False for one that is placed elsewhere, or that needs a real MCP server to register with."""
     config = toolset.config
-    elsewhere = config.url or "runtime" in config.model_fields_set or (getattr(config, "colocated", 0) and not on_host)
-    return not elsewhere and config.runtime.type == "subprocess" and type(toolset).register is vf.Toolset.register
+    in_the_agents_box = getattr(config, "colocated", False) and not on_host
+    elsewhere = config.url or "runtime" in config.model_fields_set or in_the_agents_box
+    registers_itself = type(toolset).register is not vf.Toolset.register
+    return config.runtime.type == "subprocess" and not elsewhere and not registers_itself
 
 
 _described: dict[tuple[type, str, str], tuple[vf.Tool, McpTool]] = {}
@@ -44,10 +50,8 @@ def _describe(toolset: vf.Toolset, method: Callable[..., Any]) -> tuple[vf.Tool,
         spec = vf.Tool(
             name=f"{prefix}_{name}" if prefix else name,
             description=tool.description,
-            parameters={
-                "type": "object",
-                **tool.parameters,
-            },  # MCP puts `type` first, and it reaches the prompt.
+            # MCP puts `type` first, and the order reaches the prompt.
+            parameters={"type": "object", **tool.parameters},
         )
         _described[key] = spec, tool
     return _described[key]
@@ -68,7 +72,7 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
     blocks = task is not None and not all(map(inspect.iscoroutinefunction, methods))
     home = _LoopThread() if blocks else None
 
-    async def at_home(work: Coroutine[Any, Any, Any]) -> Any:
+    async def at_home(work: Coroutine[Any, Any, T]) -> T:
         return await (home.run(work) if home else work)
 
     def bind(method: Callable[..., Any]) -> Tool:
@@ -89,18 +93,23 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
             await patches.close_toolset(toolset)
 
 
-async def _call(toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: Any) -> Any:
+async def _call(
+    toolset: vf.Toolset, tool: McpTool, fn: Callable[..., Any], trace: vf.Trace, arguments: dict[str, Any]
+) -> Content:
     try:
         with patches.toolset_state(toolset, trace):
             result = fn(**tool.fn_metadata.validate_arguments(arguments))
             result = await result if inspect.isawaitable(result) else result
         converted: Any = tool.fn_metadata.convert_result(result)
     except Exception as error:
-        return f"Error executing tool {tool.name}: {error}"
+        # An error may quote a key, and what the model reads is stored with its tokens.
+        return scrub(f"Error executing tool {tool.name}: {error}")
     return mcp_content_to_chat_content(converted.content)
 
 
 class _LoopThread:
+    """An event loop on a thread of its own."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._serve, daemon=True).start()
@@ -109,9 +118,9 @@ class _LoopThread:
         self._loop.run_forever()
         self._loop.close()
 
-    async def run(self, work: Coroutine[Any, Any, Any]) -> Any:
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
-    def finish(self, last: Coroutine[Any, Any, Any]) -> None:
+    def finish(self, last: Coroutine[Any, Any, None]) -> None:
         """Not awaited: a tool that hangs must not hold up the end of its rollout."""
         asyncio.run_coroutine_threadsafe(last, self._loop).add_done_callback(lambda _: self._loop.stop())

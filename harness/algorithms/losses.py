@@ -1,44 +1,92 @@
-"""Per-token losses. Every tensor is [trained tokens]; the trainer takes their mean over the whole batch."""
+"""Per-token losses. The trainer takes their mean over all trained tokens of the batch.
 
-import torch
-from torch import Tensor
+They use tensors' methods and not `torch`, so that the manager and `import harness` can do without it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from harness.algorithms.streams import ADVANTAGES, Stream
+from harness.config.schema import TrainerConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """The trained tokens of one micro-batch. Every tensor is [trained tokens], and a stream may have more axes."""
+
+    logprobs: Tensor
+    """The trainer's. Only these have a gradient."""
+    sampled_logprobs: Tensor
+    """The engine's, when it sampled."""
+    reference_logprobs: Tensor | None = None
+    """The starting model's, if `kl_coef` is set."""
+    entropy: Tensor
+    rows: Tensor
+    """Which of the micro-batch's rows each token is in, counted from 0. A row is never split."""
+    streams: Mapping[str, Tensor]
+    """The advantages, the temperatures, and the streams that the loss lists."""
+
+    @property
+    def advantages(self) -> Tensor:
+        return self.streams[ADVANTAGES]
+
+
+@dataclass(frozen=True)
+class TokenLosses:
+    values: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Per token too, and the same names on every call. Each one's mean is logged as `train/<name>`."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    compute: Callable[[Tokens, TrainerConfig], TokenLosses]
+    streams: tuple[Stream, ...] = ()
+    """What it reads from `Tokens.streams`, besides the advantages."""
 
 
 def _ratio(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 
-def _surrogate(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    free, bounded = -ratio * advantages, -ratio.clamp(1 - low, 1 + high) * advantages
-    return torch.maximum(free, bounded), bounded > free
+def _surrogate(ratio: Tensor, advantages: Tensor, config: TrainerConfig) -> TokenLosses:
+    free = -ratio * advantages
+    bounded = -ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
+    return TokenLosses(free.maximum(bounded), {"clipped_fraction": bounded > free})
 
 
-def clipped(
-    new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float
-) -> tuple[Tensor, Tensor]:
-    """PPO's objective with DAPO's separate bounds. Returns the loss, and where the clip acted."""
-    return _surrogate(_ratio(new - old), advantages, low, high)
+def clipped(tokens: Tokens, config: TrainerConfig) -> TokenLosses:
+    """PPO's objective, with DAPO's separate bounds."""
+    return _surrogate(_ratio(tokens.logprobs - tokens.sampled_logprobs), tokens.advantages, config)
 
 
-def cispo(new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+def cispo(tokens: Tokens, config: TrainerConfig) -> TokenLosses:
     """MiniMax-M1: the ratio is a clipped weight, so that every token keeps a gradient."""
-    ratio = _ratio(new - old).detach()
-    weight = ratio.clamp(1 - low, 1 + high)
-    return -weight * advantages * new, weight != ratio
+    ratio = _ratio(tokens.logprobs - tokens.sampled_logprobs).detach()
+    weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return TokenLosses(-weight * tokens.advantages * tokens.logprobs, {"clipped_fraction": weight != ratio})
 
 
-def gspo(new: Tensor, old: Tensor, advantages: Tensor, rows: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+def gspo(tokens: Tokens, config: TrainerConfig) -> TokenLosses:
     """GSPO: one ratio for a whole row, the geometric mean of its tokens' ratios."""
-    lengths = torch.bincount(rows)
-    sums = new.new_zeros(len(lengths)).index_add(0, rows, new - old)
-    return _surrogate(_ratio(sums[rows] / lengths[rows]), advantages, low, high)
+    log_ratios = tokens.logprobs - tokens.sampled_logprobs
+    lengths = tokens.rows.bincount()  # [rows]
+    sums = log_ratios.new_zeros(len(lengths)).index_add(0, tokens.rows, log_ratios)  # [rows]
+    return _surrogate(_ratio(sums[tokens.rows] / lengths[tokens.rows]), tokens.advantages, config)
 
 
-def kl(new: Tensor, reference: Tensor) -> Tensor:
+def kl(logprobs: Tensor, reference: Tensor) -> Tensor:
     """The estimator in the GRPO paper, which is never negative."""
-    return _ratio(reference - new) - (reference - new) - 1
+    return _ratio(reference - logprobs) - (reference - logprobs) - 1
 
 
-LOSSES = {"clipped": clipped, "cispo": cispo, "gspo": gspo}
+LOSSES = {"clipped": Loss(clipped), "cispo": Loss(cispo), "gspo": Loss(gspo)}
+"""By the value of `trainer.loss`."""

@@ -2,16 +2,17 @@
 
 import argparse
 import asyncio
-import logging
 import os
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
 
+from harness.cli import terminal
 from harness.config.load import BUNDLED, load_config, read_recipe
-from harness.errors import RunError, UsageError
-from harness.signals import EXIT_STOPPED, Stopped, exiting_at_once
+from harness.config.verifiers_eval import translate
+from harness.errors import RunError
+from harness.signals import exiting_at_once
 
 _RECIPE_COMMANDS = {
     "train": "train a model",
@@ -53,27 +54,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 done, 1 the run failed, 2 bad input, 75 stopped by a signal and ready to resume."""
     words = list(sys.argv[1:] if argv is None else argv)
     _prepare_process()
-    try:
-        with exiting_at_once():
+    with terminal.logging_to_stderr(), exiting_at_once():
+        try:
             _dispatch(words)
-    except (UsageError, RunError, Stopped, OSError, ExceptionGroup) as error:
-        cause: BaseException = error
-        while isinstance(cause, ExceptionGroup):
-            cause = cause.exceptions[0]
-        if not isinstance(cause, UsageError | RunError | Stopped | OSError):
-            raise
-        print(cause if isinstance(cause, Stopped) else f"error: {cause}", file=sys.stderr)
-        return EXIT_STOPPED if isinstance(cause, Stopped) else 2 if isinstance(cause, UsageError) else 1
+        except Exception as error:
+            return terminal.report(error)
     return 0
 
 
 def _dispatch(words: list[str]) -> None:
     # Config flags are not argparse's to know: an environment brings its own.
     serves = words[:2] == ["sglang", "serve"]
-    if (serves or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)) and not {"-h", "--help"} & set(words):
-        rest = words[1 + serves :]
+    takes_recipe = serves or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)
+    if takes_recipe and not {"-h", "--help"} & set(words):
+        rest = words[2:] if serves else words[1:]
         recipe = rest.pop(0) if rest and not rest[0].startswith("--") else None
-        return _run_recipe(words[0], recipe, rest)
+        try:
+            return asyncio.run(_job(words[0], recipe, rest))
+        except SystemExit as error:  # Only a finished job may exit with 0.
+            raise RunError(f"an environment or a hook called sys.exit({error.code!r})") from None
     options = _parser().parse_args(words)
     if options.command == "view":
         from harness.view.server import serve
@@ -84,55 +83,35 @@ def _dispatch(words: list[str]) -> None:
 
         write_package(options.name, options.loop)
     else:
-        from harness.engines.sglang.install import detect_device, install
+        from harness.engines.sglang.install import install
+        from harness.models.hardware import detect_device
 
         print(install(options.device or detect_device(), options.dir))
 
 
-def _run_recipe(command: str, recipe: str | None, flags: list[str]) -> None:
+def _job(command: str, recipe: str | None, flags: list[str]) -> Coroutine[None, None, None]:
     if command == "sglang":
         from harness.cli.serve import serve
 
-        asyncio.run(serve(recipe, flags))
-    elif command == "train":
-        args = load_config(recipe, flags)
-        from harness.jobs.train import train
-
-        asyncio.run(train(args))
-    elif command == "eval":
-        from harness.config.verifiers_eval import translate
-
+        return serve(recipe, flags)
+    if command == "eval":
         args = load_config(translate(read_recipe(recipe)), flags)
         from harness.jobs.eval import evaluate
 
-        asyncio.run(evaluate(args))
-    else:
-        args = load_config(recipe, flags)
+        return evaluate(args)
+    args = load_config(recipe, flags)
+    if command == "check":
         from harness.jobs.check import check
 
-        asyncio.run(check(args))
+        return check(args)
+    from harness.jobs.train import train
 
-
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up each time, because the live display replaces it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+    return train(args)
 
 
 def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    for name, level in (
-        ("harness", logging.INFO),
-        ("loops", logging.INFO),
-        ("verifiers.v1.taskset", logging.WARNING),
-    ):
-        logger = logging.getLogger(name)
-        logger.setLevel(level)
-        if not any(isinstance(handler, _Stderr) for handler in logger.handlers):
-            logger.addHandler(_Stderr())
-    logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # Its errors reach the samples, as causes.
     # Each rollout in flight holds a connection, and each box a few pipes.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 10_240 if hard == resource.RLIM_INFINITY else hard), hard))
+    most = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 
 from harness.config.load import load_config
-from harness.engines.sglang.http import Http
+from harness.engines.sglang.http import Http, Keys
 from harness.engines.sglang.launcher import LocalProcess
 from harness.engines.sglang.server import Server
 from harness.errors import RunError
 from harness.models.files import model_folder
+from harness.models.hardware import Hardware
 
 
 async def serve(source: str | None, flags: list[str]) -> None:
@@ -17,13 +18,14 @@ async def serve(source: str | None, flags: list[str]) -> None:
     args = load_config({"model": source} if is_model else source, flags)
     model_folder(args.model)
     config = args.engine
-    api_key, admin_key = os.environ.get(config.api_key_var, ""), os.environ.get(config.admin_key_var, "")
+    keys = Keys.from_environment(config)
     log = (args.output_dir or Path("runs")) / f"sglang-{os.getpid()}.log"
-    process, http = LocalProcess(args, log, admin_key, api_key=api_key), Http(api_key, admin_key)
+    process = LocalProcess(args, Hardware.for_server(args), log, keys)
+    http = Http(keys)
     try:
         server = Server(http, config.startup_timeout_s, process=process)
         await server.launch()
-        use = "" if admin_key else f"; for eval only, as ${config.admin_key_var} is not set"
+        use = "" if keys.admin else f"; for eval only, as ${config.admin_key_var} is not set"
         print(f"serving {args.model} at {server.url}{use}\nlog: {log}", flush=True)
         while not (why := await process.failure()):
             await asyncio.sleep(1)

@@ -1,3 +1,5 @@
+"""Ray. Nothing else imports it, and a run without `[cluster]` never does."""
+
 import os
 
 from harness.config.schema import ClusterConfig

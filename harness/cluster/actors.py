@@ -4,96 +4,94 @@ import asyncio
 import logging
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import ray
 
-from harness.config.schema import Config
+from harness.activity import Wait
+from harness.aio import in_thread
+from harness.config.schema import ClusterConfig, Config
+from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import LocalProcess
 from harness.engines.sglang.router import Router, Routes
-from harness.errors import RunError, UsageError
-from harness.rollout.tasks import Draw
-from harness.state import Mode, RolloutState
+from harness.models.hardware import Hardware
+from harness.redaction import remember_secrets
+from harness.rollout.workers import Assignment
+from harness.state import RolloutState
 from harness.workers.local import RolloutWorker
 
+if TYPE_CHECKING:
+    from harness.train.rank import Rank
 
-def address(args: Config) -> str:
+T = TypeVar("T")
+
+RANKS_TIMEOUT = timedelta(minutes=30)
+
+
+def _own_address(cluster: ClusterConfig) -> str:
     """Where other processes of the run reach this one."""
-    return ray.util.get_node_ip_address() if args.cluster and args.cluster.address else "127.0.0.1"
+    return ray.util.get_node_ip_address() if cluster.address else "127.0.0.1"
 
 
-DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError)
-
-
-async def result(reference: Any) -> Any:
-    """Our errors come back as themselves, without Ray's traceback around them."""
-    try:
-        return await reference
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UsageError | RunError | OSError):
-            raise error.cause from None
-        raise
-
-
-@ray.remote(num_cpus=0, max_concurrency=100_000)
 class WorkerActor:
-    async def start(self, args: Config, keys: tuple[str, str], routes: Routes) -> int:
+    async def start(self, args: Config, keys: Keys) -> None:
         logging.getLogger("verifiers").setLevel(logging.CRITICAL)
-        self._worker, self._router = RolloutWorker(args), Router(args, *keys)
+        remember_secrets(args.model_dump())
+        self._worker = RolloutWorker(args)
+        self._router = Router(args, keys)
         self._worker.engine = self._router
-        await self._router.set_routes(routes)
-        return os.getpid()
 
     async def set_routes(self, routes: Routes) -> None:
         await self._router.set_routes(routes)
 
-    async def run(self, draw: Draw, mode: Mode, step: int, n: int) -> list[RolloutState]:
-        return await self._worker.run(draw, mode, step, n)
+    async def run(self, assignment: Assignment) -> list[RolloutState]:
+        return await self._worker.run(assignment)
 
-    async def waits(self) -> list[tuple[str, float]]:
+    async def waits(self) -> list[Wait]:
         return await self._worker.waits()
 
     async def close(self) -> None:
         await asyncio.gather(self._worker.close(), self._router.close())
 
 
-@ray.remote(num_cpus=0)
 class ServerActor(LocalProcess):
-    def __init__(self, args: Config, log: Path, admin_key: str, api_key: str) -> None:
-        assert args.cluster
-        gpus = args.cluster.gpus_per_server
-        args = args.model_copy(update={"device": "cuda" if gpus else "cpu"})
-        super().__init__(args, log, admin_key, api_key=api_key, host=address(args), cuda_flags={"tp_size": gpus})
+    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys) -> None:
+        gpus = cluster.gpus_per_server
+        hardware = Hardware.for_actor(args, gpus)
+        super().__init__(args, hardware, log, keys, host=_own_address(cluster), cuda_flags={"tp_size": gpus})
 
 
-@ray.remote(num_cpus=0)
 class RankActor:
-    def listen(self, args: Config) -> tuple[str, int]:
-        host = address(args)
+    async def listen(self, cluster: ClusterConfig) -> tuple[str, int]:
+        """Rank 0's address is where the ranks meet."""
+        host = _own_address(cluster)
         self._listener = socket.create_server((host, 0))
         return host, self._listener.getsockname()[1]
 
-    def start(self, args: Config, rank: int, host: str, port: int) -> None:
+    async def start(self, args: Config, hardware: Hardware, rank: int, ranks: int, host: str, port: int) -> None:
+        from harness.train.rank import LocalRank
+
+        if host == "127.0.0.1":
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        if hardware.device == "cuda":
+            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang does; both ends of a broadcast must agree.
+        await in_thread(self._join, hardware, rank, ranks, host, port)
+        self._rank = await LocalRank.start(args, hardware)
+
+    def _join(self, hardware: Hardware, rank: int, ranks: int, host: str, port: int) -> None:
         import torch
         import torch.distributed as dist
 
-        from harness.train.rank import Rank
-
-        assert args.cluster
-        ranks, on_gpu = args.cluster.trainer_ranks, args.cluster.gpus_per_rank > 0
-        if host == "127.0.0.1":
-            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        if on_gpu:
-            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang does; both ends of a broadcast must agree.
+        if hardware.device == "cuda":
             torch.cuda.set_device(0)  # Ray shows each actor only its own GPU.
         if ranks > 1:
-            timeout, fd = timedelta(minutes=30), None if rank else self._listener.detach()
-            store = dist.TCPStore(host, port, ranks, rank == 0, timeout, master_listen_fd=fd)
-            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
-        self._rank = Rank(args.model_copy(update={"device": "cuda" if on_gpu else "cpu"}))
+            listener = self._listener.detach() if rank == 0 else None
+            store = dist.TCPStore(host, port, ranks, rank == 0, RANKS_TIMEOUT, master_listen_fd=listener)
+            backend = "cpu:gloo,cuda:nccl" if hardware.device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=RANKS_TIMEOUT)
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Any:
-        return self._rank.call(method, *args)
+    async def run(self, work: Callable[["Rank"], T], beside: bool) -> T:
+        return await self._rank.run(work, beside=beside)

@@ -2,84 +2,63 @@
 
 import asyncio
 import logging
+import math
 import os
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, Self
 
 import ray
 
-from harness.cluster.actors import DEATHS, RankActor, ServerActor, result
-from harness.cluster.workers import ClusterWorkers
-from harness.config.schema import Config
+from harness.cluster.handles import RayRanks, RayServer, RayWorker
+from harness.config.schema import ClusterConfig, Config
 from harness.engines.protocol import Engine
 from harness.engines.sglang.engine import SGLangEngine
+from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import Process
-from harness.errors import RunError, UsageError, describe
+from harness.errors import UsageError, describe
+from harness.models.hardware import Hardware
 from harness.signals import exiting_at_once
+from harness.train.learner import Learner
 from harness.workers.local import RolloutWorker
+from harness.workers.supervisor import Supervisor
 
 NODES_JOIN_S = 120
 
 
-class RemoteProcess:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-
-    async def start(self) -> str:
-        return await result(self._actor.start.remote())
-
-    async def failure(self) -> str | None:
-        try:
-            return await result(self._actor.failure.remote())
-        except DEATHS:
-            return "its Ray actor died"
-
-    async def stop(self) -> None:
-        await asyncio.gather(asyncio.wait_for(result(self._actor.stop.remote()), 90), return_exceptions=True)
-
-
-class ClusterTrainer:
-    def __init__(self, ranks: list[Any]) -> None:
-        self._ranks = ranks
-
-    async def call(self, method: str, *args: Any) -> Any:
-        shared = ray.put(args)
-        try:
-            return (await asyncio.gather(*(result(rank.call.remote(method, shared)) for rank in self._ranks)))[0]
-        except DEATHS:
-            raise RunError("a trainer rank died; go on from the last checkpoint with --resume") from None
-
-
 class ClusterServices:
-    def __init__(self, args: Config, stack: AsyncExitStack) -> None:
-        assert args.cluster
-        self._args, self._cluster, self._stack = args, args.cluster, stack
+    _engine: SGLangEngine
 
-    @classmethod
-    async def start(cls, args: Config, stack: AsyncExitStack) -> Self:
-        services = cls(args, stack)
-        address = services._cluster.address
+    def __init__(self, args: Config, cluster: ClusterConfig, stack: AsyncExitStack) -> None:
+        """Joins the cluster, or starts one on this machine."""
+        self._args = args
+        self._cluster = cluster
+        self._stack = stack
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # For hooks and environments.
-        local = {} if address else {"include_dashboard": False, "object_store_memory": 2**31}
+        local = {} if cluster.address else {"include_dashboard": False, "object_store_memory": 2**31}
         try:
             with exiting_at_once():  # On leaving, it undoes the SIGTERM handler that Ray sets.
-                ray.init(address or "local", runtime_env={"env_vars": variables}, logging_level=logging.ERROR, **local)
+                ray.init(
+                    cluster.address or "local",
+                    runtime_env={"env_vars": variables},
+                    logging_level=logging.ERROR,
+                    **local,
+                )
         except (ConnectionError, ValueError) as error:
             raise UsageError(f"cluster.address: {describe(error)}") from None
         stack.callback(ray.shutdown)
-        return services
 
     async def _check_gpus(self, *, training: bool) -> None:
         """Ray would wait for ever for GPUs that it does not have. Nodes get a while to join a running cluster."""
         cluster = self._cluster
         servers = 0 if self._args.engine.urls else cluster.servers
-        wanted = servers * cluster.gpus_per_server + training * cluster.trainer_ranks * cluster.gpus_per_rank
+        ranks = cluster.trainer_ranks if training else 0
+        wanted = servers * cluster.gpus_per_server + ranks * cluster.gpus_per_rank
         for _ in range(NODES_JOIN_S if cluster.address else 1):
             nodes = [int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]]
-            fit = not cluster.gpus_per_server or servers <= sum(n // cluster.gpus_per_server for n in nodes)
-            if fit and wanted <= sum(nodes):
+            # A server's GPUs must all be on one node.
+            servers_fit = not cluster.gpus_per_server or servers <= sum(n // cluster.gpus_per_server for n in nodes)
+            if servers_fit and wanted <= sum(nodes):
                 return
             await asyncio.sleep(1)
         raise UsageError(
@@ -90,33 +69,26 @@ class ClusterServices:
     async def engine(self, folder: Path, *, training: bool) -> Engine:
         await self._check_gpus(training=training)
 
-        def spawn(logs: Path, admin_key: str, api_key: str) -> list[Process]:
-            actor = ServerActor.options(num_gpus=self._cluster.gpus_per_server, max_restarts=3)  # type: ignore[attr-defined]
-            logs = logs.absolute()
-            return [
-                RemoteProcess(actor.remote(self._args, logs / f"sglang-{i}.log", admin_key, api_key))
-                for i in range(self._cluster.servers)
-            ]
+        def spawn(logs: Path, keys: Keys) -> list[Process]:
+            numbers = range(self._cluster.servers)
+            return [RayServer(self._args, self._cluster, logs / f"sglang-{i}.log", keys) for i in numbers]
 
-        engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
-        self._stack.push_async_callback(engine.close)
-        return engine
+        self._engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
+        self._stack.push_async_callback(self._engine.close)
+        return self._engine
 
-    async def workers(self, worker: RolloutWorker, engine: Engine) -> ClusterWorkers:
-        assert isinstance(engine, SGLangEngine)
+    async def workers(self, worker: RolloutWorker) -> Supervisor:
         await worker.close()  # It has done the start-up checks.
-        workers = ClusterWorkers(self._args, engine)
-        self._stack.push_async_callback(workers.close)
-        await workers.start()
-        return workers
+        count = self._cluster.rollout_workers
+        # A worker's rollout function sees its own share of the limit.
+        share = self._args.model_copy(update={"max_in_flight": math.ceil(self._args.max_in_flight / count)})
+        supervisor = Supervisor(lambda: RayWorker(share, self._engine), count)
+        self._stack.push_async_callback(supervisor.close)
+        await supervisor.started()
+        return supervisor
 
-    async def trainer(self) -> ClusterTrainer:
-        actor = RankActor.options(num_gpus=self._cluster.gpus_per_rank)  # type: ignore[attr-defined]
-        ranks = [actor.remote() for _ in range(self._cluster.trainer_ranks)]
-        try:
-            placed = asyncio.gather(*(result(rank.listen.remote(self._args)) for rank in ranks))
-            (host, port), *_ = await asyncio.wait_for(placed, self._args.engine.startup_timeout_s)
-        except TimeoutError:
-            raise RunError("Ray found no free GPUs for the trainer ranks") from None
-        await asyncio.gather(*(result(rank.start.remote(self._args, i, host, port)) for i, rank in enumerate(ranks)))
-        return ClusterTrainer(ranks)
+    async def learner(self) -> Learner:
+        hardware = Hardware.for_actor(self._args, self._cluster.gpus_per_rank)
+        ranks = RayRanks(self._cluster)
+        await ranks.start(self._args, hardware)
+        return Learner(ranks, hardware.dtype)

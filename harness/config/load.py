@@ -1,20 +1,19 @@
 """From a recipe and flags to a checked `Config`."""
 
 import copy
-import difflib
 import importlib.util
 import os
 import sys
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from harness.config.flags import apply_flags, env_name, table_type
+from harness.config.flags import apply_flags, env_name, settle_flags
+from harness.config.keys import validate
 from harness.config.schema import Config
 from harness.errors import UsageError
+from harness.redaction import remember_secrets
 
 BUNDLED = ("code-repair", "file-hunt", "key-lookup", "qa-file", "reasoning-tasks")
 
@@ -33,13 +32,15 @@ def load_config(recipe: Recipe = None, flags: Sequence[str] = (), **overrides: A
         overrides["env"] = [merge(table["env"][0], overrides["env"])]
     table = _with_env_lists(merge(table, overrides))
     _inherit_eval_envs(table)
-    try:
-        return Config.model_validate(table)
-    except ValidationError as error:
-        raise UsageError(explain(error, Config)) from None
+    for theirs in (*table.get("env", []), *_eval_envs(table), table.get("client")):
+        if isinstance(theirs, dict):
+            settle_flags(theirs, table.get("seed", 0))
+    remember_secrets(table)
+    return validate(Config, table)
 
 
 def read_recipe(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's tables, unchecked. An environment that ships no `train.toml` gets the defaults."""
     _extend_import_path(Path.cwd())
     if recipe is None or isinstance(recipe, Mapping):
         return _with_env_lists(copy.deepcopy(dict(recipe or {})))
@@ -72,23 +73,31 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _extend_import_path(folder: Path) -> None:
     """Hooks and environments may lie beside the recipe or in the working directory, which comes last."""
     if str(folder) not in sys.path:
-        last = sys.path[-1:] == [os.getcwd()]
-        sys.path.insert(len(sys.path) - last, str(folder))
+        ends_with_cwd = sys.path[-1:] == [os.getcwd()]
+        sys.path.insert(len(sys.path) - 1 if ends_with_cwd else len(sys.path), str(folder))
     importlib.invalidate_caches()
 
 
 def _with_env_lists(table: dict[str, Any]) -> dict[str, Any]:
+    """A lone `[env]` is a list of one."""
     for owner, key in ((table, "env"), (table.get("eval"), "envs")):
         if isinstance(owner, dict) and key in owner:
-            envs = owner[key] = owner[key] if isinstance(owner[key], list) else [owner[key]]
-            if not all(isinstance(env, dict) for env in envs):
+            if not isinstance(owner[key], list):
+                owner[key] = [owner[key]]
+            if not all(isinstance(env, dict) for env in owner[key]):
                 raise UsageError(f'{key} holds tables, such as {{ taskset.id = "key-lookup" }}')
     return table
 
 
+def _eval_envs(table: dict[str, Any]) -> list[dict[str, Any]]:
+    evaluation = table.get("eval")
+    return evaluation.get("envs", []) if isinstance(evaluation, dict) else []
+
+
 def _inherit_eval_envs(table: dict[str, Any]) -> None:
-    evaluation, trained = table.get("eval"), table.get("env", [])
-    envs = evaluation.get("envs", []) if isinstance(evaluation, dict) else []
+    """A held-out environment starts from the training one of its name, less its `select`."""
+    trained = table.get("env", [])
+    envs = _eval_envs(table)
     for position, env in enumerate(envs):
         bases = [base for base in trained if env_name(env) in (None, env_name(base))]
         if len(bases) == 1:
@@ -96,31 +105,9 @@ def _inherit_eval_envs(table: dict[str, Any]) -> None:
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `base` with `over` laid on it, table by table."""
     merged = copy.deepcopy(dict(base))
     for key, value in over.items():
         nested = isinstance(value, Mapping) and isinstance(merged.get(key), dict)
         merged[key] = merge(merged[key], value) if nested else copy.deepcopy(value)
     return merged
-
-
-def explain(
-    error: ValidationError, schema: type[BaseModel], prefix: str = "", also: Sequence[type[BaseModel]] = ()
-) -> str:
-    """The first fault in a table, by its dotted key. It repeats no value, which might be a secret."""
-    fault = error.errors()[0]
-    key = ".".join(part for part in fault["loc"] if isinstance(part, str))
-    if fault["type"] != "extra_forbidden":
-        message = fault["msg"].removeprefix("Value error, ")
-        return f"{prefix}{key}: {message}" if prefix + key else message
-    keys = [known for table in (schema, *also) for known in _dotted_keys(table)]
-    leaf = key.rpartition(".")[2]
-    misplaced = [known for known in keys if known.rpartition(".")[2] == leaf]
-    nearest = difflib.get_close_matches(key, misplaced or keys, n=1, cutoff=0)
-    return f"unknown key {prefix}{key}; the nearest valid one is {prefix}{nearest[0]}"
-
-
-def _dotted_keys(schema: type[BaseModel], depth: int = 4) -> Iterator[str]:
-    for name, field in schema.model_fields.items():
-        yield name
-        if depth and (inner := table_type(field.annotation)):
-            yield from (f"{name}.{key}" for key in _dotted_keys(inner, depth - 1))

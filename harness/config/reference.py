@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from harness.config.flags import table_type
+from harness.config.keys import table_type
 from harness.config.schema import Config
 
 _INTRODUCTION = """\
@@ -20,37 +21,65 @@ a library owns the key, the value is read as TOML, so quote text that looks like
 `--env.KEY` reaches a recipe's only environment and `--env.NAME.KEY` one of several; `--eval.envs.KEY` does the same for
 held-out ones. Relative paths start at the working directory. Hooks and environments are imported from what is
 installed, then from the recipe's folder, then from the working directory.
+
+In a free table, which maps your own names to plain values, the name stays as typed and text needs no quotes:
+`--client.headers.X-Api-Version 2`, `--env.sandbox.images.python:3.11-slim DIR`. `custom` and `engine.args` hold
+settings, so `--custom.max-len 5` sets `max_len`, unless the recipe spells that key with a dash.
+
+A misspelt key is refused with the nearest valid one, in Verifiers' tables too. So is a setting that the run could not
+honour: `eval.interval` with nothing to evaluate, or `sandbox` limits where no seat has a box. A setting that only
+tunes a part which is switched off, such as `engine.args` on the embedded engine, is named in a warning.
 """
 
 
-def _tables(
-    schema: type[BaseModel], prefix: str = ""
-) -> Iterator[tuple[str, type[BaseModel], list[tuple[str, str, str]]]]:
-    rows, inner = [], []
+class Key(NamedTuple):
+    name: str
+    default: str
+    meaning: str
+
+
+class Section(NamedTuple):
+    prefix: str
+    schema: type[BaseModel]
+    keys: list[Key]
+
+
+def sections(schema: type[BaseModel] = Config, prefix: str = "") -> Iterator[Section]:
+    """`schema`'s own keys, and then each table in it."""
+    keys = []
+    tables = []
     for name, field in schema.model_fields.items():
         if field.description:
             default = "" if field.default in (None, "") else json.dumps(field.default)
-            rows.append((name, default, " ".join(field.description.split())))
+            keys.append(Key(name, default, " ".join(field.description.split())))
         elif table := table_type(field.annotation):
-            inner.append((table, f"{prefix}{name}."))
-    yield prefix, schema, rows
-    for table, path in inner:
-        yield from _tables(table, path)
+            tables.append((table, f"{prefix}{name}."))
+    yield Section(prefix, schema, keys)
+    for table, path in tables:
+        yield from sections(table, path)
 
 
 def markdown() -> str:
     lines = [_INTRODUCTION]
-    for prefix, schema, rows in _tables(Config):
+    for prefix, schema, keys in sections():
         lines += [f"## `[{prefix[:-1]}]`" if prefix else "## Top level", ""]
-        lines += [schema.__doc__, ""] if schema.__doc__ else []
+        if schema.__doc__:
+            lines += [schema.__doc__, ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [f"| `{name}` | {default and f'`{default}`'} | {text} |" for name, default, text in rows] + [""]
+        for key in keys:
+            default = f"`{key.default}`" if key.default else ""
+            lines.append(f"| `{key.name}` | {default} | {key.meaning} |")
+        lines.append("")
     return "\n".join(lines)
 
 
 def flag_help() -> str:
-    rows = [(prefix + name, default, text) for prefix, _, found in _tables(Config) for name, default, text in found]
-    return "config keys, as flags:\n" + "\n".join(f"  --{k.replace('_', '-')} {d}\n      {t}" for k, d, t in rows)
+    lines = ["config keys, as flags:"]
+    for section in sections():
+        for key in section.keys:
+            flag = (section.prefix + key.name).replace("_", "-")
+            lines += [f"  --{flag} {key.default}", f"      {key.meaning}"]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,18 @@
-"""What a config must satisfy to train, and how it is written down."""
+"""What a config must satisfy for each job, beyond the types of its keys."""
 
 import logging
-import re
-from typing import Any
+from collections.abc import Iterable
 
-from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, EnvConfig, SamplingConfig
+from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, EnvConfig, SamplingConfig, Table
 from harness.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_SECRET_KEY = re.compile(
-    r"(^|[_-])(api[_-]?key|secret|token|password|authorization|credentials?)$|(admin|access|secret)[_-]key$",
-    re.IGNORECASE,
-)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&]key=)[^&\s]+|(?<=[_?&]token=)[^&\s]+")
+
+def changed_keys(table: Table, among: Iterable[str] | None = None) -> list[str]:
+    """The keys that differ from their defaults. A run's `config.toml` writes every key, so being set means nothing."""
+    fields = type(table).model_fields
+    return [key for key in among or fields if getattr(table, key) != fields[key].default]
 
 
 def check_trainable(sampling: SamplingConfig) -> None:
@@ -28,6 +27,11 @@ def check_has_tasks(args: Config, envs: list[EnvConfig]) -> None:
         raise UsageError("the recipe needs an [[env]], or a rollout_function_path of its own")
 
 
+def has_held_out_tasks(args: Config) -> bool:
+    """Without any environment, the first `eval.n_tasks` integers are the held-out tasks."""
+    return bool(args.eval.envs or (args.eval.n_tasks and not args.env))
+
+
 def check_training(args: Config) -> None:
     check_trainable(args.sampling)
     if args.client.base_url:
@@ -39,21 +43,39 @@ def check_training(args: Config) -> None:
     check_has_tasks(args, args.env)
     if args.n_samples_per_prompt < 2:
         raise UsageError("training needs n_samples_per_prompt of 2 or more: a group is its own baseline")
+    if args.eval.interval and not has_held_out_tasks(args):
+        remedy = "add [[eval.envs]]" if args.env else "set eval.n_tasks"
+        raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")
     if args.sampling.top_p < 1 or args.sampling.top_k > 0:
         log.warning("sampling.top_p and top_k bias training: logprobs are those before the cut")
 
 
-def without_secrets(value: Any, key: str = "", hide: bool = False) -> Any:
-    """A dumped config, less unset keys, headers, agents' variables and what is named like a secret."""
-    if isinstance(value, dict):
-        hide = hide or key == "headers"
-        return {
-            name: without_secrets(item, name, hide or (key == "harness" and name == "env"))
-            for name, item in value.items()
-            if item is not None
-        }
-    if isinstance(value, list):
-        return [without_secrets(item, key, hide) for item in value if item is not None]
-    if isinstance(value, str):
-        return "<redacted>" if hide or _SECRET_KEY.search(key) else _URL_CREDENTIALS.sub("<redacted>", value)
-    return value
+def warn_of_idle_settings(args: Config) -> None:
+    """Name what tunes a part that is switched off. It is no error: one flag may switch a recipe's part off."""
+
+    def idle(prefix: str, table: Table, keys: Iterable[str] | None, why: str) -> None:
+        for key in changed_keys(table, keys):
+            log.warning("%s%s has no effect %s", prefix, key, why)
+
+    engine = args.engine
+    launching = ("servers", "args", "python")
+    if args.client.base_url:
+        idle("engine.", engine, None, "with client.base_url")
+        idle("renderer.", args.renderer, None, "with client.base_url")
+    elif engine.type == "embedded":
+        idle("engine.", engine, (*launching, "weight_transfer"), "on the embedded engine")
+    else:
+        idle("engine.", engine, ["max_batch_size"], "on SGLang")
+        if engine.urls:
+            idle("engine.", engine, launching, "on the servers of engine.urls")
+        elif args.cluster:
+            idle("engine.", engine, ["servers"], "with [cluster]; see cluster.servers")
+    if not args.client.base_url:
+        for key in args.client.extras:
+            log.warning("client.%s has no effect without client.base_url", key)
+    if not args.trainer.lora.rank:
+        idle("trainer.lora.", args.trainer.lora, None, "while trainer.lora.rank is 0: all weights are trained")
+    if not args.wandb.project:
+        idle("wandb.", args.wandb, None, "without wandb.project")
+    if args.cluster and args.device != "auto" and (args.device == "cuda") != bool(args.cluster.gpus_per_rank):
+        idle("", args, ["device"], "with [cluster]; see cluster.gpus_per_rank and gpus_per_server")

@@ -9,6 +9,7 @@ DEFAULT_ROLLOUT_FUNCTION = "harness.VerifiersRolloutFn"
 
 
 class Table(BaseModel):
+    # Not frozen, because a user's program may set keys on what `load_config` returns.
     model_config = ConfigDict(
         extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, hide_input_in_errors=True
     )
@@ -242,7 +243,7 @@ class Config(Table):
     resume: bool = False
     """Go on from the last checkpoint in `output_dir`, or from step 1 if it has none."""
     seed: int = 0
-    """Seeds task order and sampling."""
+    """Seeds task order, sampling, and the global generators that a taskset may draw from."""
     steps: int = Field(default=20, ge=1)
     """Training steps, skipped ones included."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -260,7 +261,7 @@ class Config(Table):
     max_staleness: int = Field(default=0, ge=0)
     """How many updates old a trained token may be. 0 is synchronous."""
     max_in_flight: int = Field(default=256, ge=1)
-    """Episodes running at once."""
+    """Episodes running at once. A custom rollout function is asked for a larger group in parts."""
     rollout_timeout_s: float = Field(default=1800, gt=0)
     """An episode's wall-clock deadline, less time spent on weight updates. Past it, it fails."""
     stall_warning_s: float = Field(default=120, gt=0)
@@ -310,6 +311,10 @@ class Config(Table):
     client: ClientConfig = ClientConfig()
     cluster: ClusterConfig | None = None
     wandb: WandbConfig = WandbConfig()
+
+    @property
+    def eval_group_size(self) -> int:
+        return self.eval.n_samples or self.n_samples_per_prompt
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,16 +1,20 @@
-"""Stands in the engine's place when `client.base_url` names a chat endpoint."""
+"""Stands in the engine's place where there is none: with a chat endpoint, and in a replay."""
 
 from harness.aio import WorkClock
-from harness.engines.protocol import Engine, Generation, Sampling
+from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError
 
 
 class NoEngine(Engine):
     def __init__(self) -> None:
-        self.version, self.clock = 0, WorkClock()
+        self.version = 0
+        self.clock = WorkClock()
 
     async def generate(self, *args: object, **kwargs: object) -> Generation:
         raise EngineError("client.base_url is a chat endpoint, which takes no tokens")
 
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
         return await self.generate()
+
+    async def _load(self, weights: WeightSource) -> None:
+        self.version = weights.version

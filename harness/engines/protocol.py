@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
 
 from harness.activity import waiting_for
 from harness.aio import WorkClock
@@ -11,8 +14,13 @@ from harness.config.schema import Config, SamplingConfig
 from harness.errors import EngineError
 from harness.models.files import vocab_size
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Sampling(SamplingConfig):
+    """The settings of one request."""
+
     seed: int | None = None
     stop_token_ids: list[int] = []  # noqa: RUF012 (pydantic copies defaults)
 
@@ -25,21 +33,47 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] = "length"
+    streams: dict[str, np.ndarray] = field(default_factory=dict)
+    """Further per-token arrays for the branch. Each ends at the last token, and may reach back into the prompt."""
 
 
-class Weights(Protocol):
-    """A trainer, as an engine sees it."""
+class WeightSource(Protocol):
+    """What an engine may ask of a learner. Where a `version` is asked for, a `RunError` says that it is gone."""
 
-    async def call(self, method: str, *args: Any) -> Any:
-        """Run a method of `harness.train.export.Exporter` on every rank, for rank 0's result."""
+    @property
+    def version(self) -> int: ...
+
+    async def copy_into(self, model: "PreTrainedModel") -> None:
+        """For a model in the learner's own process."""
+
+    async def save_model(self, folder: Path, dtype: str, version: int) -> None:
+        """Write a folder that transformers and SGLang load."""
+
+    async def checksums(self, served: list[str], dtype: str, ranks: int, version: int) -> dict[str, list[str]]:
+        """For some of the tensors that a server calls `served`, the SHA-256 that each of its `ranks` should have."""
+
+    async def host_group(self, server_url: str, server_device: str) -> tuple[str, int, str]:
+        """Open the rendezvous of a broadcast group. Returns its host, port and backend."""
+
+    async def join_group(self, name: str, size: int) -> None:
+        """Returns once the servers have joined too."""
+
+    async def buckets(self, dtype: str) -> list[dict[str, list[int]]]:
+        """Every tensor's name and shape, in the lots in which to broadcast them."""
+
+    async def broadcast(self, names: list[str], dtype: str) -> None:
+        """Send one bucket to the group, whose servers must be receiving it."""
 
 
 class Engine(ABC):
+    """A subclass sets `context_length` and `dtype`, and writes `_generate` and `_load`."""
+
     context_length: int
     dtype = "float32"
 
     def __init__(self, args: Config) -> None:
         self.version = 0
+        """Of the weights that it serves."""
         self.clock = WorkClock()
         self._defaults = Sampling(**dict(args.sampling))
         self._vocab_size = vocab_size(args.model)
@@ -73,18 +107,22 @@ class Engine(ABC):
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
         """Cancelling this frees the request's place in the engine."""
 
-    async def publish(self, weights: Weights, version: int) -> None:
-        """Serve `weights` as `version`. Running requests go on under them, with no old KV cache."""
+    async def _load(self, weights: WeightSource) -> None:
+        """Serve `weights`, and take their version. Running requests go on under them, with no old KV cache."""
         raise NotImplementedError
 
-    async def adopt(self, weights: Weights, version: int) -> None:
-        """Before the first request: publish, unless these are known to be the weights served already."""
-        if version:
-            await self.publish(weights, version)
+    async def publish(self, weights: WeightSource) -> None:
+        """After a step. One that made no update leaves nothing to do."""
+        if weights.version != self.version:
+            await self._load(weights)
 
-    async def round_trip(self, weights: Weights) -> None:
+    async def adopt(self, weights: WeightSource) -> None:
+        """Before the first request. An engine that has loaded the run's model holds version 0 already."""
+        await self.publish(weights)
+
+    async def round_trip(self, weights: WeightSource) -> None:
         """Send the weights that are served already, to show that updates work."""
-        await self.publish(weights, self.version)
+        await self._load(weights)
 
     async def close(self) -> None:  # noqa: B027 (not every engine holds something)
         pass

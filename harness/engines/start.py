@@ -9,6 +9,7 @@ from harness.config.schema import Config
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.errors import UsageError
+from harness.models.hardware import Hardware
 
 
 @asynccontextmanager
@@ -26,7 +27,7 @@ async def open_engine(args: Config, folder: Path | None = None, *, training: boo
             raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")
         from harness.engines.embedded.engine import EmbeddedEngine
 
-        engine = await in_thread(EmbeddedEngine, args)
+        engine = await in_thread(EmbeddedEngine, args, Hardware.for_torch(args))
     try:
         yield engine
     finally:

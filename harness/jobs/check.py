@@ -1,238 +1,225 @@
 """`harness check`: what would go wrong in a run, found before a cluster is paid for."""
 
 import asyncio
-import tempfile
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-
-from harness.algorithms.batch import Row
-from harness.config.rules import check_training
+from harness.adapter.token_log import TokenLog
+from harness.algorithms.algorithm import Algorithm
 from harness.config.schema import Config
-from harness.engines.protocol import Engine, Weights
-from harness.errors import RunError, UsageError
+from harness.errors import RunError, UsageError, describe
+from harness.filters import reward_varies
 from harness.jobs.health import gap_limit
-from harness.jobs.services import check_model, open_services
-from harness.models.files import model_config
-from harness.rollout.hooks import Hooks
+from harness.jobs.plan import make_plan
+from harness.jobs.setup import Setup
+from harness.models.files import check_model, model_config
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
-from harness.rollout.tasks import Draw, TaskSource, eval_draws
-from harness.state import Branch, RolloutState, Status
-from harness.store.trackers import chosen_trackers
-from harness.workers.local import RolloutWorker
+from harness.rollout.tasks import Draw, TaskSource
+from harness.rollout.workers import Assignment
+from harness.state import Mode, RolloutState, Status
 
 GROUPS_PER_ENV = 4
 PROMPTS_PER_ENV = 1000
 
 
-class Finding(Exception):
-    """A failed check: what is wrong, and the remedy."""
+class Finding(RunError):
+    """What a check found wrong."""
 
 
 class Skipped(Exception):
-    pass
+    """Why a check does not apply."""
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], Awaitable[str]]
+    """Returns what it saw, or raises."""
+    needs: str | None
+    remedy: str
+
+
+async def check(args: Config) -> None:
+    async with AsyncExitStack() as stack:
+        failures = await _report(Preflight(args, stack).checks())
+    if failures:
+        raise RunError("some checks failed")
+
+
+async def _report(checks: list[Check]) -> int:
+    """Print a line per check, and count those that fail. One whose prerequisite did not pass is skipped."""
+    passed: set[str | None] = {None}
+    failures = 0
+    for name, run, needs, remedy in checks:
+        try:
+            if needs not in passed:
+                raise Skipped(f"needs {needs}")
+            line = f"ok   {name:<10}{await run()}"
+            passed.add(name)
+        except Skipped as why:
+            line = f"skip {name:<10}{why}"
+        except (UsageError, RunError) as error:
+            line = f"FAIL {name:<10}{describe(error)}\n{'':15}remedy: {remedy}"
+            failures += 1
+        print(line, flush=True)
+    return failures
 
 
 class Preflight:
-    def __init__(self, args: Config, stack: AsyncExitStack) -> None:
-        self._args, self._stack = args, stack
-        self._samples: list[list[RolloutState]] = []
-        self._held_out: list[Draw] = []
+    """Runs a training job's own set-up, stage by stage, and looks at what each gives."""
 
-    async def run(self) -> bool:
-        """Print a line per check. A check whose prerequisite failed is skipped."""
-        checks: list[tuple[str, Callable[[], Awaitable[str]], str | None, str]] = [
-            ("config", self._config, None, "correct the recipe; docs/config.md lists every key"),
-            ("hooks", self._hooks, "config", "see the contracts in docs/hooks.md"),
-            ("tasks", self._tasks, "config", "correct the taskset or its settings"),
-            ("overlap", self._overlap, "tasks", "give [[eval.envs]] another split, seed or select"),
-            ("template", self._template, "tasks", "choose another model, renderer.name or agent"),
-            (
-                "prompts",
-                self._prompts,
-                "template",
-                "shorten or exclude those tasks, or raise the context length",
-            ),
-            ("sandbox", self._sandbox, "template", "see docs/sandbox.md"),
-            ("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
-            ("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
-            (
-                "rewards",
-                self._rewards,
-                "engine",
-                "return finite rewards, with partial credit or easier tasks",
-            ),
-            (
-                "logprobs",
-                self._logprobs,
-                "engine",
-                "serve the weights and dtype of `model`, with its tokenizer",
-            ),
-            ("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
+    _setup: Setup
+
+    def __init__(self, args: Config, stack: AsyncExitStack) -> None:
+        self._args = args
+        self._stack = stack
+        self._first_draws: list[Draw] = []
+        self._groups: list[list[RolloutState]] = []
+
+    def checks(self) -> list[Check]:
+        return [
+            Check("config", self._config, None, "correct the recipe; docs/config.md lists every key"),
+            Check("hooks", self._hooks, "config", "see the contracts in docs/hooks.md"),
+            Check("tasks", self._tasks, "config", "correct the taskset or its settings"),
+            Check("overlap", self._overlap, "tasks", "give [[eval.envs]] another split, seed or select"),
+            Check("template", self._template, "tasks", "choose another model, renderer.name or agent"),
+            Check("prompts", self._prompts, "template", "shorten or exclude those tasks, or raise the context length"),
+            Check("sandbox", self._sandbox, "template", "see docs/sandbox.md"),
+            Check("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
+            Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
+            Check("rewards", self._rewards, "engine", "return finite rewards, with partial credit or easier tasks"),
+            Check("logprobs", self._logprobs, "engine", "serve the weights and dtype of `model`, with its tokenizer"),
+            Check("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
         ]
-        passed: dict[str | None, bool] = {None: True}
-        failed = False
-        for name, check, needs, remedy in checks:
-            passed[name] = False
-            try:
-                if not passed[needs]:
-                    raise Skipped(f"needs {needs}")
-                verdict, detail = "ok", await check()
-                passed[name] = True
-            except Skipped as why:
-                verdict, detail = "skip", str(why)
-            except (Finding, UsageError, RunError) as error:
-                verdict, detail, failed = (
-                    "FAIL",
-                    f"{' '.join(str(error).split())}\n{'':15}remedy: {remedy}",
-                    True,
-                )
-            print(f"{verdict:<5}{name:<10}{detail}", flush=True)
-        return not failed
 
     async def _config(self) -> str:
         args = self._args
-        check_training(args)
-        chosen_trackers(args)
-        check_model(args)
+        self._setup = Setup(make_plan(args, "check"), self._stack)
+        check_model(args.model)
         return f"{args.model}, {args.steps} steps of {args.rollout_batch_size} x {args.n_samples_per_prompt}"
 
     async def _hooks(self) -> str:
-        return f"{sum(hook is not None for hook in vars(Hooks(self._args)).values())} set"
+        self._setup.load_hooks()
+        return f"{sum(hook is not None for hook in vars(self._setup.hooks).values())} set"
 
     async def _tasks(self) -> str:
-        args = self._args
-        sources = [TaskSource(args.model_copy(update={"env": envs})) for envs in [[env] for env in args.env] or [[]]]
-        self._known = [draw for source in sources for draw in source.known_tasks()]
-        self._draws = [source.draw() for source in sources for _ in range(GROUPS_PER_ENV)]
-        self._held_out = eval_draws(args, args.eval.envs) if args.eval.envs else []
-        return f"{len(self._known) or 'endless'} to train on, {len(self._held_out)} held out"
+        setup = self._setup
+        setup.read_tasks()
+        for taskset in setup.tasksets:
+            source = TaskSource(self._args, [taskset])
+            self._first_draws += [source.draw() for _ in range(GROUPS_PER_ENV)]
+        return f"{len(setup.known_tasks()) or 'endless'} to train on, {len(setup.held_out)} held out"
 
     async def _overlap(self) -> str:
-        if not self._held_out:
+        if not self._args.eval.envs:
             raise Skipped("no [[eval.envs]]")
 
         def content(draw: Draw) -> str:  # A task's key may include its position, which says nothing of it.
             return draw.task.data.model_dump_json(exclude={"idx", "id", "name"})
 
-        trained = {content(draw) for draw in (*self._known, *self._draws) if draw.env}
-        if both := sum(content(draw) in trained for draw in self._held_out):
-            raise Finding(f"{both} of {len(self._held_out)} eval tasks are also training tasks")
+        held_out = self._setup.held_out
+        trained = {content(draw) for draw in (*self._setup.known_tasks(), *self._first_draws) if draw.env}
+        if both := sum(content(draw) in trained for draw in held_out):
+            raise Finding(f"{both} of {len(held_out)} eval tasks are also training tasks")
         return "no eval task is a training task"
 
     async def _template(self) -> str:
-        self._worker = RolloutWorker(self._args)
-        self._stack.push_async_callback(self._worker.close)
-        if not (fn := self._worker.verifiers):
+        self._setup.build_worker()
+        if not self._setup.worker.environments:
             return "left to the rollout function"
-        runners = [loop._runner for loop in fn._loops["eval"].values()]
-        tools = "shows tools" if runners[0].chat.shows_tools else "cannot show tools, and none are used"
-        return f"the {runners[0].chat.name} renderer {tools}"
+        chat = self._setup.worker.environments.runner("train", self._args.env[0].name).chat
+        assert chat
+        tools = "shows tools" if chat.shows_tools else "cannot show tools, and none are used"
+        return f"the {chat.name} renderer {tools}"
 
     async def _prompts(self) -> str:
-        if not (fn := self._worker.verifiers):
+        setup = self._setup
+        if not (environments := setup.worker.environments):
             raise Skipped("a custom rollout function makes the prompts")
-        limits = (
-            self._args.engine.context_length,
-            model_config(self._args.model).get("max_position_embeddings"),
-        )
+        limits = (self._args.engine.context_length, model_config(self._args.model).get("max_position_embeddings"))
         context = min(filter(None, limits), default=2**20)
-        counts: Counter[str | None] = Counter()
+        by_mode: dict[Mode, list[Draw]] = {"train": setup.known_tasks() or self._first_draws, "eval": setup.held_out}
+        seen: Counter[tuple[Mode, str | None]] = Counter()
         lengths = []
-        for mode, draws in (("train", self._known or self._draws), ("eval", self._held_out)):
-            counts.clear()
+        for mode, draws in by_mode.items():
             for draw in draws:
-                counts[draw.env] += 1
-                if counts[draw.env] <= PROMPTS_PER_ENV:
-                    lengths.append(fn._loop(mode, draw.env)._runner.prompt_length(draw.task))  # type: ignore[arg-type]
+                seen[mode, draw.env] += 1
+                if seen[mode, draw.env] <= PROMPTS_PER_ENV:
+                    lengths.append(environments.runner(mode, draw.env).prompt_length(draw.task))
+        longest = max(lengths)
         if over := sum(length >= context for length in lengths):
             raise Finding(
-                f"{over} of {len(lengths)} prompts exceed the context of {context}; the longest has {max(lengths)}"
+                f"{over} of {len(lengths)} prompts exceed the context of {context}; the longest has {longest}"
             )
-        return f"the longest of {len(lengths)} has {max(lengths)} tokens, in a context of {context}"
+        return f"the longest of {len(lengths)} has {longest} tokens, in a context of {context}"
 
     async def _sandbox(self) -> str:
-        await self._worker.check("train", self._known)
-        await self._worker.check("eval", self._held_out)
+        await self._setup.start_environments()
         used = any(env.loop == "sandbox" for env in (*self._args.env, *self._args.eval.envs))
         return "a box starts and runs a command" if used else "not used"
 
     async def _engine(self) -> str:
-        # Beside the run folder, where servers on other nodes can see it.
-        parent = next(path for path in (self._args.output_dir or Path("runs/new")).absolute().parents if path.exists())
-        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent)))
-        self._services = await open_services(self._args, self._stack)
-        self._served: Engine = await self._services.engine(folder, training=True)
-        self._workers = await self._services.workers(self._worker, self._served)
-        return f"{self._args.engine.type}, with a context of {self._served.context_length}"
+        await self._setup.start_engine()
+        return f"{self._args.engine.type}, with a context of {self._setup.engine.context_length}"
 
     async def _rollouts(self) -> str:
         n = self._args.n_samples_per_prompt
-        self._samples = await asyncio.gather(*(self._workers.run(draw, "train", 1, n) for draw in self._draws))
-        for group in self._samples:
+        assignments = [Assignment(draw=draw, mode="train", step=1, n=n) for draw in self._first_draws]
+        self._groups = await asyncio.gather(*map(self._setup.workers.run, assignments))
+        for group in self._groups:
             check_rewards(group, self._args.reward_key)
-        samples = [sample for group in self._samples for sample in group]
+        samples = [sample for group in self._groups for sample in group]
+        # A reward that is not finite is the next check's finding.
         if failed := [s for s in samples if s.status == Status.FAILED and s.cause != "non_finite_reward"]:
             raise Finding(f"{len(failed)} of {len(samples)} failed; {failed[0].cause}: {failed[0].error}")
         return f"{len(samples)} ran, {sum(s.status == Status.TRUNCATED for s in samples)} truncated"
 
     async def _rewards(self) -> str:
-        if bad := [s for group in self._samples for s in group if s.cause == "non_finite_reward"]:
+        if bad := [s for group in self._groups for s in group if s.cause == "non_finite_reward"]:
             raise Finding(f"{len(bad)} rewards are not finite (NaN or infinite): {bad[0].error}")
-        varied: dict[str | None, int] = {}
-        for draw, group in zip(self._draws, self._samples, strict=False):
-            if scored := {(sample.agent, sample.reward) for sample in group if is_scored(sample)}:
-                varied[draw.env] = varied.get(draw.env, 0) + (len(scored) > len(dict(scored)))
-        if not varied:
+        varied_groups: Counter[str | None] = Counter()
+        for draw, group in zip(self._first_draws, self._groups, strict=False):
+            if scored := [sample for sample in group if is_scored(sample)]:
+                varied_groups[draw.env] += bool(reward_varies(self._args, scored))
+        if not varied_groups:
             raise Skipped("no rollout was scored")
-        for env, count in varied.items():
+        for env, count in varied_groups.items():
             if not count:
-                raise Finding(
-                    f"the reward of {env or 'the rollout function'} is constant in every group: nothing would train"
-                )
-        return f"finite, and they vary in {sum(varied.values())} of {len(self._samples)} groups"
-
-    async def _gap(self) -> float:
-        """On a fresh sample if no rollout gave tokens, so that a broken environment hides no broken server."""
-        temperature = self._args.sampling.temperature
-        rows = [
-            Row(branch, 0.0, sample.metadata.get("sampling_temperature", temperature))
-            for group in self._samples[:1]
-            for sample in group
-            for branch in sample.branches
-            if 1 in branch.loss_mask
-        ]
-        if not rows:
-            reply = await self._served.generate(list(range(5, 13)), {"max_tokens": 16})
-            branch = Branch([*range(5, 13), *reply.tokens], [0] * 8 + [1] * len(reply.tokens), [0] * 8 + reply.logprobs)
-            rows = [Row(branch, 0.0, temperature)]
-        for row in rows:
-            np.asarray(row.branch.versions)[:] = 0
-        return (await self._trainer.call("measure", rows))["train/logprob_gap"]
+                name = env or "the rollout function"
+                raise Finding(f"the reward of {name} is constant in every group: nothing would train")
+        return f"finite, and they vary in {varied_groups.total()} of {len(self._groups)} groups"
 
     async def _logprobs(self) -> str:
-        self._trainer: Weights = await self._services.trainer()
-        self._limit, gap = gap_limit(await self._trainer.call("dtype"), self._served.dtype), await self._gap()
-        if not gap < self._limit:
+        await self._setup.start_learner()
+        gap = await self._gap(self._groups[0] if self._groups else [])
+        if not gap < self._gap_limit:
             raise Finding(
-                f"the logprob gap is {gap:.2g}, above {self._limit:g}: the engine has other weights than the model"
+                f"the logprob gap is {gap:.2g}, above {self._gap_limit:g}: the engine has other weights than the model"
             )
         return f"the logprob gap between engine and trainer is {gap:.1e}"
 
     async def _weights(self) -> str:
-        await self._served.round_trip(self._trainer)
-        self._samples = []
-        if not (gap := await self._gap()) < self._limit:
+        await self._setup.engine.round_trip(self._setup.learner)
+        gap = await self._gap([])
+        if not gap < self._gap_limit:
             raise Finding(f"the logprob gap is {gap:.2g} after an update with the same weights")
         return "an update arrives, and leaves the engine as it was"
 
+    @property
+    def _gap_limit(self) -> float:
+        return gap_limit(self._setup.learner.dtype, self._setup.engine.dtype)
 
-async def check(args: Config) -> None:
-    async with AsyncExitStack() as stack:
-        passed = await Preflight(args, stack).run()
-    if not passed:
-        raise RunError("some checks failed")
+    async def _gap(self, samples: list[RolloutState]) -> float:
+        """On a fresh sample if none of these has tokens, so that a broken environment hides no broken server."""
+        if not any(1 in branch.loss_mask for sample in samples for branch in sample.branches):
+            prompt = list(range(5, 13))
+            tokens = TokenLog()
+            tokens.record(prompt, await self._setup.engine.generate(prompt, {"max_tokens": 16}))
+            samples = [RolloutState(reward=0.0, branches=tokens.branches)]
+        algorithm = Algorithm(self._args)
+        rows = [row for sample in samples for row in algorithm.rows(replace(sample, advantage=0.0))]
+        # Nothing has been trained, so every token is current, whatever the servers call their weights.
+        return (await self._setup.learner.measure(rows))["train/logprob_drift"]

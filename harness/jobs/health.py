@@ -1,19 +1,38 @@
-"""Warns, by name, of a run that goes on but is getting sick."""
+"""Warns, by name, of a run that is getting sick, and ends one that can no longer learn."""
 
+import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
+
+from harness.algorithms.batch import Batch
+from harness.errors import RunError
+from harness.state import Metrics
+from harness.train.learner import Report
+
+log = logging.getLogger(__name__)
 
 WINDOW = 3
 TIED_STEPS = 5
+BAD_STEPS_IN_A_ROW = 3
+REPEAT_EVERY = 10
+"""A condition that lasts is told again only at every so many occasions."""
 
-# metric -> (how many times its first level, how much above it, what to check)
+
+class _Rise(NamedTuple):
+    """A figure has risen if it passes its earlier level both by `factor` and by `margin`."""
+
+    factor: float
+    margin: float
+    advice: str
+
+
 _RISES = {
-    "train/logprob_gap": (3.0, 1e-3, "the engine and the trainer disagree; check weight updates and dtypes"),
-    "rollout/failed_rate": (2.0, 0.1, "see the causes in `harness view`"),
-    "rollout/truncated_rate": (2.0, 0.2, "replies are outgrowing max_tokens, max_turns or the context"),
+    "train/logprob_gap": _Rise(3.0, 1e-3, "the engine and the trainer disagree; check weight updates and dtypes"),
+    "rollout/failed_rate": _Rise(2.0, 0.1, "see the causes in `harness view`"),
+    "rollout/truncated_rate": _Rise(2.0, 0.2, "replies are outgrowing max_tokens, max_turns or the context"),
 }
 
 
@@ -24,31 +43,70 @@ def gap_limit(*dtypes: str) -> float:
 
 class Health:
     def __init__(self, gap_limit: float = math.inf) -> None:
-        self._gap_limit, self._steps_over = gap_limit, 0
+        self._gap_limit = gap_limit
+        self._steps_over_limit = 0
         self._first: dict[str, list[float]] = {name: [] for name in _RISES}
         self._recent: dict[str, deque[float]] = {name: deque(maxlen=WINDOW) for name in _RISES}
         self._warned_at: dict[str, float] = {}
-        self._tied = 0
+        self._tied_steps = 0
 
-    def warnings(self, metrics: dict[str, Any]) -> Iterator[str]:
-        if (gap := metrics.get("train/logprob_gap", 0)) > self._gap_limit:
-            self._steps_over += 1
-            if self._steps_over % 10 == 1:
-                yield f"train/logprob_gap is {gap:.2g}, over {self._gap_limit:g}: wrong tokens, temperature or weights"
-        for name, (factor, margin, advice) in _RISES.items():
-            if name not in metrics:
-                continue
-            first, recent = self._first[name], self._recent[name]
-            recent.append(metrics[name])
-            if len(first) < WINDOW:
-                first.append(metrics[name])
-                continue
-            # After a warning, only a further rise gives another.
-            was, now = self._warned_at.get(name, fmean(first)), fmean(recent)
-            if now > max(was * factor, was + margin):
-                self._warned_at[name] = now
-                yield f"{name} has risen from {fmean(first):.3g} to {now:.3g}: {advice}"
+    def warnings(self, metrics: Metrics) -> Iterator[str]:
+        """Takes each step's figures in turn."""
+        yield from self._gap(metrics.get("train/logprob_gap", 0))
+        for name in _RISES:
+            if name in metrics:
+                yield from self._rise(name, metrics[name])
         if "fate/trained" in metrics:
-            self._tied = self._tied + 1 if metrics["fate/tied"] and not metrics["fate/trained"] else 0
-            if self._tied % (10 * TIED_STEPS) == TIED_STEPS:
-                yield f"fate/tied: every group has been tied for {self._tied} steps; the tasks are too easy or too hard"
+            yield from self._ties(all_tied=bool(metrics["fate/tied"]) and not metrics["fate/trained"])
+
+    def _gap(self, gap: float) -> Iterator[str]:
+        if gap > self._gap_limit:
+            self._steps_over_limit += 1
+            if self._steps_over_limit % REPEAT_EVERY == 1:
+                yield f"train/logprob_gap is {gap:.2g}, over {self._gap_limit:g}: wrong tokens, temperature or weights"
+
+    def _rise(self, name: str, value: float) -> Iterator[str]:
+        first = self._first[name]
+        self._recent[name].append(value)
+        if len(first) < WINDOW:
+            first.append(value)
+            return
+        was = self._warned_at.get(name, fmean(first))  # After a warning, only a further rise gives another.
+        now = fmean(self._recent[name])
+        rise = _RISES[name]
+        if now > max(was * rise.factor, was + rise.margin):
+            self._warned_at[name] = now
+            yield f"{name} has risen from {fmean(first):.3g} to {now:.3g}: {rise.advice}"
+
+    def _ties(self, *, all_tied: bool) -> Iterator[str]:
+        self._tied_steps = steps = self._tied_steps + 1 if all_tied else 0
+        if steps % (REPEAT_EVERY * TIED_STEPS) == TIED_STEPS:
+            yield f"fate/tied: every group has been tied for {steps} steps; the tasks are too easy or too hard"
+
+
+class Streaks:
+    """Counts the steps in a row that trained nothing because something is broken."""
+
+    def __init__(self) -> None:
+        self.failed_steps = 0
+        self._failures: Counter[tuple[str | None, str | None]] = Counter()  # By cause and error.
+        self._non_finite_steps = 0
+
+    def check(self, batch: Batch, report: Report) -> None:
+        if report.updated:
+            self._non_finite_steps = 0
+        elif batch.rows:
+            self._non_finite_steps += 1
+            if self._non_finite_steps == BAD_STEPS_IN_A_ROW:
+                raise RunError(f"the loss or gradient was not finite in {BAD_STEPS_IN_A_ROW} steps in a row")
+            log.warning("step %d is skipped: its loss or gradient is not finite", batch.step)
+        if not batch.emptied_by_failures:
+            self.failed_steps = 0
+            self._failures.clear()
+            return
+        self.failed_steps += 1
+        self._failures.update((sample.cause, sample.error) for sample in batch.samples if sample.fate == "failed")
+        if self.failed_steps == BAD_STEPS_IN_A_ROW:
+            [(cause, _)] = Counter(cause for cause, _ in self._failures.elements()).most_common(1)
+            error = next(error for (other, error), _ in self._failures.most_common() if other == cause)
+            raise RunError(f"failures emptied {BAD_STEPS_IN_A_ROW} steps in a row; most were {cause}: {error}")

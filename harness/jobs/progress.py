@@ -22,7 +22,8 @@ def format_line(line: dict[str, Any], steps: int) -> str:
         "time/step": "{:.1f} s",
     }
     words += [form.format(line[name]) for name, form in shown.items() if name in line]
-    words += ["skipped"] * line.get("train/skipped", 0)
+    if line.get("train/skipped"):
+        words.append("skipped")
     words += [f"{name} {line[name]:.3f}" for name in line if name.startswith("eval/") and name.endswith("/pass@1")]
     return "  ".join(words)
 
@@ -30,12 +31,12 @@ def format_line(line: dict[str, Any], steps: int) -> str:
 class Progress:
     def __init__(self, steps: int, done: int) -> None:
         self.doing = "starting"
-        self._steps, self._done = steps, done
+        self._steps = steps
+        self._done = done
         console = Console()
-        self._live = (
-            Live(console=console, get_renderable=self._render, transient=True) if console.file.isatty() else None
-        )
-        if self._live:
+        self._live: Live | None = None
+        if console.file.isatty():
+            self._live = Live(console=console, get_renderable=self._render, transient=True)
             self._live.start()
 
     def _render(self) -> Group:
@@ -45,7 +46,8 @@ class Progress:
 
     def show(self, line: dict[str, Any]) -> None:
         self._done = line["step"]
-        print(format_line(line, self._steps), flush=True)
+        if self._steps:  # An eval has none, and prints a report of its own.
+            print(format_line(line, self._steps), flush=True)
 
     def close(self) -> None:
         if self._live:

@@ -6,7 +6,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 import renderers
@@ -18,6 +18,9 @@ from harness.errors import UsageError, describe
 from harness.models.files import eos_token_ids, load_tokenizer
 from harness.models.template import TemplateRenderer, Wire
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 T = TypeVar("T")
 
 INLINE_BYTES = 8_000
@@ -27,7 +30,7 @@ PROMPTS_KEPT = 64
 _THREAD = ThreadPoolExecutor(1, "tokenizer")
 
 
-def _with_quick_encode(tokenizer: Any) -> Any:
+def _with_quick_encode(tokenizer: "PreTrainedTokenizerFast") -> "PreTrainedTokenizerFast":
     """Renderers encode the same few scraps on every turn, and transformers spends more on each call than on them."""
 
     def ids(text: str, add_special_tokens: bool) -> list[int]:
@@ -45,6 +48,8 @@ def _with_quick_encode(tokenizer: Any) -> Any:
 
 
 class ChatFormat:
+    """The renderer is chosen here and nowhere else: a dedicated one, or one derived from the chat template."""
+
     def __init__(self, model: str, config: RendererConfig) -> None:
         self.tokenizer = _with_quick_encode(load_tokenizer(model))
         name = MODEL_RENDERER_MAP.get(model, "template") if config.name == "auto" else config.name
@@ -125,4 +130,5 @@ def _cached(model: str, config: str) -> ChatFormat:
 
 
 def chat_format(args: Config) -> ChatFormat:
+    """The one that all of a process's environments share."""
     return _cached(args.model, args.renderer.model_dump_json())

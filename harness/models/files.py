@@ -1,28 +1,39 @@
 """A model's config and tokenizer, by hub name or folder, without importing torch."""
 
 import functools
+import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.errors import UsageError, describe
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+"""In the order in which transformers prefers them."""
+_SAMPLES_PER_FILE = 256
+_SAMPLE_BYTES = 2**16
+
 
 @functools.cache
-def _hub_folder(model: str) -> Path:
+def _hub_folder(model: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     try:
         disable_progress_bars()
-        return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model"]))
+        return Path(snapshot_download(model, allow_patterns=list(patterns)))
     except Exception as error:
         reason = describe(error)[:160]
         raise UsageError(f"model {model!r} is neither a folder nor found on the hub ({reason})") from None
 
 
-def model_folder(model: str) -> Path:
-    return Path(model) if Path(model).is_dir() else _hub_folder(model)
+def model_folder(model: str, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
+    """Of a hub model, only the files that match `patterns` are fetched."""
+    return Path(model) if Path(model).is_dir() else _hub_folder(model, patterns)
 
 
 def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
@@ -31,11 +42,37 @@ def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
     return config | config.get("text_config", {})
 
 
+def check_model(model: str) -> None:
+    if "model_type" not in model_config(model):
+        raise UsageError(f"the model {model!r} has no config.json that names its model_type")
+
+
+def fingerprint(model: str) -> str:
+    """Tells one model's weights from another's, wherever they lie, by 16 MB spread evenly over each file."""
+    digest = hashlib.sha256()
+    for path in _weight_files(model):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _weight_files(model: str) -> list[Path]:
+    for pattern in _WEIGHT_FILES:
+        if paths := sorted(model_folder(model, (*_SMALL_FILES, pattern)).glob(pattern)):
+            return paths
+    return []
+
+
 def eos_token_ids(model: str) -> set[int]:
     """The ids at which SGLang ends a reply by itself."""
-    found = [model_config(model, name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
-    found.append(load_tokenizer(model).eos_token_id)
-    return {i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
+    ids = {load_tokenizer(model).eos_token_id}
+    for name in ("config.json", "generation_config.json"):
+        named = model_config(model, name).get("eos_token_id")
+        ids.update(named if isinstance(named, list) else [named])
+    return ids - {None}
 
 
 def vocab_size(model: str) -> int:
@@ -43,7 +80,7 @@ def vocab_size(model: str) -> int:
 
 
 @functools.cache
-def load_tokenizer(model: str) -> Any:
+def load_tokenizer(model: str) -> "PreTrainedTokenizerFast":
     import transformers
 
     folder = model_folder(model)

@@ -7,33 +7,25 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from harness.config.schema import Config
 from harness.errors import UsageError, describe
 
 _LOADING = threading.Lock()  # from_pretrained changes torch's default dtype for the whole process.
 
-
-def choose_device(args: Config) -> torch.device:
-    if args.device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("device = 'cuda', but torch finds no GPU")
-    return torch.device("cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def choose_dtype(args: Config, device: torch.device) -> torch.dtype:
-    automatic = "bfloat16" if device.type == "cuda" else "float32"
-    return getattr(torch, automatic if args.dtype == "auto" else args.dtype)
+TreeAttention = Callable[[torch.nn.Module, torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
+"""(layer, query, key, value, scale) -> output. It brings its own mask. Tensors are [1, heads, tokens, dim]."""
 
 
 def _attend(
-    module: Any,
+    module: torch.nn.Module,
     query: torch.Tensor,  # [1, heads, queries, dim]
     key: torch.Tensor,  # [1, kv_heads, keys, dim]
     value: torch.Tensor,
-    attention_mask: Any,
-    tree_attention: Callable[..., torch.Tensor] | None = None,
+    attention_mask: torch.Tensor | None,
+    tree_attention: TreeAttention | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     if tree_attention is None:
@@ -46,7 +38,8 @@ transformers.AttentionInterface.register("token_tree", _attend)
 transformers.AttentionMaskInterface.register("token_tree", sdpa_mask)
 
 
-def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: Callable[..., Any]) -> dict[str, Any]:
+def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: TreeAttention) -> dict[str, Any]:
+    """A forward pass's arguments. `tokens` and `positions` are [tokens]."""
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
@@ -57,7 +50,7 @@ def tree_inputs(tokens: torch.Tensor, positions: torch.Tensor, attention: Callab
     }
 
 
-def load_model(name: str, dtype: torch.dtype) -> Any:
+def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """In eval mode for good: dropout would make the trainer's logprobs differ from the engine's."""
     transformers.logging.disable_progress_bar()
     try:
@@ -68,12 +61,11 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
     if info["missing_keys"]:
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")
+        model.set_attn_implementation("eager")  # SDPA would leave the cap out.
     return model.eval()
 
 
-@torch.no_grad()
-def enable_trees(model: Any) -> str | None:
+def enable_trees(model: PreTrainedModel) -> str | None:
     """Switch `model` to tree attention, or say why a mask is not enough for it."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
@@ -86,20 +78,27 @@ def enable_trees(model: Any) -> str | None:
     if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
         return "its attention takes no custom mask"
     model.set_attn_implementation("token_tree")
-    # Whatever the config says, the second of two branches must come out as it does alone.
+    if _a_fork_changes_nothing(model):
+        return None
+    model.set_attn_implementation("sdpa")
+    return "a packed branch does not give the logits that it gives alone"
+
+
+@torch.no_grad()
+def _a_fork_changes_nothing(model: PreTrainedModel) -> bool:
+    """Whatever the config says, the second of two branches must come out as it does alone."""
     tokens = torch.tensor([5, 6, 7, 8, 9, 10, 11], device=model.device)
     path = torch.tensor([0, 1, 5, 6], device=model.device)
     mask = torch.ones(7, 7, dtype=torch.bool, device=model.device).tril()
     mask[5:, 2:5] = False
     positions = torch.tensor([0, 1, 2, 3, 4, 2, 3], device=model.device)
 
-    def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> torch.Tensor:
+    def attend(
+        layer: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
 
     alone = model(input_ids=tokens[path][None], use_cache=False).logits[0].float()
     packed = model(**tree_inputs(tokens, positions, attend)).logits[0, path].float()
     tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
-    if (packed - alone).norm() <= tolerance * alone.norm():
-        return None
-    model.set_attn_implementation("sdpa")
-    return "a packed branch does not give the logits that it gives alone"
+    return bool((packed - alone).norm() <= tolerance * alone.norm())

@@ -16,6 +16,7 @@ from renderers.parsers import TOOL_PARSERS
 from harness.config.schema import RendererConfig
 
 Wire = dict[str, Any]
+"""A message or a tool, in OpenAI's form."""
 
 _MARK = "zqxmarkxqz"
 _USER = {"role": "user", "content": "a"}
@@ -55,18 +56,25 @@ class TemplateRenderer(DefaultRenderer):
     def __init__(self, tokenizer: Any, config: RendererConfig, eos_ids: set[int]) -> None:
         thinking = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
         super().__init__(tokenizer, DefaultRendererConfig.model_validate(thinking))
-        self._chat, self._options = tokenizer, thinking
+        self._chat = tokenizer
+        self._options = thinking
         self._stop_ids = sorted(eos_ids | self._closers(_stub_reply([])))
         self._tool_parser = self._find_tool_parser()
         stops = tokenizer.convert_ids_to_tokens(self._stop_ids)
         self._stop_text = re.compile("|".join(re.escape(text) for text in stops if text) or "(?!)")
         self._appends = self._only_appends()
-        thinks = "</think>" in str(tokenizer.chat_template) or "reasoning_content" in str(tokenizer.chat_template)
-        keeps = config.thinking_retention == "all" or not thinks
-        self._drops_reasoning = {
-            "user": not keeps and (config.thinking_retention == "tool_cycle" or self._drops(_USER)),
-            "tool": not keeps and not config.thinking_retention and self.supports_tools and self._drops(_RESULT),
-        }
+        self._drops_reasoning = self._roles_that_drop_reasoning(config)
+
+    def _roles_that_drop_reasoning(self, config: RendererConfig) -> set[str]:
+        """The roles whose message makes the template leave out the reasoning before it."""
+        template = str(self._chat.chat_template)
+        thinks = "</think>" in template or "reasoning_content" in template
+        if not thinks or config.thinking_retention == "all":
+            return set()
+        if config.thinking_retention == "tool_cycle":
+            return {"user"}
+        probes = [_USER, _RESULT] if self.supports_tools else [_USER]
+        return {message["role"] for message in probes if self._drops(message)}
 
     def _text(self, messages: list[Wire], tools: list[Wire] | None = None, *, prompt: bool = True) -> str:
         return self._chat.apply_chat_template(
@@ -126,7 +134,7 @@ class TemplateRenderer(DefaultRenderer):
         reasoned: bool,
     ) -> list[int] | None:
         """The next prompt, or None where the template rewrites the history. `reasoned`: it holds reasoning."""
-        if not self._appends or (reasoned and any(self._drops_reasoning.get(m["role"]) for m in tail)):
+        if not self._appends or (reasoned and any(message["role"] in self._drops_reasoning for message in tail)):
             return None
         if any(message.get("tool_calls") for message in tail):
             return None
@@ -135,5 +143,6 @@ class TemplateRenderer(DefaultRenderer):
         if closer := self._stop_text.search(glue):
             glue = glue[closer.start() :]
         ids = self._encode(glue)
-        closed = bool(closer and reply and reply[-1] in self._stop_ids)
-        return prompt + reply + ids[closed:]
+        if closer and reply and reply[-1] in self._stop_ids:  # The model has ended its turn itself.
+            ids = ids[1:]
+        return prompt + reply + ids

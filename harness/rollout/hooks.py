@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.aio import in_thread, is_async
 from harness.config.schema import Config
-from harness.errors import EngineError, RunError, UsageError, describe
+from harness.errors import EngineError, RunError, UsageError, describe, first_error
+from harness.seeds import TaskRandomness
 
 
 def import_function(path: str, key: str) -> Callable[..., Any]:
@@ -24,47 +25,57 @@ def import_function(path: str, key: str) -> Callable[..., Any]:
     return found
 
 
-def check_signature(fn: Callable[..., Any], name: str, *parameters: str) -> None:
-    try:
-        inspect.signature(fn).bind(*parameters)
-    except TypeError as error:
-        raise UsageError(f"{name} must take ({', '.join(parameters)}): {error}") from None
-
-
 class Hook:
-    def __init__(self, args: Config, key: str, parameter: str) -> None:
-        self.name = f"{key} = {getattr(args, key)!r}"
-        self.fn: Any = import_function(getattr(args, key), key)
-        self._args: tuple[Config, ...] = (args,)
-        if parameter == "request" and bool(inspect.isclass(self.fn)):
-            check_signature(self.fn, self.name, "args")
-            try:
-                self.fn, self._args = self.fn(args), ()
-            except UsageError:
-                raise
-            except Exception as error:
-                raise UsageError(self._blame(error)) from None
-        check_signature(self.fn, self.name, *["args"] * len(self._args), parameter)
+    """`fn(args, value)`, which the config's `key` names. With `may_be_class`, also `Class(args)(value)`."""
 
-    async def __call__(self, value: Any) -> Any:
+    def __init__(self, args: Config, key: str, parameter: str, *, may_be_class: bool = False) -> None:
+        path = getattr(args, key)
+        self._name = f"{key} = {path!r}"
+        # Its module may import an environment, and a rollout function may make its own tasks as it is built.
+        with TaskRandomness(args.seed):
+            self.fn = import_function(path, key)
+        if may_be_class and inspect.isclass(self.fn):
+            with TaskRandomness(args.seed):
+                self._build(args)
+            self._leading: tuple[Config, ...] = ()
+            self._check_signature(parameter)
+        else:
+            self._leading = (args,)
+            self._check_signature("args", parameter)
+
+    def _build(self, args: Config) -> None:
+        self._check_signature("args")
+        try:
+            self.fn = self.fn(args)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(self._blame(error)) from None
+
+    def _check_signature(self, *parameters: str) -> None:
+        try:
+            inspect.signature(self.fn).bind(*parameters)
+        except TypeError as error:
+            raise UsageError(f"{self._name} must take ({', '.join(parameters)}): {error}") from None
+
+    async def __call__(self, value: object) -> object:
         try:
             if is_async(self.fn):
-                return await self.fn(*self._args, value)
-            result = await in_thread(self.fn, *self._args, value)
+                return await self.fn(*self._leading, value)
+            result = await in_thread(self.fn, *self._leading, value)
             return await result if inspect.isawaitable(result) else result
-        except Exception as error:
-            while isinstance(error, ExceptionGroup):  # From a TaskGroup, whose first error ended it.
-                error = error.exceptions[0]
+        except (Exception, SystemExit) as raised:
+            error = first_error(raised)
             if isinstance(error, EngineError | UsageError):
                 raise error from None
             raise RunError(self._blame(error)) from None
 
     def broke_contract(self, what: str) -> RunError:
-        return RunError(f"{self.name} {what}")
+        return RunError(f"{self._name} {what}")
 
-    def _blame(self, error: Exception) -> str:
+    def _blame(self, error: BaseException) -> str:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{self.name} raised {describe(error)} ({frame.filename}:{frame.lineno})"
+        return f"{self._name} raised {describe(error)} ({frame.filename}:{frame.lineno})"
 
 
 class Hooks:

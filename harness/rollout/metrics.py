@@ -7,12 +7,22 @@ import numpy as np
 
 from harness.config.schema import Config
 from harness.rollout.passk import is_scored, pass_by_group
-from harness.state import FATES, RolloutState, Status
-
-Metrics = dict[str, float]
+from harness.state import FATES, Metrics, RolloutState, Status
 
 
-def measure(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool = True) -> Metrics:
+def measure_training(args: Config, samples: list[RolloutState]) -> Metrics:
+    n = args.n_samples_per_prompt
+    found = _measure(args, samples, n, "rollout", args.log_passrate)
+    if len(args.env) > 1:
+        found |= _measure_by_env(args, samples, n, "rollout", args.log_passrate)
+    return found
+
+
+def measure_eval(args: Config, samples: list[RolloutState]) -> Metrics:
+    return _measure_by_env(args, samples, args.eval_group_size, "eval", passrate=True)
+
+
+def _measure(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool) -> Metrics:
     finished = [sample for sample in samples if sample.status != Status.ABORTED]
     if not finished:
         return {}
@@ -30,10 +40,10 @@ def measure(args: Config, samples: list[RolloutState], n: int, prefix: str, pass
     return {f"{prefix}/{name}": value for name, value in found.items()}
 
 
-def measure_by_env(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool) -> Metrics:
+def _measure_by_env(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool) -> Metrics:
     found: Metrics = {}
     for env in dict.fromkeys(sample.env for sample in samples):
-        found |= measure(args, [s for s in samples if s.env == env], n, f"{prefix}/{env}", passrate)
+        found |= _measure(args, [s for s in samples if s.env == env], n, f"{prefix}/{env}", passrate)
     return found
 
 

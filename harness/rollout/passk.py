@@ -25,9 +25,13 @@ def pass_by_group(samples: Iterable[RolloutState], group_size: int, threshold: f
     ungrouped = episodes(sample for sample in samples if sample.group_index is None)
     groups = [episodes(group) for group in by_group(s for s in samples if s.group_index is not None)]
     groups += [ungrouped[start : start + group_size] for start in range(0, len(ungrouped), group_size)]
-    counts = [(len(g), sum(_passes(e, threshold) for e in g)) for g in groups if len(g) >= group_size]
-    ks = sorted({2**power for power in range(group_size.bit_length())} | {group_size}) if counts else []
-    return {f"pass@{k}": [1 - math.comb(n - c, k) / math.comb(n, k) for n, c in counts] for k in ks}
+    full = [group for group in groups if len(group) >= group_size]
+    if not full:
+        return {}
+    counts = [(len(group), sum(_passes(episode, threshold) for episode in group)) for group in full]
+    ks = sorted({2**power for power in range(group_size.bit_length())} | {group_size})
+    # The chance that k episodes drawn from the n are not all misses.
+    return {f"pass@{k}": [1 - math.comb(n - passed, k) / math.comb(n, k) for n, passed in counts] for k in ks}
 
 
 def pass_at_k(samples: Iterable[RolloutState], group_size: int, *, threshold: float = 1.0) -> dict[str, float]:
@@ -41,7 +45,9 @@ def pass_at_k(samples: Iterable[RolloutState], group_size: int, *, threshold: fl
 
 def confidence_interval(estimates: list[float]) -> tuple[float, float]:
     """Wilson's 95% interval over tasks. It errs wide, as if a task's rollouts always agreed."""
-    n, mean, z = len(estimates), fmean(estimates), NormalDist().inv_cdf(0.975)
+    n = len(estimates)
+    mean = fmean(estimates)
+    z = NormalDist().inv_cdf(0.975)
     centre = (mean + z * z / (2 * n)) / (1 + z * z / n)
     half = z * math.sqrt(mean * (1 - mean) / n + z * z / (4 * n * n)) / (1 + z * z / n)
     return max(0.0, centre - half), min(1.0, centre + half)

@@ -1,3 +1,5 @@
+"""What a rollout function is called with."""
+
 from dataclasses import dataclass
 from typing import Any
 

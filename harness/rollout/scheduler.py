@@ -7,6 +7,7 @@ Synchronous training is the case max_staleness = 0.
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -14,97 +15,113 @@ from harness.activity import summarise
 from harness.aio import cancel
 from harness.config.schema import Config
 from harness.rollout.tasks import Draw, TaskSource
-from harness.state import Mode, RolloutState
-from harness.workers.local import Workers
+from harness.rollout.workers import Assignment, Workers
+from harness.state import RolloutState
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Job:
-    """One group, running or finished."""
+class StartedGroup:
+    """Running or finished."""
 
     draw: Draw
     version: int
-    task: asyncio.Task[list[RolloutState]]
+    """Of the weights when it was started, and so the oldest that its tokens can have."""
+    playing: asyncio.Task[list[RolloutState]]
 
 
 class Scheduler:
-    def __init__(self, args: Config, workers: Workers) -> None:
-        self._args, self._workers = args, workers
-        self._jobs: list[Job] = []
-        self._evals: list[Job] = []
-        self._progress = asyncio.Event()
+    def __init__(self, args: Config, tasks: TaskSource, workers: Workers) -> None:
+        self._args = args
+        self._tasks = tasks
+        self._workers = workers
+        self._training: list[StartedGroup] = []  # In the order started, and so by version.
+        self._evaluating: list[StartedGroup] = []
+        self._one_finished = asyncio.Event()
         self._error: BaseException | None = None
 
-    def _start(self, draw: Draw, mode: Mode, step: int, version: int, n: int) -> Job:
-        task = asyncio.create_task(self._workers.run(draw, mode, step, n))
-        task.add_done_callback(self._on_done)
-        return Job(draw, version, task)
+    def _launch(self, assignment: Assignment, version: int) -> StartedGroup:
+        playing = asyncio.create_task(self._workers.run(assignment))
+        playing.add_done_callback(self._on_done)
+        return StartedGroup(assignment.draw, version, playing)
 
-    def _on_done(self, task: asyncio.Task[list[RolloutState]]) -> None:
-        if not task.cancelled():
-            self._error = self._error or task.exception()
-        self._progress.set()
+    def _on_done(self, playing: asyncio.Task[list[RolloutState]]) -> None:
+        """A failed rollout is a sample. An exception is a broken hook or worse, and ends the run."""
+        if not playing.cancelled():
+            self._error = self._error or playing.exception()
+        self._one_finished.set()
 
-    def start(self, source: TaskSource, step: int, version: int) -> None:
-        self._jobs.append(self._start(source.draw(), "train", step, version, self._args.n_samples_per_prompt))
+    def start_one(self, step: int, version: int) -> None:
+        assignment = Assignment(draw=self._tasks.draw(), mode="train", step=step, n=self._args.n_samples_per_prompt)
+        self._training.append(self._launch(assignment, version))
 
-    def fill(self, source: TaskSource, step: int, version: int) -> None:
+    def fill(self, step: int, version: int) -> None:
         """Start all the groups that this step and the next `max_staleness` can use."""
         args = self._args
-        steps = min(args.max_staleness, args.steps - step) + 1
-        for _ in range(steps * args.rollout_batch_size + args.over_sampling_groups - len(self._jobs)):
-            self.start(source, step, version)
+        steps_ahead = min(args.max_staleness, args.steps - step)
+        wanted = (1 + steps_ahead) * args.rollout_batch_size + args.over_sampling_groups
+        for _ in range(wanted - len(self._training)):
+            self.start_one(step, version)
 
-    async def take(self, version: int, places: int) -> Job | None:
+    async def take(self, version: int, places: int) -> StartedGroup | None:
         """Wait for a finished group that may have one of the `places` left in this step's batch."""
-        while self._jobs:
-            if job := self._choose(version, places):
-                self._jobs.remove(job)
-                return job
+        while self._training:
+            if group := self._choose(version, places):
+                self._training.remove(group)
+                return group
             await self._wait()
         return None
 
-    def _choose(self, version: int, places: int) -> Job | None:
+    def _choose(self, version: int, places: int) -> StartedGroup | None:
         args = self._args
         if args.max_staleness == 0 and args.over_sampling_groups == 0:
             # All are waited for anyway, and task order makes the run repeatable.
-            return self._jobs[0] if self._jobs[0].task.done() else None
-        oldest = next((job for job in self._jobs if job.task.done()), None)
-        if oldest is None:
-            return None
-        due = -args.over_sampling_groups  # So many may be given up.
-        for started, count in Counter(job.version for job in self._jobs if job.version < oldest.version).items():
-            due += count
-            later_steps = max(0, started + args.max_staleness - version)
-            if due > places - 1 + later_steps * args.rollout_batch_size:
-                return None
-        return oldest
+            first = self._training[0]
+            return first if first.playing.done() else None
+        oldest = next((group for group in self._training if group.playing.done()), None)
+        if oldest and self._older_ones_still_fit(oldest, version, places - 1):
+            return oldest
+        return None
 
-    async def give_up(self, next_version: int | None) -> list[Job]:
+    def _older_ones_still_fit(self, chosen: StartedGroup, version: int, places: int) -> bool:
+        """Whether every running group of an earlier version has a place in time: in `places`, or in later steps."""
+        args = self._args
+        older = Counter(group.version for group in self._training if group.version < chosen.version)
+        needing_a_place = -args.over_sampling_groups  # So many may be given up.
+        for started_at, count in older.items():
+            needing_a_place += count
+            later_steps = max(0, started_at + args.max_staleness - version)
+            if needing_a_place > places + later_steps * args.rollout_batch_size:
+                return False
+        return True
+
+    async def give_up(self, next_version: int | None) -> list[StartedGroup]:
         """Cancel the groups that would be too stale at `next_version`, or all if no step follows."""
-        bound = float("inf") if next_version is None else next_version - self._args.max_staleness
-        surplus = [job for job in self._jobs if job.version < bound]
-        self._jobs = [job for job in self._jobs if job.version >= bound]
-        await cancel(job.task for job in surplus)
+        oldest_usable = math.inf if next_version is None else next_version - self._args.max_staleness
+        surplus = [group for group in self._training if group.version < oldest_usable]
+        self._training = [group for group in self._training if group.version >= oldest_usable]
+        await cancel(group.playing for group in surplus)
         return surplus
 
-    async def evaluate(self, draws: list[Draw], step: int, version: int, n: int) -> list[Job]:
-        self._evals = [self._start(draw, "eval", step, version, n) for draw in draws]
-        for job in self._evals:
-            while not job.task.done():
+    async def evaluate(self, draws: list[Draw], step: int, version: int) -> list[StartedGroup]:
+        n = self._args.eval_group_size
+        groups = [self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version) for draw in draws]
+        self._evaluating = groups
+        for group in groups:
+            while not group.playing.done():
                 await self._wait()
-        finished, self._evals = self._evals, []
-        return finished
+        self._evaluating = []
+        return groups
 
     async def _wait(self) -> None:
         """Until any group finishes. Each has a deadline, so this ends."""
-        self._progress.clear()
+        self._one_finished.clear()
         waited = 0.0
-        while not (self._progress.is_set() or self._error):
+        while not (self._one_finished.is_set() or self._error):
             try:
-                await asyncio.wait_for(self._progress.wait(), self._args.stall_warning_s)
+                async with asyncio.timeout(self._args.stall_warning_s):
+                    await self._one_finished.wait()
             except TimeoutError:
                 waited += self._args.stall_warning_s
                 waits = summarise(await self._workers.waits())
@@ -113,5 +130,6 @@ class Scheduler:
             raise self._error
 
     async def close(self) -> None:
-        await cancel(job.task for job in (*self._jobs, *self._evals))
-        self._jobs, self._evals = [], []
+        await cancel(group.playing for group in (*self._training, *self._evaluating))
+        self._training = []
+        self._evaluating = []

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from harness.redaction import scrub
 from harness.rollout.passk import is_scored
 from harness.state import Branch, RolloutState, Status, episodes, fail
 
@@ -34,3 +35,10 @@ def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
         if failed := next((sample for sample in episode if sample.status == Status.FAILED), None):
             for sample in filter(is_scored, episode):
                 fail(sample, failed.cause or "unknown", failed.error)
+
+
+def scrub_errors(group: list[RolloutState]) -> None:
+    """An endpoint's error may quote its key."""
+    for sample in group:
+        if sample.error:
+            sample.error = scrub(str(sample.error))

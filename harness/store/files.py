@@ -1,5 +1,6 @@
 """Writes that appear whole or not at all."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ def _sync(path: Path) -> None:
 def remove(path: Path) -> None:
     if path.is_dir():
         # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
-        shutil.rmtree(path if path.name.startswith(PARTIAL) else path.rename(path.with_name(PARTIAL + path.name)))
+        if not path.name.startswith(PARTIAL):
+            path = path.rename(path.with_name(PARTIAL + path.name))
+        shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
@@ -44,8 +47,9 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def append_line(path: Path, line: bytes) -> None:
+    """In one write. If only a part of it fits on the disk, that part is taken back."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         if file.write(line + b"\n") <= len(line):
             file.truncate(size)
-            raise OSError(28, "No space left on device", str(path))
+            raise OSError(errno.ENOSPC, "No space left on device", str(path))

@@ -1,18 +1,16 @@
-"""Reads a run folder. `docs/run-folder.md` describes the format."""
+"""Where a run folder keeps what, and how its small files are read."""
 
 import json
-import os
 import re
 import tomllib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.state import RolloutState
 
 FORMAT_VERSION = 1
+POSITION_FILE = "run_state.json"
 
 
 @dataclass(frozen=True)
@@ -32,20 +30,40 @@ class Part:
         return self.run / "rollouts" / "tokens" / self.summary.name
 
 
-def check_format(run: Path) -> None:
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    def position(self) -> dict[str, Any]:
+        """The batch source's."""
+        return json.loads((self.path / POSITION_FILE).read_bytes())
+
+
+def read_description(run: Path) -> dict[str, Any]:
+    """`run.json`. It refuses what is no run folder, or is of a later format."""
     try:
-        version = json.loads((run / "run.json").read_bytes())["format_version"]
+        description = json.loads((run / "run.json").read_bytes())
+        version = description["format_version"]
     except (OSError, ValueError, KeyError):
         raise UsageError(f"{run} is not a run folder: it has no readable run.json") from None
     if version > FORMAT_VERSION:
         raise UsageError(f"{run} has format version {version}; upgrade agent-rl-harness to open it")
+    return description
 
 
 def parts(run: Path) -> list[Part]:
     """In the order that they were made."""
-    check_format(run)
+    read_description(run)
     names = (re.fullmatch(r"step-(\d+)-(train|eval)\.parquet", path.name) for path in run.glob("rollouts/*"))
-    return sorted((Part(run, int(m[1]), m[2]) for m in names if m), key=lambda p: (p.step, p.mode == "eval"))
+    found = (Part(run, int(name[1]), name[2]) for name in names if name)
+    return sorted(found, key=lambda part: (part.step, part.mode == "eval"))
+
+
+def checkpoints(run: Path) -> list[Checkpoint]:
+    """Oldest first. Their paths are absolute, for ranks on other nodes."""
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("checkpoints/*"))
+    return sorted(Checkpoint(int(name[1]), run.absolute() / "checkpoints" / name[0]) for name in names if name)
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
@@ -56,15 +74,3 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 def read_config(run: Path) -> dict[str, Any]:
     return tomllib.loads((run / "config.toml").read_text(encoding="utf-8"))
-
-
-def read_part(part: Part) -> Iterator[RolloutState]:
-    from harness.store import parquet
-
-    return parquet.read(part)
-
-
-def read_rollouts(run_folder: str | os.PathLike[str]) -> Iterator[RolloutState]:
-    """Every stored rollout, a step at a time. Steps beyond `keep_token_steps` lack branches and messages."""
-    found = parts(Path(run_folder))
-    return (sample for part in found for sample in read_part(part))

@@ -8,19 +8,18 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from harness.config.rules import without_secrets
 from harness.config.schema import Config
 from harness.errors import UsageError, describe
+from harness.state import Metrics
+from harness.store.folder import as_stored
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
-Tracker = Callable[[Config, Path, int, Iterator[Line]], None]
+Tracker = Callable[[Config, Path, int, Iterator[Metrics]], None]
 
 
-def _wandb(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -> None:
+def _wandb(args: Config, folder: Path, resumed_at: int, lines: Iterator[Metrics]) -> None:
     import wandb
 
     saved = folder / "wandb-id"
@@ -34,7 +33,7 @@ def _wandb(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -
         name=folder.absolute().name,
         id=saved.read_text(),
         resume="allow",
-        config=without_secrets(args.model_dump(mode="json")),
+        config=as_stored(args),
         # Its metadata would hold the command line, where a flag may carry a secret.
         settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, x_disable_machine_info=True),
     )
@@ -44,7 +43,7 @@ def _wandb(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -
     run.finish()
 
 
-def _tensorboard(args: Config, folder: Path, resumed_at: int, lines: Iterator[Line]) -> None:
+def _tensorboard(args: Config, folder: Path, resumed_at: int, lines: Iterator[Metrics]) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_at + 1 if resumed_at else None) as writer:
@@ -55,30 +54,35 @@ def _tensorboard(args: Config, folder: Path, resumed_at: int, lines: Iterator[Li
 
 
 def chosen_trackers(args: Config) -> dict[str, Tracker]:
-    wanted = {"wandb": args.wandb.project and _wandb, "tensorboard": args.tensorboard and _tensorboard}
-    for name in wanted:
-        if wanted[name] and not importlib.util.find_spec(name):
+    """Refuses one that is not installed."""
+    chosen: dict[str, Tracker] = {}
+    if args.wandb.project:
+        chosen["wandb"] = _wandb
+    if args.tensorboard:
+        chosen["tensorboard"] = _tensorboard
+    for name in chosen:
+        if not importlib.util.find_spec(name):
             raise UsageError(f"{name} is not installed: it comes with the extra agent-rl-harness[{name}]")
-    return {name: tracker for name, tracker in wanted.items() if callable(tracker)}
+    return chosen
 
 
 class Trackers:
     def __init__(self, args: Config, folder: Path, resumed_at: int) -> None:
-        self._feeds: dict[threading.Thread, queue.SimpleQueue[Line | None]] = {}
+        self._feeds: dict[threading.Thread, queue.SimpleQueue[Metrics | None]] = {}
 
-        def run(name: str, tracker: Tracker, feed: queue.SimpleQueue[Line | None]) -> None:
+        def run(name: str, tracker: Tracker, feed: queue.SimpleQueue[Metrics | None]) -> None:
             try:
                 tracker(args, folder, resumed_at, (line for line in iter(feed.get, None) if line))
             except Exception as error:
                 log.warning("%s failed, and training goes on without it: %s", name, describe(error))
 
         for name, tracker in chosen_trackers(args).items():
-            feed: queue.SimpleQueue[Line | None] = queue.SimpleQueue()
+            feed: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
             thread = threading.Thread(target=run, args=(name, tracker, feed), daemon=True)
             self._feeds[thread] = feed
             thread.start()
 
-    def log(self, line: Line) -> None:
+    def log(self, line: Metrics) -> None:
         for thread, feed in self._feeds.items():
             if thread.is_alive():
                 feed.put(dict(line))

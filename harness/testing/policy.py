@@ -5,10 +5,9 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from harness.adapter.rollout_fn import make_loop
 from harness.config.load import Recipe, load_config, merge
 from harness.config.schema import Config
-from harness.engines.protocol import Engine, Generation, Sampling, Weights
+from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError
 from harness.models.files import load_tokenizer
 from harness.state import RolloutGroup, RolloutState
@@ -23,7 +22,8 @@ class Script:
 
     def __init__(self, model: str, replies: Replies) -> None:
         self.tokenizer = load_tokenizer(model)
-        self._replies, self._given = replies, 0
+        self._replies = replies
+        self._given = 0
 
     def generate(
         self, prompt: list[int], seed: int, max_tokens: int, stop: Sequence[str], stop_ids: Sequence[int]
@@ -32,11 +32,13 @@ class Script:
         if callable(self._replies):
             reply = self._replies(backend.decode(prompt, skip_special_tokens=False), seed)
         elif self._given < len(self._replies):
-            reply, self._given = self._replies[self._given], self._given + 1
+            reply = self._replies[self._given]
+            self._given += 1
         else:
             raise EngineError(f"the model was asked for reply {self._given + 1}, and the script has {self._given}")
         ids = backend.encode(reply, add_special_tokens=False).ids if isinstance(reply, str) else list(reply)
-        eos, result = self.tokenizer.eos_token_id, Generation()
+        eos = self.tokenizer.eos_token_id
+        result = Generation()
         for token in [*ids, eos][:max_tokens]:
             result.tokens.append(token)
             result.logprobs.append(-(1 + token % 7) / 8)
@@ -66,8 +68,8 @@ class ScriptedPolicy(Engine):
         reply.versions = [self.version] * len(reply.tokens)
         return reply
 
-    async def publish(self, weights: Weights, version: int) -> None:
-        self.version = version
+    async def _load(self, weights: WeightSource) -> None:
+        self.version = weights.version
 
 
 def tool_call(name: str, /, **arguments: Any) -> str:
@@ -88,12 +90,18 @@ async def play(
     `replies` may be a function of the task's data. The model is `stub_model()`, on which the recipe's
     `max_tokens` would mean bytes, so that is lifted. `overrides` are as for `load_config`, and win.
     """
-    stand_in = {"model": stub_model(), "renderer": {"name": "auto"}, "sampling": {"max_tokens": 2**20}}
+    from harness.adapter.placement import find_loop  # Here, because pytest loads this module in every project.
+
+    stand_in = {
+        "model": stub_model(),
+        "renderer": {"name": "auto"},
+        "sampling": {"max_tokens": 2**20},
+        "engine": {"context_length": None},
+    }
     args = load_config(recipe, **merge(stand_in, overrides))
-    args.engine.context_length = overrides.get("engine", {}).get("context_length")
-    env = args.env[0].model_copy(update={"loop": loop} if loop else {})
+    env = args.env[0]
     script: list[Reply] = []
-    async with make_loop(args, env, engine=ScriptedPolicy(args, script)) as playing:
+    async with find_loop(loop or env.loop)(args, env, engine=ScriptedPolicy(args, script)) as playing:
         chosen = playing.tasks(task + 1)[task]
         script += replies(chosen.data) if callable(replies) else replies
         return await playing.run(chosen, n=1, mode="eval")

@@ -13,6 +13,7 @@ from typing import Any, Self
 import orjson
 from aiohttp import web
 
+from harness.engines.protocol import Generation
 from harness.errors import EngineError
 from harness.models.files import model_folder
 from harness.testing.policy import Replies, Script
@@ -23,7 +24,7 @@ _PARAMETERS = {
 }
 
 
-def _json(body: Any, status: int = 200) -> web.Response:
+def _json(body: object, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
@@ -60,9 +61,13 @@ class ScriptedServer:
         seconds_per_token: float = 0.0,
         fault: Callable[[dict[str, Any]], str | None] | None = None,
     ) -> None:
-        self._script, self._admin_key, self._context = Script(model, replies), admin_key, context_length
-        self._seconds_per_token, self._fault = seconds_per_token, fault
-        self._label, self._weights = "default", model_folder(model)
+        self._script = Script(model, replies)
+        self._admin_key = admin_key
+        self._context = context_length
+        self._seconds_per_token = seconds_per_token
+        self._fault = fault
+        self._label = "default"
+        self._weights = model_folder(model)
         self._sums: dict[str, str] | None = None
         self._running: dict[str, asyncio.Event] = {}  # Each is set to abort its request.
         self._unpaused = asyncio.Event()
@@ -110,7 +115,8 @@ class ScriptedServer:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
-        prompt, params = body["input_ids"], body.get("sampling_params", {})
+        prompt = body["input_ids"]
+        params = body.get("sampling_params", {})
         budget = params.get("max_new_tokens", 128)
         if unknown := params.keys() - _PARAMETERS:
             return _error(f"unknown sampling parameters {sorted(unknown)}")
@@ -132,7 +138,8 @@ class ScriptedServer:
             )
         except EngineError as error:
             return _error(str(error))
-        rid, labels = body.get("rid") or str(id(request)), list[str]()
+        rid = body.get("rid") or str(id(request))
+        labels: list[str] = []  # The weight version of each token given so far.
         aborted = self._running[rid] = asyncio.Event()
         try:
             await (aborted.wait() if fault == "hang" else self._queue(body))
@@ -151,8 +158,9 @@ class ScriptedServer:
     async def _queue(self, body: dict[str, Any]) -> None:
         """Where a subclass makes a request wait."""
 
-    def _answer(self, rid: str, reply: Any, labels: list[str]) -> dict[str, Any]:
-        tokens, spans = reply.tokens[: len(labels)], list[dict[str, Any]]()
+    def _answer(self, rid: str, reply: Generation, labels: list[str]) -> dict[str, Any]:
+        tokens = reply.tokens[: len(labels)]
+        spans: list[dict[str, Any]] = []
         for label, run in itertools.groupby(labels):
             start = spans[-1]["end"] if spans else 0
             spans.append({"version": label, "start": start, "end": start + len(list(run))})
@@ -199,5 +207,6 @@ class ScriptedServer:
     def _update(self, folder: Path, label: str) -> web.Response:
         if not any(folder.glob("*.safetensors")):
             return _json({"success": False, "message": f"no weights in {folder}"}, 400)
-        self._sums, self._label = _checksums(folder), label
+        self._sums = _checksums(folder)
+        self._label = label
         return _json({"success": True})

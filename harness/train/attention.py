@@ -2,27 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from harness.models.loading import TreeAttention
+
 BLOCK = 128
 CPU_QUERIES = 192
 
-Attention = Callable[[Any, Tensor, Tensor, Tensor, Any], Tensor]
 
-
-def chunked_attention(ends: Tensor) -> Attention:
+def chunked_attention(ends: Tensor) -> TreeAttention:
     """For CPUs: each run of queries attends only to the keys that one of them sees."""
     chunks = []
     for queries in torch.arange(len(ends)).split(CPU_QUERIES):
         keys = (ends[: queries[-1] + 1] > queries[0]).nonzero()[:, 0]
         chunks.append((keys, (keys <= queries[:, None]) & (queries[:, None] < ends[keys])))
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+    def attend(layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         outputs = [
             scaled_dot_product_attention(
                 part,
@@ -40,14 +39,14 @@ def chunked_attention(ends: Tensor) -> Attention:
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., Any]:
+def _compiled_flex() -> Callable[..., Tensor]:
     return torch.compile(flex_attention)
 
 
-def flex_tree_attention(ends: Tensor) -> Attention:
+def flex_tree_attention(ends: Tensor) -> TreeAttention:
     mask = block_mask(ends)
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+    def attend(layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         return _compiled_flex()(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
 
     return attend
@@ -58,6 +57,7 @@ def block_mask(ends: Tensor) -> BlockMask:
     blocks = ends.view(-1, BLOCK)
     query = torch.arange(len(blocks), device=ends.device)[:, None]
     key = query.T
+    # For each pair of blocks: whether some query sees some key, and whether every query sees every key.
     some = (key <= query) & (blocks.amax(1)[None] > query * BLOCK)
     every = (key < query) & (blocks.amin(1)[None] >= (query + 1) * BLOCK)
 

@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from harness.errors import RunError, UsageError, describe
 from harness.models.files import load_tokenizer
 from harness.train.export import Exporter
-from harness.train.trainer import Trainer, whole
+from harness.train.sharding import Channel
+from harness.train.trainer import Trainer
 
 FILE_BYTES = 2**27
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -35,22 +36,22 @@ def _training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     return state
 
 
-def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
-    exporter.save_model(folder, trainer.dtype)
-    adapter = {name: whole(p).cpu() for name, p in trainer.trainable.items()} if trainer.lora else {}
+def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, channel: Channel) -> None:
+    exporter.save_model(folder, trainer.dtype, channel)
+    adapter = {name: channel.whole(p).cpu() for name, p in trainer.trainable.items()} if trainer.lora else {}
     try:
         state = _training_state(trainer)
         # The writer holds a whole file in memory, twice.
         offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
         files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
         writer = dcp.HuggingFaceStorageWriter(str(folder / "trainer"), files, save_distributed=True)
-        dcp.save(state, storage_writer=writer, no_dist=trainer.ranks == 1)
+        dcp.save(state, storage_writer=writer, process_group=channel.group, no_dist=trainer.ranks == 1)
     except dcp.CheckpointException as error:  # Not an Exception, so nothing above would report it.
         raise RunError(f"cannot write {folder}: {_first_cause(error)}") from None
     if trainer.rank:
         return
     steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
-    saved = {"version": trainer.version, "adam_steps": steps, "adapts": trainer.adapts}
+    saved = {"version": version, "adam_steps": steps, "adapts": trainer.adapts}
     (folder / "trainer" / "state.json").write_text(json.dumps(saved))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
     if trainer.lora:
@@ -59,7 +60,8 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path) -> None:
         save_file(named, folder / "adapter" / "adapter_model.safetensors")
 
 
-def load(trainer: Trainer, folder: Path) -> None:
+def load(trainer: Trainer, folder: Path) -> int:
+    """Returns the version of the weights."""
     saved = json.loads((folder / "trainer" / "state.json").read_bytes())
     if saved["adam_steps"].keys() != trainer.trainable.keys() or saved.get("adapts") != trainer.adapts:
         raise UsageError(f"{folder} was trained with another model or other trainer.lora settings")
@@ -70,7 +72,7 @@ def load(trainer: Trainer, folder: Path) -> None:
         raise UsageError(f"cannot resume from {folder}: {_first_cause(error)}") from None
     for name, parameter in trainer.trainable.items():
         trainer.optimizer.state[parameter]["step"].fill_(saved["adam_steps"][name])
-    trainer.version = saved["version"]
+    return saved["version"]
 
 
 def _first_cause(error: dcp.CheckpointException) -> str:

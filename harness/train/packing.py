@@ -3,35 +3,38 @@
 Tokens are in depth-first order, so token i may see token j exactly when j <= i < ends[j].
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from harness.algorithms.batch import Row
+from harness.state import Branch, shared_length
+
+MicroBatch = list[Row]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Tree:
-    tokens: np.ndarray  # [tokens]
+    # What the model reads, each [tokens].
+    tokens: np.ndarray
     positions: np.ndarray
     ends: np.ndarray
-    sources: np.ndarray  # [trained tokens]: the token whose logits predict each of them
+    input_streams: dict[str, np.ndarray]
+    """For a stream that steers the model. A shared token has the value of the first row that holds it."""
+    # What is trained, each [trained tokens]. A token that two rows train stands here twice.
+    sources: np.ndarray
+    """The token whose logits predict it."""
     targets: np.ndarray
-    logprobs: np.ndarray
+    sampled_logprobs: np.ndarray
     versions: np.ndarray
-    advantages: np.ndarray
-    temperatures: np.ndarray
     rows: np.ndarray
+    streams: dict[str, np.ndarray]
 
     @property
     def is_chain(self) -> bool:
+        """Whether it has no fork, so that plain causal attention serves."""
         return bool(self.ends.min() == len(self.ends))
-
-
-def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    n = min(len(a), len(b))
-    differ = np.flatnonzero(a[:n] != b[:n])
-    return int(differ[0]) if len(differ) else n
 
 
 def _inputs(row: Row) -> np.ndarray:
@@ -39,25 +42,33 @@ def _inputs(row: Row) -> np.ndarray:
     return np.asarray(row.branch.tokens)[: row.branch.loss_mask.tobytes().rindex(1)]
 
 
-def plan(rows: list[Row], budget: int, ranks: int, *, share: bool) -> list[list[list[Row]]]:
+def _at(stream: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return stream[places] if stream.ndim else np.full(len(places), stream)
+
+
+def plan(rows: list[Row], budget: int, ranks: int, *, share: bool) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. No path is cut: a row beyond the budget goes alone."""
-    entries = sorted(((_inputs(row), row) for row in rows), key=lambda entry: entry[0].tobytes())
-    previous = [np.empty(0), *(tokens for tokens, _ in entries)]
-    added = [
-        len(tokens) - shared_length(tokens, before) for (tokens, _), before in zip(entries, previous, strict=False)
-    ]
-    if ranks > 1:
-        budget = min(budget, -(-sum(added) // ranks))
-    batches: list[list[Row]] = []
+    # In sorted order, the row that shares the most with one is its neighbour.
+    ordered = sorted(rows, key=lambda row: _inputs(row).tobytes())
+    inputs = [_inputs(row) for row in ordered]
+    unshared = [len(tokens) - (shared_length(tokens, inputs[i - 1]) if i else 0) for i, tokens in enumerate(inputs)]
+    if ranks > 1:  # Or one rank would get all of a small batch.
+        budget = min(budget, -(-sum(unshared) // ranks))
+    batches: list[MicroBatch] = []
     sizes: list[int] = []
-    for (tokens, row), extra in zip(entries, added, strict=True):
+    for row, tokens, extra in zip(ordered, inputs, unshared, strict=True):
         if share and batches and sizes[-1] + extra <= budget:
             batches[-1].append(row)
             sizes[-1] += extra
         else:
             batches.append([row])
             sizes.append(len(tokens))
-    shares: list[list[list[Row]]] = [[] for _ in range(ranks)]
+    return _deal(batches, sizes, ranks)
+
+
+def _deal(batches: list[MicroBatch], sizes: list[int], ranks: int) -> list[list[MicroBatch]]:
+    """Largest first, each to the rank that has the fewest tokens so far."""
+    shares: list[list[MicroBatch]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for index in sorted(range(len(batches)), key=lambda i: -sizes[i]):
         rank = loads.index(min(loads))
@@ -66,29 +77,42 @@ def plan(rows: list[Row], budget: int, ranks: int, *, share: bool) -> list[list[
     return shares
 
 
-def pack(rows: list[Row]) -> Tree:
+def filler(like: Row) -> MicroBatch:
+    """The smallest micro-batch with `like`'s streams. Their values are real ones, on which a loss is finite."""
+    first_trained = np.full(2, like.branch.loss_mask.index(1))
+    streams = {name: _at(values, first_trained) for name, values in like.streams.items()}
+    return [Row(Branch([0, 0], [0, 1], [0, 0], [0, 0]), streams)]
+
+
+def pack(rows: MicroBatch) -> Tree:
     """`rows` are in the order that `plan` gives, where rows with a common prefix are neighbours."""
     inputs = [_inputs(row) for row in rows]
     ends = np.zeros(sum(map(len, inputs)), dtype=np.int64)
-    path, previous, size = np.empty(0, dtype=np.int64), np.empty(0), 0
-    parts = []
+    columns: dict[str, list[np.ndarray]] = defaultdict(list)
+    streams: dict[str, list[np.ndarray]] = defaultdict(list)
+    input_streams: dict[str, list[np.ndarray]] = defaultdict(list)
+    path = np.empty(0, dtype=np.int64)  # Where each of the current row's tokens stands in the tree.
+    size = 0
     for number, (row, tokens) in enumerate(zip(rows, inputs, strict=True)):
-        shared = shared_length(tokens, previous)
-        path = np.concatenate([path[:shared], np.arange(size, size + len(tokens) - shared)])
-        size, previous = size + len(tokens) - shared, tokens
+        shared = shared_length(tokens, inputs[number - 1]) if number else 0
+        positions = np.arange(shared, len(tokens))
+        path = np.concatenate([path[:shared], size + np.arange(len(positions))])
+        size += len(positions)
         ends[path] = size
+        columns["tokens"].append(tokens[shared:].astype(np.int64))
+        columns["positions"].append(positions)
+
         trained = np.flatnonzero(np.asarray(row.branch.loss_mask))
-        parts.append(
-            {
-                "tokens": tokens[shared:].astype(np.int64),
-                "positions": np.arange(shared, len(tokens)),
-                "sources": path[trained - 1],
-                "targets": np.asarray(row.branch.tokens)[trained].astype(np.int64),
-                "logprobs": np.asarray(row.branch.logprobs)[trained],
-                "versions": np.asarray(row.branch.versions)[trained],
-                "advantages": np.full(len(trained), row.advantage, dtype=np.float32),
-                "temperatures": np.full(len(trained), row.temperature, dtype=np.float32),
-                "rows": np.full(len(trained), number),
-            }
-        )
-    return Tree(ends=ends[:size], **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        columns["sources"].append(path[trained - 1])
+        columns["targets"].append(np.asarray(row.branch.tokens)[trained].astype(np.int64))
+        columns["sampled_logprobs"].append(np.asarray(row.branch.logprobs)[trained])
+        columns["versions"].append(np.asarray(row.branch.versions)[trained])
+        columns["rows"].append(np.full(len(trained), number))
+        for name, values in row.streams.items():
+            streams[name].append(_at(values, trained))
+            input_streams[name].append(_at(values, positions))
+    return Tree(ends=ends[:size], input_streams=_joined(input_streams), streams=_joined(streams), **_joined(columns))
+
+
+def _joined(pieces: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.concatenate(arrays) for name, arrays in pieces.items()}

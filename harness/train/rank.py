@@ -1,68 +1,79 @@
-"""A trainer rank behind one method, so that a thread and a Ray actor are driven alike."""
+"""A trainer rank, and the thread that it works on: the same in the job's process and in a Ray actor."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import torch
 from safetensors import SafetensorError
 
 from harness.aio import in_thread
-from harness.algorithms.batch import Row
 from harness.config.schema import Config
 from harness.errors import RunError
+from harness.models.hardware import Hardware
 from harness.train import checkpoint
+from harness.train.broadcast import Broadcaster
 from harness.train.export import Exporter
+from harness.train.sharding import MAIN, SpareChannel
 from harness.train.trainer import Trainer
 
+T = TypeVar("T")
 
-class Rank(Exporter):
-    def __init__(self, args: Config) -> None:
-        super().__init__(Trainer(args))
 
-    def call(self, method: str, *args: Any) -> Any:
+class Rank:
+    def __init__(self, args: Config, hardware: Hardware) -> None:
+        self.trainer = Trainer(args, hardware)
+        self.exporter = Exporter(self.trainer)
+        self.broadcaster = Broadcaster(self.trainer.device) if self.trainer.rank == 0 else None
+        self._spare = SpareChannel(self.trainer.device, self.trainer.ranks)
+
+    def do(self, work: Callable[[Self], T]) -> T:
+        """`work(self)`, with the errors that a user can mend put in their words."""
         try:
-            return getattr(self, method)(*args)
+            return work(self)
         except SafetensorError as error:
             raise RunError(f"cannot write or read weights: {error}") from None
         except torch.OutOfMemoryError:
-            raise RunError(
-                "the trainer ran out of GPU memory: lower trainer.micro_batch_tokens, "
-                "or set trainer.activation_checkpointing"
-            ) from None
+            pass  # Out here its traceback is gone, and with it the activations, which leaves room to save.
+        raise RunError(
+            "the trainer ran out of GPU memory: lower trainer.micro_batch_tokens, "
+            "or set trainer.activation_checkpointing"
+        )
 
-    def dtype(self) -> str:
-        return str(self._trainer.dtype).removeprefix("torch.")
+    def broadcast(self, names: list[str], dtype: str) -> None:
+        tensors = [tensor for _, tensor in self.exporter.read(names, dtype)]
+        if self.broadcaster:
+            self.broadcaster.send(tensors)
 
-    def step(self, rows: list[Row]) -> dict[str, float]:
-        return self._trainer.step(rows)
+    def save(self, folder: Path, version: int) -> None:
+        checkpoint.save(self.trainer, self.exporter, folder, version, MAIN)
 
-    def measure(self, rows: list[Row]) -> dict[str, float]:
-        """A step's figures, with no update."""
-        report = self._trainer.backward(rows)
-        self._trainer.optimizer.zero_grad()
-        return report
+    def rescue(self, folder: Path, version: int) -> None:
+        """As `save`, but needing nothing of other work that is stuck, on this rank or another."""
+        with self._spare.open() as channel:
+            checkpoint.save(self.trainer, self.exporter, folder, version, channel)
 
-    def save(self, folder: Path) -> None:
-        checkpoint.save(self._trainer, self, folder)
-
-    def load(self, folder: Path) -> None:
-        checkpoint.load(self._trainer, folder)
+    def load(self, folder: Path) -> int:
+        return checkpoint.load(self.trainer, folder)
 
 
-class LocalTrainer:
-    """One rank, on a thread of this process."""
+class LocalRank:
+    """`Ranks` with one rank, on a thread of this process."""
 
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._thread = rank, ThreadPoolExecutor(1, "trainer")
+        self._rank = rank
+        self._thread = ThreadPoolExecutor(1, "trainer")
 
     @classmethod
-    async def start(cls, args: Config) -> Self:
-        return cls(await in_thread(Rank, args))
+    async def start(cls, args: Config, hardware: Hardware) -> Self:
+        return cls(await in_thread(Rank, args, hardware))
 
-    async def call(self, method: str, *args: Any) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(self._rank.call, method, *args))
+    async def run(self, work: Callable[[Rank], T], *, beside: bool = False) -> T:
+        if beside:
+            return await in_thread(self._rank.do, work)
+        return await asyncio.wrap_future(self._thread.submit(self._rank.do, work))
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)

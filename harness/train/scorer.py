@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
-from harness.errors import UsageError
+from harness.algorithms.streams import TEMPERATURES
+from harness.models.head import check_head, logits_of
 from harness.models.loading import tree_inputs
 from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
 from harness.train.packing import Tree
@@ -16,14 +19,16 @@ LOGITS_PER_CHUNK = 2**25
 
 
 class Scorer(torch.nn.Module):
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         super().__init__()
         self.model = model
-        self.recompute, self.uses_flex = False, device.type == "cuda"
+        self.recompute = False
+        """Whether the next pass keeps no activations, and computes them again for its gradient."""
+        self.uses_flex = device.type == "cuda"
         self._device = device
         for block in self.blocks():
             vars(block)["forward"] = self._checkpointed(block.forward)
-        self._check_head()
+        check_head(model)
 
     def blocks(self) -> list[torch.nn.Module]:
         kinds = self.model._no_split_modules or ()
@@ -39,54 +44,39 @@ class Scorer(torch.nn.Module):
 
         return run
 
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        config = self.model.config.get_text_config()
-        logits = self.model.get_output_embeddings()(hidden).float()
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        logits = logits if scale == 1 else logits * scale
-        cap = getattr(config, "final_logit_softcapping", None)
-        return torch.tanh(logits / cap) * cap if cap else logits
-
-    @torch.no_grad()
-    def _check_head(self) -> None:
-        tokens = torch.arange(5, 9, device=self.model.device)[None]
-        ours = self._logits(self.model.base_model(input_ids=tokens, use_cache=False)[0])
-        if not torch.allclose(ours, self.model(input_ids=tokens, use_cache=False).logits, rtol=1e-3, atol=1e-4):
-            raise UsageError(f"{type(self.model).__name__} makes its logits in a way that the trainer cannot repeat")
-
     def forward(self, tree: Tree) -> tuple[torch.Tensor, torch.Tensor]:
         """Logprobs and entropies, each [trained tokens]."""
-        device = self._device
-        tokens, positions, ends, sources, targets, temperatures = (
-            torch.from_numpy(values).to(device)
-            for values in (
-                tree.tokens,
-                tree.positions,
-                tree.ends,
-                tree.sources,
-                tree.targets,
-                tree.temperatures,
-            )
-        )
-        if tree.is_chain:
-            inputs = {"input_ids": tokens[None], "use_cache": False}
-        elif self.uses_flex:
-            # Padding tokens see themselves alone. Coarse sizes keep recompilation rare.
-            extra = -len(tokens) % (4 * BLOCK)
-            ends = torch.cat([ends, torch.arange(len(ends) + 1, len(ends) + extra + 1, device=device)])
-            attention = flex_tree_attention(ends)
-            inputs = tree_inputs(pad(tokens, (0, extra)), pad(positions, (0, extra)), attention)
-        else:
-            inputs = tree_inputs(tokens, positions, chunked_attention(ends))
-        hidden = self.model.base_model(**inputs)[0][0, sources]
+        hidden = self.model.base_model(**self._inputs(tree))[0]  # [1, tokens, hidden]
+        hidden = hidden[0, self._tensor(tree.sources)]  # [trained tokens, hidden]
+        targets = self._tensor(tree.targets)
+        temperatures = self._tensor(tree.streams[TEMPERATURES])
         size = max(1, LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size)
-        chunks = list(zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True))
-        scores = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in chunks[:-1]]
-        logprobs, entropies = zip(*scores, self._score(*chunks[-1]), strict=True)
+        *earlier, last = zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True)
+        # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
+        scores = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in earlier]
+        logprobs, entropies = zip(*scores, self._score(*last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
 
-    def _score(self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor) -> Any:
-        logprobs = torch.log_softmax(self._logits(hidden) / temperatures[:, None], dim=-1)
+    def _inputs(self, tree: Tree) -> dict[str, Any]:
+        tokens = self._tensor(tree.tokens)
+        if tree.is_chain:
+            return {"input_ids": tokens[None], "use_cache": False}
+        positions = self._tensor(tree.positions)
+        ends = self._tensor(tree.ends)
+        if not self.uses_flex:
+            return tree_inputs(tokens, positions, chunked_attention(ends))
+        # Padding tokens see themselves alone. Coarse sizes keep recompilation rare.
+        padding = -len(tokens) % (4 * BLOCK)
+        ends = torch.cat([ends, torch.arange(len(ends) + 1, len(ends) + padding + 1, device=self._device)])
+        return tree_inputs(pad(tokens, (0, padding)), pad(positions, (0, padding)), flex_tree_attention(ends))
+
+    def _score(
+        self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        logprobs = torch.log_softmax(logits_of(self.model, hidden) / temperatures[:, None], dim=-1)  # [chunk, vocab]
         with torch.no_grad():
             entropies = -(logprobs.exp() * logprobs).nansum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropies
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._device)

@@ -23,17 +23,21 @@ Query = dict[str, str]
 def _matching(run: Path, query: Query) -> Iterator[tuple[layout.Part, RolloutState]]:
     """Newest first."""
     step = int(query["step"]) if "step" in query else None
-    low, high = float(query.get("min_reward", "-inf")), float(query.get("max_reward", "inf"))
+    low = float(query.get("min_reward", "-inf"))
+    high = float(query.get("max_reward", "inf"))
     by_reward = "min_reward" in query or "max_reward" in query
     for part in reversed(layout.parts(run)):
-        for sample in parquet.read_summary(part) if step in (None, part.step) else ():
+        if step not in (None, part.step):
+            continue
+        for sample in parquet.read_summary(part):
             named = all(query.get(key) in (None, getattr(sample, key)) for key in ("env", "fate"))
             if named and (not by_reward or (sample.reward is not None and low <= sample.reward <= high)):
                 yield part, sample
 
 
 def overview(run: Path, query: Query) -> dict[str, Any]:
-    lines, config = layout.read_metrics(run), layout.read_config(run)
+    lines = layout.read_metrics(run)
+    config = layout.read_config(run)
     offset = int(query.get("offset", 0))
     rows = list(itertools.islice(_matching(run, query), offset, offset + PAGE_ROWS + 1))
     envs = [*config.get("env", ()), *config.get("eval", {}).get("envs", ())]

@@ -17,7 +17,7 @@ _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("harness.view"), aut
 
 
 def make_server(run: Path, port: int) -> ThreadingHTTPServer:
-    layout.check_format(run)
+    layout.read_description(run)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
@@ -27,7 +27,8 @@ def make_server(run: Path, port: int) -> ThreadingHTTPServer:
                 return self.send_error(403, explain="open this page as 127.0.0.1 or localhost")
             if url.path not in _PAGES:
                 return self.send_error(404)
-            page, query = _PAGES[url.path], dict(parse_qsl(url.query))
+            page = _PAGES[url.path]
+            query = dict(parse_qsl(url.query))
             try:
                 shown = page(run, query)
             except (ValueError, KeyError, StopIteration, OSError) as error:

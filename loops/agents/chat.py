@@ -14,10 +14,10 @@ from verifiers.v1.harnesses.utils.compaction import bound_tool_message
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 
 from harness.activity import waiting_for
+from harness.adapter.agent_run import InProcessAgent
 from harness.adapter.client import MALFORMED_CALL
-from harness.adapter.patches import current_episode
-from harness.adapter.run import AgentRun, InProcessAgent
-from harness.adapter.toolsets import Tool
+from harness.adapter.episode import run_of
+from harness.adapter.toolsets import Content, Tool
 
 DONE = vf.ProgramResult(exit_code=0, stdout="", stderr="")
 
@@ -27,7 +27,7 @@ class ChatSession(vf.HarnessSession):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._agent_run: AgentRun = current_episode.get().runs[self.trace.id]
+        self._agent_run = run_of(self.trace)
         self._connections = AsyncExitStack()
         self._tools: dict[str, Tool] | None = None
 
@@ -82,7 +82,8 @@ class ChatSession(vf.HarnessSession):
         """An agent's own tools bring their own limits on time and output."""
         return all(call.name != tool.spec.name for tool in self.own_tools())
 
-    async def _call(self, call: vf.ToolCall) -> Any:
+    async def _call(self, call: vf.ToolCall) -> Content:
+        """A bad call is the model's doing, so it is answered with an error and the run goes on."""
         try:
             arguments = json.loads(call.arguments or "{}")
         except (ValueError, RecursionError) as error:

@@ -3,30 +3,27 @@
 from typing import Any
 
 import verifiers.v1 as vf
-from pydantic import ValidationError
 
-from harness.config.load import explain
-from harness.config.schema import Config
-from harness.errors import UsageError
+from harness.config.keys import validate
+from harness.config.schema import Config, SandboxConfig
 from harness.models.chat_format import chat_format
 from loops.agents.chat import ChatAgent
 from loops.agents.own import CommandAgent, CommandConfig, FunctionAgent, FunctionConfig
 from loops.agents.shell import ShellAgent, ShellConfig
 
-_AGENTS: dict[str, tuple[type[vf.Harness], type[vf.HarnessConfig]]] = {
-    "chat": (ChatAgent, vf.HarnessConfig),
-    "shell": (ShellAgent, ShellConfig),
-    "function": (FunctionAgent, FunctionConfig),
-    "command": (CommandAgent, CommandConfig),
-}
 
-
-def make_agent(table: dict[str, Any], args: Config) -> vf.Harness:
-    agent, schema = _AGENTS[table["id"]]
-    try:
-        config = schema.model_validate(table)
-    except ValidationError as error:
-        raise UsageError(explain(error, schema, "harness.")) from None
-    if isinstance(config, ShellConfig) and config.format == "auto":
-        config.format = "tool" if args.client.base_url or chat_format(args).shows_tools else "fenced"
-    return agent(config)
+def make_agent(table: dict[str, Any], prefix: str, args: Config, limits: SandboxConfig) -> vf.Harness:
+    """There is a case for each of `OUR_AGENTS`. `prefix` is the table's dotted key, for errors."""
+    match table["id"]:
+        case "chat":
+            return ChatAgent(validate(vf.HarnessConfig, table, prefix))
+        case "shell":
+            config = validate(ShellConfig, table, prefix)
+            shows_tools = bool(args.client.base_url) or chat_format(args).shows_tools
+            fenced = config.format == "fenced" or (config.format == "auto" and not shows_tools)
+            return ShellAgent(config, limits, fenced=fenced)
+        case "function":
+            return FunctionAgent(validate(FunctionConfig, table, prefix))
+        case "command":
+            return CommandAgent(validate(CommandConfig, table, prefix))
+    raise KeyError(table["id"])

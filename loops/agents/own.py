@@ -8,12 +8,13 @@ import httpx
 import openai
 import verifiers.v1 as vf
 
-from harness.adapter.run import opening_messages
+from harness.adapter.agent_run import opening_messages
 from harness.adapter.samples import SANDBOX_LIMIT
 from harness.aio import is_async
 from harness.errors import UsageError
 from harness.rollout.hooks import import_function
 from loops.agents.chat import DONE
+from loops.box.runtime import BubblewrapRuntime
 
 _OFFERED = ("messages", "task", "model")
 MAX_VARIABLE_BYTES = 100_000
@@ -57,7 +58,7 @@ class FunctionAgent(_OwnAgent):
         runtime: vf.Runtime,
         endpoint: str,
         secret: str,
-        mcp_urls: Any,
+        mcp_urls: dict[str, str],
         data: vf.TaskData,
     ) -> vf.ProgramResult:
         offered = {"messages": opening_messages(data), "task": data, "model": ctx.model}
@@ -88,7 +89,7 @@ class CommandAgent(_OwnAgent):
         runtime: vf.Runtime,
         endpoint: str,
         secret: str,
-        mcp_urls: Any,
+        mcp_urls: dict[str, str],
         data: vf.TaskData,
     ) -> vf.ProgramResult:
         messages = ".task-messages.json" if runtime.type == "subprocess" else "/tmp/task-messages.json"
@@ -102,7 +103,7 @@ class CommandAgent(_OwnAgent):
         if len(data.prompt_text.encode()) <= MAX_VARIABLE_BYTES:
             env["TASK_PROMPT"] = data.prompt_text.replace("\0", "")
         result = await runtime.run_program(["bash", "-c", self.config.command], env)
-        if getattr(runtime, "killed_its_program", False):
+        if isinstance(runtime, BubblewrapRuntime) and runtime.killed_its_program:
             trace.stop(SANDBOX_LIMIT)
             return DONE
         return DONE if _was_cut_off(trace) else result

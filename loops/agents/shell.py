@@ -7,6 +7,7 @@ import verifiers.v1 as vf
 
 from harness.activity import waiting_for
 from harness.adapter.toolsets import Tool
+from harness.config.schema import SandboxConfig
 from loops.agents.chat import ChatAgent, ChatSession
 from loops.box.shell import Shell
 
@@ -25,13 +26,14 @@ class ShellConfig(vf.HarnessConfig):
 
 
 class ShellSession(ChatSession):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._fenced = self.harness.config.format == "fenced"
-        self._shell = Shell(self.runtime, self.harness.config.resolved_env)
+    def __init__(self, agent: "ShellAgent", *args: Any) -> None:
+        super().__init__(agent, *args)
+        self._fenced = agent.fenced
+        self._shell = Shell(self.runtime, agent.config.resolved_env, agent.limits)
 
     def system_prompt(self) -> str | None:
-        return "\n\n".join(filter(None, [self._fenced and FENCED_PROMPT, self.data.system_prompt]))
+        parts = [FENCED_PROMPT if self._fenced else None, self.data.system_prompt]
+        return "\n\n".join(part for part in parts if part)
 
     def own_tools(self) -> list[Tool]:
         return [] if self._fenced else [Tool(BASH, self._bash)]
@@ -52,5 +54,10 @@ class ShellAgent(ChatAgent):
     EXECUTES_CODE = True
     session_class = ShellSession
 
+    def __init__(self, config: ShellConfig, limits: SandboxConfig, *, fenced: bool) -> None:
+        super().__init__(config)
+        self.limits = limits
+        self.fenced = fenced
+
     def own_tools(self) -> list[vf.Tool]:
-        return [] if self.config.format == "fenced" else [BASH]
+        return [] if self.fenced else [BASH]

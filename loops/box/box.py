@@ -41,6 +41,7 @@ class Box:
             theirs.close()
         self._socket.setblocking(False)
         self._ids = itertools.count(1)
+        # The supervisor says that it is up by answering request 0.
         self._waiting = {0: self._loop.create_future()}
         self._started: asyncio.Future[Reply] = self._waiting[0]
         self._loop.add_reader(self._socket, self._receive)
@@ -56,10 +57,8 @@ class Box:
         try:
             message, fds, _, _ = socket.recv_fds(self._socket, 4096, 1, socket.MSG_CMSG_CLOEXEC)
             request, number, text = message.decode().split(" ", 2)
-            waiter, reply = (
-                self._waiting.pop(int(request), None),
-                Reply(int(number), text, fds[0] if fds else None),
-            )
+            reply = Reply(int(number), text, fds[0] if fds else None)
+            waiter = self._waiting.pop(int(request), None)
         except BlockingIOError:
             return
         except (OSError, ValueError):
@@ -101,7 +100,8 @@ class Box:
 
     async def descriptor(self, *fields: str) -> int:
         """A file or a listening socket, opened inside the box."""
-        reply = await (await self.request(*fields))[1]
+        _, replied = await self.request(*fields)
+        reply = await replied
         if reply.fd is None:
             raise vf.SandboxError(f"{fields[-1]}: {reply.text}")
         return reply.fd

@@ -12,7 +12,9 @@ class Clipped:
 
     def __init__(self, limit: int) -> None:
         self.total = 0
-        self._half, self._head, self._tail = limit // 2, bytearray(), bytearray()
+        self._half = limit // 2
+        self._head = bytearray()
+        self._tail = bytearray()
 
     def add(self, data: bytes) -> None:
         self.total += len(data)
@@ -56,7 +58,8 @@ class Pipe:
         for _ in range(17):  # A pipe holds a megabyte at most.
             if not (self.is_open and self._read()):
                 break
-        written, self.output = self.output, Clipped(0)
+        written = self.output
+        self.output = Clipped(0)
         return written
 
     def close(self) -> None:

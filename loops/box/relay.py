@@ -14,7 +14,8 @@ class Relay:
 
     def __init__(self, listener: socket.socket, port: int) -> None:
         listener.setblocking(False)
-        self._listener, self._port = listener, port
+        self._listener = listener
+        self._port = port
         self._places = asyncio.Semaphore(MAX_CONNECTIONS)
         self._tasks = {asyncio.create_task(self._accept())}
 

@@ -6,10 +6,11 @@ import posixpath
 import socket
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 from urllib.parse import urlsplit
 
 import verifiers.v1 as vf
@@ -32,10 +33,11 @@ class BubblewrapConfig(NetworkPolicyConfig):
     image: str | None = None
     run_folder: Path | None = None
 
-    def runtime_class(self) -> Any:
+    def runtime_class(self) -> Callable[..., "BubblewrapRuntime"]:
         return BubblewrapRuntime
 
     def root(self) -> Path | None:
+        """The folder that is the box's root file system, or None for the host's system folders."""
         if self.image is not None and self.image not in self.options.images:
             raise UsageError(f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images")
         root = self.options.rootfs if self.image is None else self.options.images[self.image]
@@ -56,9 +58,12 @@ class Ended:
 class BubblewrapRuntime(vf.Runtime):
     def __init__(self, config: BubblewrapConfig, name: str | None = None) -> None:
         super().__init__(name)
-        self.config, self.info = config, BaseRuntimeInfo(id=self.name)
+        self.config = config
+        self.info = BaseRuntimeInfo(id=self.name)
         self._boxes: list[Box] = []
-        self._online = self.killed_its_program = False
+        self._online = False
+        self.killed_its_program = False
+        """Whether a limit ended the last `run_program`."""
         self._pipes: list[Pipe] = []
         self._ports: list[int] = []
         self._relays: dict[int, Relay] = {}
@@ -110,10 +115,12 @@ class BubblewrapRuntime(vf.Runtime):
         merge: bool = False,
     ) -> Ended:
         """Returns when the command ends, whatever it leaves running in the background."""
-        box, pipes = self._box, [Pipe(limit) for _ in range(1 if merge else 2)]
+        box = self._box
+        pipes = [Pipe(limit) for _ in range(1 if merge else 2)]
         self._pipes = [*(pipe for pipe in self._pipes if pipe.is_open), *pipes]
         with ExitStack() as ours:
-            for fd in (source := os.memfd_create("stdin"), *(pipe.write_end for pipe in pipes)):
+            source = os.memfd_create("stdin")
+            for fd in (source, *(pipe.write_end for pipe in pipes)):
                 ours.callback(os.close, fd)
             os.pwrite(source, stdin, 0)
             request, ended = await self._spawn(box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end])
@@ -130,9 +137,10 @@ class BubblewrapRuntime(vf.Runtime):
 
     async def run_program(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
         """An agent's program, which alone needs a way to the model."""
-        for port in () if self._online else set(self._ports) - self._relays.keys():
-            listener = socket.socket(fileno=await self._box.descriptor("listen", str(port)))
-            self._relays[port] = Relay(listener, port)
+        for port in self._ports:
+            if not self._online and port not in self._relays:
+                listener = socket.socket(fileno=await self._box.descriptor("listen", str(port)))
+                self._relays[port] = Relay(listener, port)
         ended = await self.execute(argv, env, limit=2**20)
         self.killed_its_program = bool(ended.killed_for and ended.code)
         return _result(ended)
@@ -162,7 +170,10 @@ class BubblewrapRuntime(vf.Runtime):
     async def write(self, path: str, data: bytes) -> None:
         try:
             with open(await self._open("w", path), "wb") as file:
-                file.write(data) if len(data) < _INLINE_BYTES else await asyncio.to_thread(file.write, data)
+                if len(data) < _INLINE_BYTES:
+                    file.write(data)
+                else:
+                    await asyncio.to_thread(file.write, data)
         except OSError as error:
             raise vf.SandboxError(f"cannot write {path}: {error.strerror}") from None
 
@@ -183,7 +194,8 @@ class BubblewrapRuntime(vf.Runtime):
         pack = 'cd / && find . ".$0" -xdev -mindepth 1 \\( -path ./etc -o -path ./dev -o -path ./.harness \\) -prune'
         pack += " -o -fstype tmpfs -print0 | tar --null --no-recursion -T - -cf -"
         with ExitStack() as ours:
-            read, write, null = *os.pipe(), os.memfd_create("messages")
+            read, write = os.pipe()
+            null = os.memfd_create("messages")
             for fd in (read, write, null):
                 ours.callback(os.close, fd)
             _, packed = await self._spawn(online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null])

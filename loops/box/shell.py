@@ -11,7 +11,7 @@ from verifiers.v1.runtimes import SubprocessRuntime
 
 from harness.config.schema import SandboxConfig
 from loops.box.output import FLOOD_BYTES, Clipped
-from loops.box.runtime import BubblewrapRuntime
+from loops.box.runtime import BubblewrapRuntime, Ended
 
 _WRAPPER = r"""
 __state=$1
@@ -31,19 +31,38 @@ _SCRIPT = 'eval "$0"; BASH_ARGV0=bash; eval "$__command"'
 
 
 class Shell:
-    def __init__(self, runtime: vf.Runtime, env: dict[str, str]) -> None:
-        self._runtime, self._env = runtime, env
+    def __init__(self, runtime: vf.Runtime, env: dict[str, str], limits: SandboxConfig) -> None:
+        self._runtime = runtime
+        self._env = env
+        self._limits = limits
         # In a box, /dev/shm has its own space, so that a full disk does not lose the state.
         folder = runtime.workdir if isinstance(runtime, SubprocessRuntime) else "/dev/shm"
         self._state = f"{folder}/.shell-{uuid.uuid4().hex[:8]}"
 
     async def run(self, command: str) -> str:
         """What the model is told."""
-        runtime, command = self._runtime, command.replace("\0", "")
+        limits = self._limits
+        ended = await self._execute(command.replace("\0", ""))
+        why_killed = {
+            "time": f"[killed: timed out after {limits.command_timeout_s:g} s]",
+            "memory": f"[killed: out of memory, the limit is {limits.memory_mb} MB]",
+            "processes": f"[killed: too many processes, the limit is {limits.max_processes}]",
+        }
+        lines = [ended.stdout.text().rstrip("\n")]
+        if ended.killed_for in why_killed:
+            lines.append(why_killed[ended.killed_for])
+        elif ended.code:
+            lines.append(f"[exit code {ended.code}]")
+        if ended.stdout.total > FLOOD_BYTES:
+            lines.append("[stopped: too much output]")
+        return "\n".join(filter(None, lines)) or "[no output]"
+
+    async def _execute(self, command: str) -> Ended:
+        """Both outputs are in `stdout`."""
+        limits = self._limits
         argv = ["bash", "-c", _SCRIPT, _WRAPPER, self._state]
-        limits = runtime.config.options if isinstance(runtime, BubblewrapRuntime) else SandboxConfig()
-        if isinstance(runtime, BubblewrapRuntime):
-            ended = await runtime.execute(
+        if isinstance(self._runtime, BubblewrapRuntime):
+            return await self._runtime.execute(
                 argv,
                 self._env,
                 stdin=command.encode(errors="replace"),
@@ -51,25 +70,11 @@ class Shell:
                 seconds=limits.command_timeout_s,
                 merge=True,
             )
-            code, output, killed_for = ended.code, ended.stdout, ended.killed_for
-        else:
-            code, output, killed_for = await self._run_elsewhere([*argv, command], limits)
-        notes = {
-            "time": f"[killed: timed out after {limits.command_timeout_s:g} s]",
-            "memory": f"[killed: out of memory, the limit is {limits.memory_mb} MB]",
-            "processes": f"[killed: too many processes, the limit is {limits.max_processes}]",
-        }
-        lines = [output.text().rstrip("\n"), notes.get(killed_for) or (f"[exit code {code}]" if code else "")]
-        if output.total > FLOOD_BYTES:
-            lines.append("[stopped: too much output]")
-        return "\n".join(filter(None, lines)) or "[no output]"
-
-    async def _run_elsewhere(self, argv: list[str], limits: SandboxConfig) -> tuple[int, Clipped, str]:
         output = Clipped(limits.max_output_bytes)
         try:
             async with asyncio.timeout(limits.command_timeout_s):
-                result = await self._runtime.run(argv, self._env)
+                result = await self._runtime.run([*argv, command], self._env)
         except TimeoutError:
-            return 0, output, "time"
+            return Ended(0, output, output, killed_for="time")
         output.add((result.stdout + result.stderr).encode(errors="replace"))
-        return result.exit_code, output, ""
+        return Ended(result.exit_code, output, output, killed_for="")

@@ -28,8 +28,10 @@ def reply(request: bytes, number: int, text: bytes = b"", fd: int = -1) -> None:
 
 
 def spawn(request: bytes, fields: "list[bytes]", fds: "list[int]") -> None:
-    cwd, count = fields[0], int(fields[1])
-    argv, env = fields[2 : 2 + count], dict(pair.split(b"=", 1) for pair in fields[2 + count :])
+    cwd = fields[0]
+    count = int(fields[1])
+    argv = fields[2 : 2 + count]
+    env = dict(pair.split(b"=", 1) for pair in fields[2 + count :])
     os.chdir(cwd if os.access(cwd, os.X_OK) else b"/")
     folders = [b""] if b"/" in argv[0] else [part + b"/" for part in env[b"PATH"].split(b":")]
     program = next((folder + argv[0] for folder in folders if os.access(folder + argv[0], os.X_OK)), b"")
@@ -84,7 +86,8 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 def kill_command(request: bytes, number: int) -> None:
     """Its session, and its descendants that have left the session."""
     doomed = {pid for pid in commands if commands[pid] == request}
-    table, size = processes(), 0
+    table = processes()
+    size = 0
     while size < len(doomed):
         size = len(doomed)
         doomed |= {pid for pid, (parent, session, _) in table.items() if parent in doomed or session in doomed}
@@ -167,5 +170,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, 0)  # It is standard input.
-    memory_limit, process_limit = int(sys.argv[1]) * 2**20, int(sys.argv[2])
+    memory_limit = int(sys.argv[1]) * 2**20
+    process_limit = int(sys.argv[2])
     main()

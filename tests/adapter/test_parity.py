@@ -6,6 +6,8 @@ from harness.testing import stub_model, tool_call
 from tests.stock import TwoWireServer, stock_environment
 from tests.support import probe, run_group
 
+pytestmark = pytest.mark.slow
+
 CALLS = [
     "<think>\nsum it\n</think>\n\nFirst "
     + tool_call("calc_add", amount=2)

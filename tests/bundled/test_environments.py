@@ -1,7 +1,7 @@
 import pytest
 
 from harness import Status, load_config
-from harness.adapter.environment import read_tasks
+from harness.adapter.tasksets import TaskReader
 from harness.testing import tool_call
 
 sandboxed = pytest.mark.needs("bwrap")
@@ -14,7 +14,7 @@ def fenced(command):
 @pytest.mark.parametrize("name", ["key-lookup", "file-hunt", "code-repair", "reasoning-tasks"])
 def test_tasks_come_from_a_seed_and_the_splits_share_none(name):
     def tasks(env):
-        return [task.data.model_dump_json(exclude={"idx"}) for task in read_tasks(env, 40)]
+        return [task.data.model_dump_json(exclude={"idx"}) for task in TaskReader(0).read(env, 40)]
 
     args = load_config(name)
     assert tasks(args.env[0]) == tasks(args.env[0]) != tasks(load_config(name, ["--env.taskset.seed", "1"]).env[0])

@@ -1,7 +1,6 @@
 """What every engine must do: the embedded one, real SGLang, and the scripted server."""
 
 import asyncio
-import contextlib
 import math
 import random
 
@@ -12,8 +11,7 @@ from harness.engines.start import open_engine
 from harness.errors import EngineError
 from harness.models.loading import load_model
 from harness.testing import ScriptedServer
-from harness.train.rank import LocalTrainer
-from tests.support import config, decode, make_tiny_model
+from tests.support import config, decode, make_tiny_model, open_learner
 
 PROMPT = [257, 40, 41, 42, 43]
 EOS = 258
@@ -22,13 +20,6 @@ EOS = 258
 @pytest.fixture(scope="module")
 def other_model(tmp_path_factory):
     return make_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
-
-
-@contextlib.asynccontextmanager
-async def trainer(model):
-    started = await LocalTrainer.start(config(model=model, device="cpu"))
-    yield started
-    await started.close()
 
 
 @pytest.fixture(params=["embedded", "scripted", "sglang"])
@@ -54,8 +45,8 @@ def urls(kind, request, tiny_model, admin_key):
 @pytest.fixture
 async def engine(urls, tiny_model, tmp_path):
     args = config(model=tiny_model, device="cpu", engine={"urls": urls}, sampling={"max_tokens": 8})
-    async with open_engine(args, tmp_path, training=True) as engine, trainer(tiny_model) as weights:
-        await engine.adopt(weights, 0)
+    async with open_engine(args, tmp_path, training=True) as engine, open_learner(tiny_model) as weights:
+        await engine.adopt(weights)
         yield engine
 
 
@@ -119,20 +110,18 @@ async def test_logprobs_are_after_temperature_and_before_top_k(engine, tiny_mode
 async def test_the_same_prompt_uses_no_old_cache_after_an_update(engine, other_model):
     prompt = list(range(100))
     await engine.generate(prompt)
-    async with trainer(other_model) as weights:
-        weights._rank._trainer.version = 1
-        await engine.publish(weights, 1)
+    async with open_learner(other_model, version=1) as weights:
+        await engine.publish(weights)
     reply = await engine.generate(prompt, {"seed": 1})
     assert reply.versions == [1] * 8
     assert reply.logprobs == pytest.approx(exact_logprobs(other_model, prompt, reply), abs=1e-4)
 
 
 async def test_long_generations_cross_an_update(engine, kind, tiny_model, other_model):
-    async with trainer(other_model) as weights:
-        weights._rank._trainer.version = 1
+    async with open_learner(other_model, version=1) as weights:
         running = [asyncio.create_task(engine.generate(PROMPT, {"seed": i, "max_tokens": 400})) for i in range(16)]
         await engine.generate(PROMPT, {"max_tokens": 3})
-        await engine.publish(weights, 1)
+        await engine.publish(weights)
         replies = await asyncio.gather(*running)
     for reply in replies:
         assert len(reply.tokens) == 400 or reply.tokens[-1] == EOS
@@ -172,9 +161,9 @@ async def test_the_wire_conventions_that_we_lean_on(engine, urls):
 async def test_weights_are_broadcast_in_buckets(urls, tiny_model, other_model, tmp_path, monkeypatch):
     monkeypatch.setattr("harness.train.export.BUCKET_BYTES", 100_000)
     args = config(model=tiny_model, engine={"urls": urls, "weight_transfer": "broadcast"})
-    async with open_engine(args, tmp_path, training=True) as engine, trainer(other_model) as weights:
-        assert len(await weights.call("buckets", "float32")) > 2
-        await engine.adopt(weights, 0)
+    async with open_engine(args, tmp_path, training=True) as engine, open_learner(other_model) as weights:
+        assert len(await weights.buckets("float32")) > 2
+        await engine.adopt(weights)
         reply = await engine.generate(PROMPT, {"seed": 1, "max_tokens": 8})
         assert not (tmp_path / "weights").exists()
     assert reply.logprobs == pytest.approx(exact_logprobs(other_model, PROMPT, reply), abs=1e-4)

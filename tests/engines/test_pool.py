@@ -10,12 +10,12 @@ from aiohttp import web
 
 from harness import Status
 from harness.engines.sglang import fleet
+from harness.engines.sglang.server import Standing
 from harness.engines.start import open_engine
 from harness.errors import EngineError, UsageError
 from harness.testing import ScriptedServer, tool_call
 from loops import LocalhostLoop
-from tests.engines.test_contract import trainer
-from tests.support import ADMIN_KEY, config, decode, probe
+from tests.support import ADMIN_KEY, config, decode, open_learner, probe
 
 
 class Server(ScriptedServer):
@@ -113,8 +113,8 @@ async def test_a_reply_that_does_not_add_up_is_not_used(pool, tiny_model, spoil)
             spoil(answer := super()._answer(*args))
             return answer
 
-    async with pool(Spoiling(tiny_model), max_retries=0) as engine, trainer(tiny_model) as weights:
-        await engine.adopt(weights, 0)
+    async with pool(Spoiling(tiny_model), max_retries=0) as engine, open_learner(tiny_model) as weights:
+        await engine.adopt(weights)
         with pytest.raises(EngineError, match="cannot be trusted"):
             await engine.generate([1])
 
@@ -158,14 +158,13 @@ async def test_a_dead_servers_requests_move_on(pool, tiny_model):
 @pytest.mark.parametrize("lie", ["fails", "keeps its weights"])
 async def test_a_server_gets_no_traffic_until_it_is_current(pool, tiny_model, lie):
     bad, good = Server(tiny_model), Server(tiny_model)
-    async with pool(bad, good) as engine, trainer(tiny_model) as weights:
-        await engine.adopt(weights, 0)
-        learner = weights._rank._trainer
-        learner.version, bad.lies = 1, lie
+    async with pool(bad, good) as engine, open_learner(tiny_model) as weights:
+        await engine.adopt(weights)
+        weights._version, bad.lies = 1, lie
         with torch.no_grad():  # One step of bfloat16, in one element.
-            weight = learner.model.model.layers[1].mlp.down_proj.weight
+            weight = weights.rank.trainer.model.model.layers[1].mlp.down_proj.weight
             weight[0, 0] = torch.nextafter(weight[0, 0].bfloat16(), torch.tensor(9.0).bfloat16())
-        await engine.publish(weights, 1)
+        await engine.publish(weights)
         await asyncio.sleep(0.1)
         await asyncio.gather(*(engine.generate([1]) for _ in range(4)))
         assert (len(bad.requests), len(good.requests)) == (0, 4)
@@ -176,36 +175,37 @@ async def test_a_server_gets_no_traffic_until_it_is_current(pool, tiny_model, li
 
 async def test_a_server_that_returns_behind_the_trainer_takes_the_next_update(pool, tiny_model):
     returning, other = Server(tiny_model), Server(tiny_model)
-    async with pool(returning, other) as engine, trainer(tiny_model) as weights:
-        await engine.adopt(weights, 0)
-        weights._rank._trainer.version, engine.fleet._transfer._saved = 1, None  # As after a broadcast.
-        engine.fleet.servers[0].version = None
-        await until(lambda: engine.fleet._behind)
+    async with pool(returning, other) as engine, open_learner(tiny_model) as weights:
+        await engine.adopt(weights)
+        weights._version, engine.fleet._update.saved = 1, None  # As after a broadcast.
+        engine.fleet.servers[0].standing = Standing.OUT
+        await until(lambda: engine.fleet.servers[0].standing is Standing.BEHIND)
         assert engine.fleet.routes.urls == (other.url,)
-        await engine.publish(weights, 1)
+        await engine.publish(weights)
         assert engine.fleet.routes.urls == (returning.url, other.url)
 
 
 async def test_checksums_tell_two_bfloat16_versions_one_step_apart(tiny_model):
-    async with trainer(tiny_model) as weights:
+    async with open_learner(tiny_model) as weights:
         names = ["model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.mlp.down_proj.weight"]
-        before = await weights.call("checksums", names, "bfloat16", 2, 0)
+        before = await weights.checksums(names, "bfloat16", 2, 0)
         with torch.no_grad():
-            weight = weights._rank._trainer.model.model.layers[0].self_attn.v_proj.weight
+            weight = weights.rank.trainer.model.model.layers[0].self_attn.v_proj.weight
             weight[-1, 0] = torch.nextafter(weight[-1, 0].bfloat16(), torch.tensor(9.0).bfloat16())
-        after = await weights.call("checksums", names, "bfloat16", 2, 0)
+        after = await weights.checksums(names, "bfloat16", 2, 0)
     assert [[a == b for a, b in zip(before[name], after[name], strict=True)] for name in names] == [
         [True, False],
         [True, True],
     ]
 
 
-async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model):
+async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model, monkeypatch):
+    monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 0.2)
     server = Server(tiny_model)
     server.lies = "fails"
-    async with pool(server) as engine, trainer(tiny_model) as weights:
+    async with pool(server) as engine, open_learner(tiny_model) as weights:
         with pytest.raises(EngineError, match="no server holds version 0"):
-            await engine.adopt(weights, 0)
+            await engine.adopt(weights)
         assert server._unpaused.is_set()
 
 
@@ -221,8 +221,8 @@ async def test_a_routers_workers_are_found(pool, tiny_model):
             app.router.add_get("/workers", listed)
             return app
 
-    async with pool(Router(tiny_model), *workers, urls=1) as engine, trainer(tiny_model) as weights:
-        await engine.adopt(weights, 0)
+    async with pool(Router(tiny_model), *workers, urls=1) as engine, open_learner(tiny_model) as weights:
+        await engine.adopt(weights)
     assert [worker._label for worker in workers] == ["0", "0"]
 
 

@@ -40,22 +40,26 @@ async def made_up(args, request):
     return [[episode(i) for i in range(request.n)]]
 
 
-class KillsItsWorkerOnce:
-    """The default rollout function, in a worker that dies at step 2."""
+def _is_first_time(args):
+    marker = Path(args.custom["marker"])
+    return not marker.exists() and not marker.touch()
 
-    def __init__(self, args):
-        from harness import VerifiersRolloutFn
 
-        self.inner, self.marker = VerifiersRolloutFn(args), Path(args.custom["marker"])
+async def dies_once(args, request):
+    if request.step == 2 and _is_first_time(args):
+        os._exit(1)
+    groups = await sampled(args, request)
+    for sample in groups[0]:
+        sample.metadata["pid"] = os.getpid()
+    return groups
 
-    async def __call__(self, request):
-        if request.step == 2 and not self.marker.exists():
-            self.marker.touch()
-            os._exit(1)
-        groups = await self.inner(request)
-        for sample in groups[0]:
-            sample.metadata["pid"] = os.getpid()
-        return groups
+
+async def eats_memory_once(args, request):
+    eaten = []
+    for _ in range(48 if _is_first_time(args) else 0):  # 6 GB at most, if nothing stops it.
+        eaten.append(b"x" * 2**27)
+        await asyncio.sleep(0.1)
+    return await made_up(args, request)
 
 
 async def freezes_at_step_4(args, request):

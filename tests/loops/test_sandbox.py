@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import tracemalloc
 import uuid
@@ -19,11 +18,12 @@ from verifiers.v1.runtimes import provision_runtime
 from harness import Status, VerifiersRolloutFn
 from harness.config.schema import SandboxConfig
 from harness.errors import UsageError
-from harness.rollout.tasks import TaskSource
+from harness.jobs.tasks import JobTasks
 from harness.testing import tool_call
 from loops.box import layout
 from loops.box.runtime import BubblewrapConfig
 from loops.box.shell import Shell
+from tests.forking import Forked
 from tests.support import config, probe, run_group, wait_until
 
 pytestmark = pytest.mark.needs("bwrap")
@@ -60,7 +60,7 @@ async def test_files_and_background_processes_persist():
 
 async def test_a_timeout_ends_the_grandchild_and_the_rollout_goes_on(sleeper):
     async with box(command_timeout_s=1) as runtime:
-        shell = Shell(runtime, {})
+        shell = Shell(runtime, {}, runtime.config.options)
         await shell.run("A=kept")
         running = asyncio.create_task(shell.run("echo begun; " + sleeper[0]))
         await asyncio.to_thread(wait_until, sleeper[1], 5)
@@ -77,13 +77,18 @@ async def test_a_cancel_leaves_no_process(sleeper):
     assert not sleeper[1]()
 
 
+def tell(command):
+    asyncio.run(told(command))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_harness_leaves_no_process_or_mount(sleeper, number):
-    code = f"import asyncio; from tests.loops.test_sandbox import told; asyncio.run(told({sleeper[0]!r}))"
     mounts = Path("/proc/self/mounts").read_text()
-    with subprocess.Popen([sys.executable, "-c", code]) as process:
+    with Forked(tell, sleeper[0]) as process:
         wait_until(sleeper[1])
         process.send_signal(number)
+        process.wait()
     wait_until(lambda: not sleeper[1](), 5)
     assert Path("/proc/self/mounts").read_text() == mounts
 
@@ -91,7 +96,7 @@ def test_a_killed_harness_leaves_no_process_or_mount(sleeper, number):
 async def test_a_gigabyte_of_output_is_clipped_in_flat_memory():
     async with box(max_output_bytes=1000) as runtime:
         tracemalloc.start()
-        said = await Shell(runtime, {}).run("echo first; yes | head -c 1000000000")
+        said = await Shell(runtime, {}, runtime.config.options).run("echo first; yes | head -c 1000000000")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert said.startswith("first\ny\n") and "output clipped" in said and "too much output" in said
@@ -195,7 +200,7 @@ async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, 
 async def test_an_image_without_a_folder_is_refused_at_start_up():
     args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}))
     with pytest.raises(UsageError, match=r"'python:3.11'.*sandbox.images"):
-        await VerifiersRolloutFn(args)._check("train", TaskSource(args).known_tasks())
+        await VerifiersRolloutFn(args).environments.start("train", JobTasks(args).training()[0].known())
 
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])

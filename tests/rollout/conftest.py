@@ -2,10 +2,10 @@ import pytest
 
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
-from harness.rollout.tasks import TaskSource
 from harness.testing import ScriptedPolicy
+from harness.workers.admission import Admission
 from harness.workers.local import RolloutWorker
-from tests.support import config
+from tests.support import config, task_source
 
 
 @pytest.fixture
@@ -20,7 +20,8 @@ async def manage(hook):
         args = config(**{key: hook(value) if callable(value) else value for key, value in settings.items()})
         worker = RolloutWorker(args)
         worker.engine = ScriptedPolicy(args, replies)
-        manager = RolloutManager(args, Hooks(args), TaskSource(args), worker)
+        workers = Admission(worker, args.max_in_flight) if worker.is_custom else worker
+        manager = RolloutManager(args, Hooks(args), task_source(args), workers)
         made.extend([manager, worker])
         manager.engine = worker.engine
         return manager

@@ -1,9 +1,11 @@
 import asyncio
 import dataclasses
 import math
+import types
 
 import numpy as np
 import pytest
+import torch
 
 from harness import Branch, RolloutGroup, RolloutState, Status, to_train_batch
 from harness.algorithms import advantages
@@ -33,6 +35,10 @@ def column(result, name):
     return [getattr(s, name) for s in result.samples]
 
 
+def advantages_of(result):
+    return [float(row.streams["advantages"]) for row in result.rows]
+
+
 def flag_zeros(calls):
     def flag(args, groups):
         calls.append([[s.index for s in group] for group in groups])
@@ -49,7 +55,7 @@ async def test_the_sample_filter_runs_once_on_nested_lists(manage):
     assert {s.index for s in result.samples if s.remove_sample} == {1, 3}
     assert [sum(s.branches[0].loss_mask) for s in result.samples] == [3, 0, 3, 0]
     assert column(result, "fate") == ["trained", "masked"] * 2
-    assert [row.advantage for row in result.rows] == [0.5, 0.5]  # The flagged stay in the baseline.
+    assert advantages_of(result) == [0.5, 0.5]  # The flagged stay in the baseline.
     assert not any(column(await manage(**rewarded([1, 0], [1, 0])).collect(1, 0), "remove_sample"))
 
 
@@ -103,7 +109,7 @@ async def test_what_a_converter_changes_is_what_is_stored(manage):
         return to_train_batch(args, [dataclasses.replace(s, advantage=2 * s.advantage) for s in samples])
 
     result = await manage(**rewarded([1, 0]), custom_convert_samples_to_train_data_path=double).collect(1, 0)
-    assert column(result, "advantage") == [row.advantage for row in result.rows] == [1, -1]
+    assert column(result, "advantage") == advantages_of(result) == [1, -1]
 
 
 async def test_pass_at_k_is_measured_before_the_dynamic_filter(manage):
@@ -138,7 +144,7 @@ async def test_groups_that_arrive_interleaved_keep_their_own_baselines(manage):
 
 async def test_a_failure_leaves_the_baseline_and_stays_in_pass_at_k(manage):
     result = await manage(**rewarded([1, "failed", 0, 0])).collect(1, 0)
-    assert [row.advantage for row in result.rows] == pytest.approx([0.667, -0.333, -0.333], abs=1e-3)
+    assert advantages_of(result) == pytest.approx([0.667, -0.333, -0.333], abs=1e-3)
     assert (result.metrics["rollout/pass@1"], result.metrics["rollout/reward_mean"]) == (0.25, 1 / 3)
 
 
@@ -183,7 +189,7 @@ async def test_a_run_counts_once_however_many_branches_it_has(manage):
     x = RolloutState(reward=1, branches=[branch(1, []), branch(0, [1] * 4), branch(0, [2] * 6)])
     result = await manage(lambda args, request: [[x, sample(0)]], rollout_batch_size=1).collect(1, 0)
     assert column(result, "advantage") == [0.5, -0.5]
-    assert sum(sum(row.branch.loss_mask) for row in result.rows if row.advantage > 0) == 20
+    assert sum(sum(row.branch.loss_mask) for row in result.rows if row.streams["advantages"] > 0) == 20
 
 
 async def test_agents_have_their_own_baselines_and_an_episode_fails_whole(manage):
@@ -205,7 +211,7 @@ async def test_a_hook_may_set_the_advantages(manage):
             s.advantage = s.reward * args.custom["scale"]
 
     result = await manage(**rewarded([1, 2]), custom_reward_post_process_path=rank, custom={"scale": 3}).collect(1, 0)
-    assert [row.advantage for row in result.rows] == [3, 6]
+    assert advantages_of(result) == [3, 6]
 
 
 @pytest.mark.parametrize(
@@ -216,6 +222,7 @@ async def test_a_hook_may_set_the_advantages(manage):
         ("rollout", lambda args, request: [[{"reward": 1}]], "dict"),
         ("rollout", lambda args, request: 1 / 0, "ZeroDivisionError"),
         ("dynamic_sampling_filter_path", lambda args, group: None, "must return a bool"),
+        ("dynamic_sampling_filter_path", lambda args, group: torch.ones(2) > 0, "must return a bool"),
         ("rollout_sample_filter_path", lambda args, groups: groups, "in place"),
         ("custom_reward_post_process_path", lambda args, groups: None, "advantage None"),
         ("custom_convert_samples_to_train_data_path", lambda args, samples: samples, "to_train_batch"),
@@ -268,3 +275,14 @@ async def test_seeds_differ_in_a_group_repeat_on_a_rerun_and_change_each_step(ma
     first, second = await seeds()
     assert len(first) == 8 and not first & second
     assert await seeds() == (first, second)
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+@pytest.mark.parametrize("boolean", [np.bool_, np.array, torch.tensor, lambda keep: torch.tensor([keep])])
+async def test_a_filter_may_answer_with_numpys_or_torchs_boolean(manage, boolean, as_object):
+    def keep(args, group):
+        verdict = boolean(group[0].reward == 1)
+        return types.SimpleNamespace(keep=verdict) if as_object else verdict
+
+    result = await manage(**rewarded([1, 0], [0, 1]), dynamic_sampling_filter_path=keep).collect(1, 0)
+    assert column(result, "fate") == ["trained"] * 2 + ["filtered"] * 2

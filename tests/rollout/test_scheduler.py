@@ -5,8 +5,7 @@ import pytest
 
 from harness import Branch, RolloutState
 from harness.errors import UsageError
-from harness.rollout.tasks import TaskSource
-from tests.support import config, probe, sample
+from tests.support import config, probe, sample, task_source
 
 PAIR = {"n_samples_per_prompt": 2}
 
@@ -151,25 +150,25 @@ async def test_a_stuck_run_says_what_it_waits_for(manage, caplog):
 @pytest.mark.parametrize("size", [12, -1])
 def test_the_position_is_what_was_settled(size):
     args = config(env=probe(taskset={"size": size}), shuffle=False)
-    source = TaskSource(args)
+    source = task_source(args)
     draws = [source.draw() for _ in range(8)]
     for i in (0, 1, 3, 4):
         source.settle(draws[i])
-    resumed = TaskSource(args)
+    resumed = task_source(args)
     resumed.restore(source.state())
     assert [resumed.draw().task.data.idx for _ in range(8)] == [2, 5, 6, 7, 8, 9, 10, 11]
 
 
 def test_a_small_taskset_wraps_and_an_empty_one_is_an_error():
-    source = TaskSource(config(env=probe(taskset={"size": 3})))
+    source = task_source(config(env=probe(taskset={"size": 3})))
     drawn = [source.draw().task.data.idx for _ in range(8)]
     assert sorted(drawn[:3]) == sorted(drawn[3:6]) == [0, 1, 2]
     with pytest.raises(UsageError, match="has no tasks"):
-        TaskSource(config(env=probe(taskset={"size": 0})))
+        task_source(config(env=probe(taskset={"size": 0})))
 
 
 def test_task_0_in_two_environments_is_two_tasks():
-    source = TaskSource(config(env=[probe(name="a"), probe(name="b")], shuffle=False))
+    source = task_source(config(env=[probe(name="a"), probe(name="b")], shuffle=False))
     first, _ = source.draw(), source.draw()
     source.settle(first)
     assert source.state()["unsettled"] == [["b", 0, False]]

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from harness import Branch, RolloutState, Status, read_rollouts
 from harness.cli import main
+from harness.state import set_stream
 from harness.store import layout
 from harness.store.folder import RunFolder
 from tests.support import config, metrics
@@ -22,13 +24,24 @@ branches = st.lists(
     st.tuples(st.sampled_from([0, 1, 300]), st.integers(0, 1), st.floats(-9, 0, width=32), st.integers(0, 3)),
     max_size=6,
 ).map(lambda rows: Branch(*zip(*rows, strict=True)) if rows else Branch([], [], []))
+
+
+@st.composite
+def with_streams(draw):
+    branch = draw(branches)
+    for name in draw(st.sets(st.text(max_size=2), max_size=2)):
+        shape = (len(branch.tokens), *draw(st.lists(st.integers(1, 3), max_size=2)))
+        set_stream(branch, name, np.arange(np.prod(shape)).reshape(shape).astype(draw(st.sampled_from("?hif"))))
+    return branch
+
+
 samples = st.builds(
     RolloutState,
     episode=st.none() | st.integers(0, 3) | st.text(max_size=3),
     status=st.sampled_from(Status),
     reward=st.none() | st.floats(allow_nan=False),
     error=st.none() | st.text(max_size=5),
-    branches=st.lists(branches, max_size=3),
+    branches=st.lists(with_streams(), max_size=3),
     messages=st.lists(st.fixed_dictionaries({"role": st.just("user"), "content": st.text()}), max_size=2),
     metadata=st.dictionaries(st.text(max_size=3), st.integers(), max_size=2),
 )

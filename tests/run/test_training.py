@@ -134,10 +134,10 @@ def test_an_engine_error_in_a_task_group_fails_only_its_task(scripted, tmp_path,
 def test_a_failed_update_of_the_engine_keeps_what_was_trained(scripted, tmp_path, monkeypatch):
     publish = SGLangEngine.publish
 
-    async def refuse_the_second(self, weights, version):
-        if version == 2:
+    async def refuse_the_second(self, weights):
+        if weights.version == 2:
             raise EngineError("refused")
-        await publish(self, weights, version)
+        await publish(self, weights)
 
     monkeypatch.setattr(SGLangEngine, "publish", refuse_the_second)
     assert train(tmp_path, scripted | {"steps": 3}) == 1

@@ -60,6 +60,7 @@ def live(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.needs("chromium")
 def test_the_pages_in_a_browser(live):
     folder, url = live
@@ -93,6 +94,7 @@ def test_the_pages_in_a_browser(live):
         assert page.locator("img, script").count() == 0 and all(each.startswith(url) for each in fetched)
 
 
+@pytest.mark.slow
 def test_a_run_of_100_000_rollouts_opens_by_reading_one_step(live, monkeypatch):
     folder, url = live
     for step in range(1, 101):

@@ -6,12 +6,21 @@ import pytest
 import torch
 
 from harness.algorithms import losses
+from harness.config.schema import TrainerConfig
 
 
 def run(loss, ratios, advantages, rows=None, low=0.2, high=0.28):
     old = torch.full([len(ratios)], -2.0, dtype=torch.float64)
     new = (old + torch.tensor(ratios, dtype=torch.float64).log()).requires_grad_()
-    values, clipped = loss(new, old, torch.tensor(advantages), torch.tensor(rows or [0] * len(ratios)), low, high)
+    tokens = losses.Tokens(
+        logprobs=new,
+        sampled_logprobs=old,
+        entropy=torch.zeros_like(old),
+        rows=torch.tensor(rows or [0] * len(ratios)),
+        streams={"advantages": torch.tensor(advantages)},
+    )
+    found = loss(tokens, TrainerConfig(clip_low=low, clip_high=high))
+    values, clipped = found.values, found.metrics["clipped_fraction"]
     values.sum().backward()
     return pytest.approx(values.tolist()), pytest.approx(new.grad.tolist()), clipped.tolist()
 

@@ -6,13 +6,18 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from harness.algorithms import losses
+from harness.models.hardware import Hardware
 from harness.train import trainer
 from harness.train.rank import Rank
-from harness.train.trainer import whole
+from harness.train.sharding import MAIN
+from tests.forking import Forked, finished
 from tests.support import config, make_tiny_model, weights
 from tests.train.test_trainer import ROWS, row
+
+pytestmark = pytest.mark.slow
 
 BATCHES = {
     "shared prefixes": ROWS,
@@ -23,15 +28,22 @@ SETTINGS = {"full": {}, "lora": {"lora": {"rank": 3}, "kl_coef": 0.1, "activatio
 
 
 def make_rank(model, name):
-    return Rank(config(model=model, device="cpu", trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]}))
+    args = config(model=model, trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]})
+    return Rank(args, Hardware("cpu", "float32"))
+
+
+def step(rank):
+    rank.trainer.backward(ROWS, 0)
+    rank.trainer.clip_gradient()
+    rank.trainer.update()
 
 
 def gradients(rank):
     found = {}
     for name, rows in BATCHES.items():
-        report = rank._trainer.backward(rows)
-        found[name] = report, {key: whole(p.grad) for key, p in rank._trainer.trainable.items()}
-        rank._trainer.optimizer.zero_grad()
+        report = rank.trainer.backward(rows, 0)
+        found[name] = report, {key: MAIN.whole(p.grad) for key, p in rank.trainer.trainable.items()}
+        rank.trainer.optimizer.zero_grad()
     return found
 
 
@@ -42,18 +54,21 @@ def one_of_two(number, folder, model):
     for name in SETTINGS:
         rank = make_rank(model, name)
         torch.save(gradients(rank), folder / f"{name}-{number}.pt")
-        rank.step(ROWS)
-        rank.save(folder / f"{name}-1")
+        step(rank)
+        rank.save(folder / f"{name}-1", 1)
+        rank.rescue(folder / f"{name}-rescued", 1)
         rank = make_rank(model, name)
         dist.barrier()
         rank.load(folder / f"{name}-1")
-        rank.step(ROWS)
-        rank.save(folder / f"{name}-2")
+        step(rank)
+        rank.save(folder / f"{name}-2", 2)
     # Here a token's loss is its advantage.
-    losses.LOSSES["clipped"] = lambda new, old, advantages, *_: (advantages + 0 * new, new > 0)
+    losses.LOSSES["clipped"] = losses.Loss(
+        lambda tokens, _: losses.TokenLosses(tokens.advantages + 0 * tokens.logprobs)
+    )
     uneven = [row([1, 2, 3, 4], [0, 0, 0, 1], advantage=4), row([5, 6, 7, 8], advantage=0)]
     assert [len(share) for share in trainer.plan(uneven, 8, 2, share=True)] == [1, 1]
-    (folder / "mean.json").write_text(json.dumps(make_rank(model, "full").measure(uneven)))
+    (folder / "mean.json").write_text(json.dumps(make_rank(model, "full").trainer.backward(uneven, 0)))
     dist.destroy_process_group()
 
 
@@ -61,7 +76,9 @@ def one_of_two(number, folder, model):
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     model = make_tiny_model(folder / "model", tie_word_embeddings=True)
-    torch.multiprocessing.spawn(one_of_two, (folder, model), nprocs=2)
+    with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
+        finished(first)
+        finished(second)
     return folder, model
 
 
@@ -82,12 +99,21 @@ def test_the_loss_is_a_mean_over_all_ranks_tokens(two_ranks):
 def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, tmp_path, name):
     folder, model = two_ranks
     rank = make_rank(model, name)
-    rank.load(folder / f"{name}-1")
-    rank.step(ROWS)
-    rank.save(tmp_path)
-    assert rank.version() == 2
+    assert rank.load(folder / f"{name}-1") == 1
+    step(rank)
+    rank.save(tmp_path, 2)
     torch.testing.assert_close(weights(tmp_path), weights(folder / f"{name}-2"), atol=1e-5, rtol=0)
     assert not torch.allclose(
         *(weights(f)["model.layers.0.mlp.up_proj.weight"] for f in (tmp_path, folder / f"{name}-1")),
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_spare_channel_saves_the_same_tensors(two_ranks, name):
+    def tensors(folder):
+        return {path.relative_to(folder): load_file(path) for path in folder.rglob("*.safetensors")}
+
+    rescued, saved = (tensors(two_ranks[0] / f"{name}-{how}") for how in ("rescued", "1"))
+    assert len(saved) >= 3
+    torch.testing.assert_close(rescued, saved, atol=0, rtol=0)

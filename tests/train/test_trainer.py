@@ -2,6 +2,7 @@ import functools
 import math
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -10,19 +11,20 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask
 
 from harness import Branch
-from harness.algorithms.batch import Row
+from harness.algorithms.batch import Batch, Row
 from harness.errors import UsageError
+from harness.models.hardware import Hardware
 from harness.models.loading import load_model
 from harness.train import attention, scorer
 from harness.train.packing import pack, plan
-from harness.train.rank import Rank
 from harness.train.trainer import Trainer
-from tests.support import config, make_tiny_model, weights
+from tests.support import config, make_tiny_model, open_learner, weights
 
 
 def row(tokens, mask=None, advantage=1.0, logprob=-5.5, temperature=1.0):
     mask = mask or [0] + [1] * (len(tokens) - 1)
-    return Row(Branch(tokens, mask, [logprob] * len(tokens), [0] * len(tokens)), advantage, temperature)
+    streams = {"advantages": np.array(advantage, np.float32), "temperatures": np.array(temperature, np.float32)}
+    return Row(Branch(tokens, mask, [logprob] * len(tokens), [0] * len(tokens)), streams)
 
 
 ROWS = [row([1, 2, 3, 4, 5]), row([1, 2, 3, 9], advantage=-0.5), row([7, 8, 9], advantage=0.3)]
@@ -49,11 +51,15 @@ def forests(draw):
 
 
 def make_trainer(model, **settings):
-    return Trainer(config(model=model, device="cpu", trainer=settings))
+    return Trainer(config(model=model, trainer=settings), Hardware("cpu", "float32"))
+
+
+async def step(learner, rows):
+    return (await learner.step(Batch(step=1, samples=[], rows=rows))).metrics
 
 
 def gradient(trainer, rows):
-    report = trainer.backward(rows)
+    report = trainer.backward(rows, 0)
     flat = torch.cat([p.grad.flatten() for p in trainer.trainable.values()])
     trainer.optimizer.zero_grad()
     return report, flat
@@ -61,7 +67,7 @@ def gradient(trainer, rows):
 
 def plain_logprobs(model, each):
     tokens, trained = torch.tensor(each.branch.tokens), torch.tensor(each.branch.loss_mask[1:]).bool()
-    logprobs = torch.log_softmax(model(tokens[None]).logits[0, :-1] / each.temperature, -1)
+    logprobs = torch.log_softmax(model(tokens[None]).logits[0, :-1] / float(each.streams["temperatures"]), -1)
     return logprobs.gather(1, tokens[1:, None])[:, 0][trained]
 
 
@@ -82,7 +88,9 @@ def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget)
         assert len(tree.tokens) <= budget or len(batch) == 1
         expected = torch.cat([plain_logprobs(plain, each) for each in batch])
         torch.testing.assert_close(trainer.score(tree, trainer.scorer)[0], expected, atol=1e-4, rtol=0)
-    loss = torch.cat([-(plain_logprobs(plain, each) + 5.5).exp() * each.advantage for each in rows]).mean()
+    loss = torch.cat(
+        [-(plain_logprobs(plain, each) + 5.5).exp() * float(each.streams["advantages"]) for each in rows]
+    ).mean()
     expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(plain.parameters()))])
     report, found = gradient(trainer, rows)
     assert report["train/loss"] == pytest.approx(loss.item(), abs=1e-4)
@@ -150,7 +158,7 @@ def test_a_model_for_which_a_mask_is_not_enough_trains_row_by_row(tmp_path, capl
     assert "row by row" in caplog.text
     with torch.no_grad():
         gap = torch.cat([(plain_logprobs(plain, each) + 5.5).abs() for each in ROWS]).mean().item()
-    assert trainer.step(ROWS)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
+    assert trainer.backward(ROWS, 0)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
 
 
 def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
@@ -162,19 +170,16 @@ def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
     assert max(sizes) == 2
 
 
-def test_a_row_as_long_as_the_context_trains(tiny_model):
-    assert (
-        make_trainer(tiny_model, micro_batch_tokens=64).step([row([i % 200 for i in range(2048)])])["train/tokens"]
-        == 2047
-    )
+async def test_a_row_as_long_as_the_context_trains(tiny_model):
+    async with open_learner(tiny_model, trainer={"micro_batch_tokens": 64}) as learner:
+        assert (await step(learner, [row([i % 200 for i in range(2048)])]))["train/tokens"] == 2047
 
 
-def test_logits_2_and_0_at_temperature_half(tiny_model):
+def test_logits_2_and_0_at_temperature_half(tiny_model, monkeypatch):
     trainer = make_trainer(tiny_model)
-    trainer.scorer._logits = lambda hidden: torch.tensor([[2.0, 0.0]])
-    assert trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)[0].item() == pytest.approx(
-        -0.01815, abs=1e-5
-    )
+    monkeypatch.setattr(scorer, "logits_of", lambda model, hidden: torch.tensor([[2.0, 0.0]]))
+    logprobs, _ = trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)
+    assert logprobs.item() == pytest.approx(-0.01815, abs=1e-5)
 
 
 def test_a_log_ratio_of_200_on_a_masked_token_changes_nothing(tiny_model):
@@ -185,49 +190,53 @@ def test_a_log_ratio_of_200_on_a_masked_token_changes_nothing(tiny_model):
     assert report == same and torch.equal(found, expected)
 
 
-def test_the_gap_covers_only_tokens_of_the_current_version(tiny_model):
-    trainer = make_trainer(tiny_model)
-    assert "train/logprob_gap" in trainer.step(ROWS)
-    assert "train/logprob_gap" not in trainer.step(ROWS)
+async def test_the_gap_covers_only_tokens_of_the_current_version(tiny_model):
+    async with open_learner(tiny_model) as learner:
+        assert "train/logprob_gap" in await step(learner, ROWS)
+        assert "train/logprob_gap" not in await step(learner, ROWS)
 
 
-def test_a_gradient_that_is_not_finite_skips_the_update(tiny_model):
-    trainer = make_trainer(tiny_model, lr=0.1)
-    assert trainer.step([row([1, 2, 3], logprob=math.nan)])["train/skipped"] == 1
-    assert trainer.version == 0
-    assert all(torch.equal(p, weights(tiny_model)[name]) for name, p in trainer.trainable.items())
-    assert trainer.step(ROWS)["train/skipped"] == 0
+async def test_a_gradient_that_is_not_finite_skips_the_update(tiny_model):
+    async with open_learner(tiny_model, trainer={"lr": 0.1}) as learner:
+        assert (await step(learner, [row([1, 2, 3], logprob=math.nan)]))["train/skipped"] == 1
+        assert learner.version == 0
+        assert all(torch.equal(p, weights(tiny_model)[name]) for name, p in learner.rank.trainer.trainable.items())
+        assert (await step(learner, ROWS))["train/skipped"] == 0
 
 
-def test_gradients_are_clipped(tiny_model):
-    trainer = make_trainer(tiny_model, max_grad_norm=1e-3)
-    assert trainer.step(ROWS)["train/grad_norm"] > 0.1
-    moments = torch.cat([state["exp_avg"].flatten() for state in trainer.optimizer.state.values()])
+async def test_gradients_are_clipped(tiny_model):
+    async with open_learner(tiny_model, trainer={"max_grad_norm": 1e-3}) as learner:
+        assert (await step(learner, ROWS))["train/grad_norm"] > 0.1
+    moments = torch.cat([state["exp_avg"].flatten() for state in learner.rank.trainer.optimizer.state.values()])
     assert moments.norm().item() == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}])
-def test_kl_is_to_the_starting_model(tiny_model, lora):
-    trainer = make_trainer(tiny_model, kl_coef=0.1, lr=1e-2, lora=lora)
-    assert trainer.step(ROWS)["train/kl"] == pytest.approx(0, abs=1e-9)
-    assert trainer.step(ROWS)["train/kl"] > 1e-3
+async def test_kl_is_to_the_starting_model(tiny_model, lora):
+    async with open_learner(tiny_model, trainer={"kl_coef": 0.1, "lr": 1e-2, "lora": lora}) as learner:
+        assert (await step(learner, ROWS))["train/kl"] == pytest.approx(0, abs=1e-9)
+        assert (await step(learner, ROWS))["train/kl"] > 1e-3
 
 
-def test_bfloat16_keeps_float32_master_weights(tiny_model, tmp_path):
-    rank = Rank(config(model=tiny_model, device="cpu", dtype="bfloat16", trainer={"lr": 1e-6}))
-    rank.step(ROWS)
-    rank.save(tmp_path)
+async def trained_and_saved(model, folder, **settings):
+    """The trainer, after one step and a checkpoint in `folder`."""
+    async with open_learner(model, **settings) as learner:
+        await step(learner, ROWS)
+        await learner.save(folder)
+    return learner.rank.trainer
+
+
+async def test_bfloat16_keeps_float32_master_weights(tiny_model, tmp_path):
+    trainer = await trained_and_saved(tiny_model, tmp_path, dtype="bfloat16", trainer={"lr": 1e-6})
     name = "model.norm.weight"  # All ones, where bfloat16 would round such a step away.
     assert weights(tmp_path)[name].dtype == torch.bfloat16
-    assert not torch.equal(rank._trainer.trainable[name], weights(tiny_model)[name])
+    assert not torch.equal(trainer.trainable[name], weights(tiny_model)[name])
 
 
-def test_a_lora_run_exports_its_adapter_and_a_merged_model(tiny_model, tmp_path):
-    rank = Rank(config(model=tiny_model, device="cpu", trainer={"lr": 1e-2, "lora": {"rank": 4}}))
-    rank.step(ROWS)
-    rank.save(tmp_path)
+async def test_a_lora_run_exports_its_adapter_and_a_merged_model(tiny_model, tmp_path):
+    trainer = await trained_and_saved(tiny_model, tmp_path, trainer={"lr": 1e-2, "lora": {"rank": 4}})
     with torch.no_grad():
-        trained = plain_logprobs(rank._trainer.model, ROWS[0])
+        trained = plain_logprobs(trainer.model, ROWS[0])
         load = functools.partial(load_model, dtype=torch.float32)
         assert not torch.allclose(plain_logprobs(load(tiny_model), ROWS[0]), trained, atol=1e-2)
         for model in (
@@ -235,19 +244,18 @@ def test_a_lora_run_exports_its_adapter_and_a_merged_model(tiny_model, tmp_path)
             peft.PeftModel.from_pretrained(load(tiny_model), tmp_path / "adapter"),
         ):
             torch.testing.assert_close(plain_logprobs(model, ROWS[0]), trained, atol=1e-4, rtol=0)
-    with pytest.raises(UsageError, match="lora"):
-        Rank(config(model=tiny_model)).load(tmp_path)
+    async with open_learner(tiny_model) as without_adapter:
+        with pytest.raises(UsageError, match="lora"):
+            await without_adapter.load(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("kind", "options"),
     [("gpt2", {}), ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32})],
 )
-def test_other_architectures_train_and_save_under_their_own_names(tmp_path, kind, options):
+async def test_other_architectures_train_and_save_under_their_own_names(tmp_path, kind, options):
     model = make_tiny_model(tmp_path / "model", kind, **options)
-    rank = Rank(config(model=model, device="cpu", trainer={"lr": 1e-2}))
-    rank.step(ROWS)
-    rank.save(tmp_path / "saved")
+    trainer = await trained_and_saved(model, tmp_path / "saved", trainer={"lr": 1e-2})
     assert weights(tmp_path / "saved").keys() == weights(model).keys()
     saved = load_model(str(tmp_path / "saved"), torch.float32)
-    torch.testing.assert_close(plain_logprobs(saved, ROWS[0]), plain_logprobs(rank._trainer.model, ROWS[0]))
+    torch.testing.assert_close(plain_logprobs(saved, ROWS[0]), plain_logprobs(trainer.model, ROWS[0]))

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
 
-from harness.models.loading import tree_inputs
+from harness.models.loading import TreeAttention, tree_inputs
 
 PREFILL_TOKENS = 512
 """Prompt tokens in one forward pass."""
@@ -20,11 +21,12 @@ class Sequence:
     tokens: list[int]
     slots: list[int] = field(default_factory=list)
     """Where the tree decoder keeps each token's keys and values."""
-    cache: Any = None
+    cache: dict[str, Any] | None = None
     """The plain decoder's own cache for it."""
 
     def forget(self) -> None:
-        self.slots, self.cache = [], None
+        self.slots = []
+        self.cache = None
 
 
 class TreeDecoder:
@@ -33,14 +35,14 @@ class TreeDecoder:
     So a group's prompt is computed once, and a rollout's next turn starts where its last one ended.
     """
 
-    def __init__(self, model: Any, keep_finished: int) -> None:
+    def __init__(self, model: PreTrainedModel, keep_finished: int) -> None:
         self._model = model
         self._finished: deque[list[int]] = deque(maxlen=keep_finished)
         self.reset()
 
     def reset(self) -> None:
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
-        self._layers: dict[Any, list[torch.Tensor]] = {}  # keys and values, [kv_heads, capacity, dim]
+        self._layers: dict[torch.nn.Module, list[torch.Tensor]] = {}  # keys and values, [kv_heads, capacity, dim]
         self._finished.clear()
         self._compact_at = SPARE_SLOTS
 
@@ -62,7 +64,7 @@ class TreeDecoder:
             visible[row, paths[sequence][: position + 1]] = True
         wanted = sorted({rows[sequence.slots[-1]] for sequence in ready}) or [0]
 
-        def tensor(values: Any) -> torch.Tensor:
+        def tensor(values: list[int] | np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, device=self._model.device)
 
         inputs = tree_inputs(
@@ -74,7 +76,9 @@ class TreeDecoder:
         return {sequence: logits[wanted.index(rows[sequence.slots[-1]])] for sequence in ready}
 
     def _extend(self, sequence: Sequence, queries: dict[int, tuple[Sequence, int]]) -> None:
-        slots, last = sequence.slots, len(sequence.tokens) - 1
+        """Give its new tokens their slots, as far as this pass has room, and note those to compute."""
+        slots = sequence.slots
+        last = len(sequence.tokens) - 1
         for position in range(len(slots), last + 1):
             edge = (slots[-1] if slots else -1, sequence.tokens[position])
             is_new = edge not in self._children
@@ -84,10 +88,14 @@ class TreeDecoder:
             if is_new or position == last:  # A cached last token is computed again, for its logits.
                 queries.setdefault(slots[-1], (sequence, position))
 
-    def _attention(self, slots: torch.Tensor, visible: torch.Tensor) -> Any:
-        used, masks = visible.shape[1], dict[int, torch.Tensor]()
+    def _attention(self, slots: torch.Tensor, visible: torch.Tensor) -> TreeAttention:
+        """Writes the queries' keys and values to `slots`. `visible` is [queries, slots in use]."""
+        used = visible.shape[1]
+        masks: dict[int, torch.Tensor] = {}
 
-        def attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: Any) -> Any:
+        def attend(
+            module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+        ) -> torch.Tensor:
             cached = self._layers.setdefault(module, [key[0, :, :0], value[0, :, :0]])
             for which, new in enumerate((key[0], value[0])):
                 if (held := cached[which].shape[1]) < used:
@@ -124,7 +132,7 @@ class TreeDecoder:
 class PlainDecoder:
     """One forward pass per sequence, with the model's own cache: for models that cannot follow a tree."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
 
     def reset(self) -> None:

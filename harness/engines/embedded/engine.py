@@ -12,10 +12,11 @@ from harness.aio import cancel
 from harness.config.schema import Config
 from harness.engines.embedded.decoders import PlainDecoder, Sequence, TreeDecoder
 from harness.engines.embedded.sampler import sample
-from harness.engines.protocol import Engine, Generation, Sampling, Weights
+from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError, describe
 from harness.models.files import eos_token_ids, load_tokenizer
-from harness.models.loading import choose_device, choose_dtype, enable_trees, load_model
+from harness.models.hardware import Hardware
+from harness.models.loading import enable_trees, load_model
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ class _Request:
 
 
 class EmbeddedEngine(Engine):
-    def __init__(self, args: Config) -> None:
+    def __init__(self, args: Config, hardware: Hardware) -> None:
         super().__init__(args)
-        device = choose_device(args)
-        self._model = load_model(args.model, choose_dtype(args, device)).to(device).requires_grad_(False)
-        self.dtype = str(self._model.dtype).removeprefix("torch.")
-        self._tokenizer, self._eos = load_tokenizer(args.model), eos_token_ids(args.model)
+        self.dtype = hardware.dtype
+        self._model = load_model(args.model, getattr(torch, hardware.dtype)).to(hardware.device).requires_grad_(False)
+        self._tokenizer = load_tokenizer(args.model)
+        self._eos = eos_token_ids(args.model)
         limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 2**20
         self.context_length = min(limit, args.engine.context_length or limit)
         self._max_batch = args.engine.max_batch_size
@@ -100,23 +101,25 @@ class EmbeddedEngine(Engine):
             return True
         if not sampling.stop:
             return False
-        tail = self._tokenizer.decode(tokens[-1 - max(len(stop.encode()) for stop in sampling.stop) :])
+        longest = max(len(stop.encode()) for stop in sampling.stop)  # A token has at least one byte.
+        tail = self._tokenizer.decode(tokens[-1 - longest :])
         return any(stop in tail for stop in sampling.stop)
 
     def _forget(self) -> None:
+        """Drop the KV cache. Running requests compute theirs again."""
         self._decoder.reset()
         for request in self._requests:
             request.sequence.forget()
 
-    async def publish(self, weights: Weights, version: int) -> None:
+    async def _load(self, weights: WeightSource) -> None:
         async with self._idle:
             self.clock.set_paused(True)
             try:
-                await weights.call("copy_into", self._model)
+                await weights.copy_into(self._model)
             finally:
                 self.clock.set_paused(False)
             self._forget()
-            self.version = version
+            self.version = weights.version
 
     async def close(self) -> None:
         await cancel([self._decoding] if self._decoding else [])

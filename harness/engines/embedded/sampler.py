@@ -11,7 +11,8 @@ def sample(logits: torch.Tensor, sampling: Sampling, uniform: float) -> tuple[in
     if sampling.temperature == 0:
         token = logprobs.argmax()
         return int(token), float(logprobs[token])
-    weights, order = logprobs.exp(), None
+    weights = logprobs.exp()
+    order = None
     if sampling.top_p < 1 or sampling.top_k > 0:
         weights, order = weights.topk(min(sampling.top_k, len(weights)) if sampling.top_k > 0 else len(weights))
         weights = weights * (weights.cumsum(0) - weights <= sampling.top_p)

@@ -1,7 +1,6 @@
 """The production engine: a router over a fleet of SGLang servers."""
 
 import asyncio
-import os
 import secrets
 import shutil
 import tempfile
@@ -11,28 +10,28 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.config.schema import Config
-from harness.engines.protocol import Weights
+from harness.engines.protocol import WeightSource
 from harness.engines.sglang.fleet import Fleet
-from harness.engines.sglang.http import ServerError
+from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.launcher import LocalProcess, Process
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
-from harness.errors import UsageError
+from harness.errors import UsageError, first_error
+from harness.models.hardware import Hardware
 
-Spawn = Callable[[Path, str, str], list[Process]]
-"""(log folder, admin key, API key) -> servers to start."""
+Spawn = Callable[[Path, Keys], list[Process]]
+"""(log folder, keys) -> servers to start."""
 
 
 class SGLangEngine(Router):
     fleet: Fleet
 
     def __init__(self, args: Config) -> None:
-        config = args.engine
-        if config.urls:
-            self.keys = os.environ.get(config.api_key_var, ""), os.environ.get(config.admin_key_var, "")
+        if args.engine.urls:
+            self.keys = Keys.from_environment(args.engine)
         else:  # A cluster's servers may listen beyond loopback, so they guard generation too.
-            self.keys = secrets.token_hex(24) if args.cluster else "", secrets.token_hex(24)
-        super().__init__(args, *self.keys)
+            self.keys = Keys(api=secrets.token_hex(24) if args.cluster else "", admin=secrets.token_hex(24))
+        super().__init__(args, self.keys)
         self._args = args
         self._cleanup = AsyncExitStack()
 
@@ -45,9 +44,8 @@ class SGLangEngine(Router):
             if args.engine.urls:
                 servers = await engine._connect(training)
             else:
-                api_key, admin_key = engine.keys
                 logs = folder / "logs"
-                processes = spawn(logs, admin_key, api_key) if spawn else engine._local(logs, training)
+                processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training)
                 servers = await engine._launch(processes)
             engine.fleet = Fleet(args, servers, folder)
             engine._cleanup.push_async_callback(engine.fleet.close)
@@ -68,6 +66,7 @@ class SGLangEngine(Router):
             hint = f"; set ${config.api_key_var} to its --api-key" if error.status in (401, 403) else ""
             raise UsageError(f"engine.urls: {error}{hint}") from None
         try:
+            # Aborting a request that does not exist is the one control call that changes nothing.
             for server in servers if training else ():
                 await server.control("/abort_request", rid=secrets.token_hex(16))
         except ServerError as error:
@@ -77,12 +76,14 @@ class SGLangEngine(Router):
         return servers
 
     def _local(self, logs: Path, training: bool) -> list[Process]:
-        args, processes = self._args, list[Process]()
+        args = self._args
+        hardware = Hardware.for_server(args)
+        processes: list[Process] = []
         for i in range(args.engine.servers):
             flags: dict[str, Any] = {"base_gpu_id": i * args.engine.args.get("tp_size", 1)}
             if training and i == 0:  # The trainer shares the first GPU.
                 flags["mem_fraction_static"] = 0.35
-            processes.append(LocalProcess(args, logs / f"sglang-{i}.log", self.keys[1], cuda_flags=flags))
+            processes.append(LocalProcess(args, hardware, logs / f"sglang-{i}.log", self.keys, cuda_flags=flags))
         return processes
 
     async def _launch(self, processes: list[Process]) -> list[Server]:
@@ -94,16 +95,16 @@ class SGLangEngine(Router):
                 for server in servers:
                     launching.create_task(server.launch())
         except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+            raise first_error(errors) from None
         return servers
 
-    async def publish(self, weights: Weights, version: int) -> None:
-        await self.fleet.publish(weights, version)
+    async def _load(self, weights: WeightSource) -> None:
+        await self.fleet.publish(weights)
 
-    async def adopt(self, weights: Weights, version: int) -> None:
-        await self.fleet.adopt(weights, version)
+    async def adopt(self, weights: WeightSource) -> None:
+        await self.fleet.adopt(weights)
 
-    async def round_trip(self, weights: Weights) -> None:
+    async def round_trip(self, weights: WeightSource) -> None:
         await self.fleet.round_trip(weights)
 
     async def close(self) -> None:

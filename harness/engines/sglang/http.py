@@ -1,11 +1,15 @@
 """SGLang's HTTP conventions: keys, and errors in several shapes."""
 
-from typing import Any
+import os
+from dataclasses import dataclass
+from typing import Any, Self
 
 import aiohttp
 import orjson
 
+from harness.config.schema import EngineConfig
 from harness.errors import EngineError, describe
+from harness.redaction import scrub
 
 
 class ServerError(EngineError):
@@ -16,9 +20,21 @@ class ServerError(EngineError):
         self.status = status
 
 
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Keys:
+    """A server's `--api-key` and `--admin-api-key`. Either may be empty."""
+
+    api: str
+    admin: str
+
+    @classmethod
+    def from_environment(cls, config: EngineConfig) -> Self:
+        return cls(api=os.environ.get(config.api_key_var, ""), admin=os.environ.get(config.admin_key_var, ""))
+
+
 class Http:
-    def __init__(self, api_key: str, admin_key: str) -> None:
-        self._keys = {False: api_key, True: admin_key}
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
         # No cap on connections, and none kept as long as the 5 s after which SGLang closes them.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=60))
@@ -28,7 +44,7 @@ class Http:
     ) -> Any:
         """A GET, or a POST of `body`. With `seconds=None` the caller brings the deadline."""
         headers = {"Content-Type": "application/json"}
-        if key := self._keys[admin]:
+        if key := self._keys.admin if admin else self._keys.api:
             headers["Authorization"] = f"Bearer {key}"
         try:
             async with self._session.request(
@@ -43,7 +59,7 @@ class Http:
                 return orjson.loads(raw or b"null")
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             raise ServerError(f"{url}{route}: {describe(error)}") from None
-        text = " ".join(raw.decode(errors="replace").split())[:300]
+        text = " ".join(scrub(raw.decode(errors="replace")).split())[:300]
         raise ServerError(f"{url}{route} answered {response.status}: {text}", response.status)
 
     async def close(self) -> None:

@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import logging
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,19 +16,12 @@ VERSION = "1.0.1"
 _CPU_REQUIREMENTS = Path(__file__).with_name("cpu-requirements.txt")
 
 
-def detect_device() -> str:
-    """Without importing torch, which may be a CPU build beside a GPU that SGLang can use."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
-        return "cpu"
-    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60)
-    return "cuda" if listed.returncode == 0 and b"GPU" in listed.stdout else "cpu"
-
-
 def install(device: str, folder: Path | None = None) -> Path:
     """The environment's interpreter. It is made if it is missing, unfinished or out of date."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agent-rl-harness"
     folder = (folder or cache / f"sglang-{VERSION}-{device}").absolute()
-    python, stamp = folder / "bin" / "python", folder / ".harness"
+    python = folder / "bin" / "python"
+    stamp = folder / ".harness"
     packages = ["--no-deps", "-r", str(_CPU_REQUIREMENTS)] if device == "cpu" else [f"sglang=={VERSION}"]
     wanted = hashlib.sha256(_CPU_REQUIREMENTS.read_bytes()).hexdigest() if device == "cpu" else VERSION
 

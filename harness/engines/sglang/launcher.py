@@ -14,7 +14,9 @@ from typing import Any, Protocol
 
 from harness.aio import in_thread
 from harness.config.schema import Config
-from harness.engines.sglang.install import detect_device, find_python
+from harness.engines.sglang.http import Keys
+from harness.engines.sglang.install import find_python
+from harness.models.hardware import Hardware
 
 _CPU_FLAGS = {
     "attention_backend": "torch_native",
@@ -42,28 +44,32 @@ class LocalProcess:
     def __init__(
         self,
         args: Config,
+        hardware: Hardware,
         log: Path,
-        admin_key: str,
+        keys: Keys,
         *,
-        api_key: str = "",
         host: str = "127.0.0.1",
         cuda_flags: dict[str, Any] | None = None,
     ) -> None:
-        self._args, self._log, self._host, self._cuda_flags = args, log, host, cuda_flags or {}
-        self._keys = {"HARNESS_ADMIN_API_KEY": admin_key, "HARNESS_API_KEY": api_key}
+        self._args = args
+        self._hardware = hardware
+        self._log = log
+        self._keys = {"HARNESS_ADMIN_API_KEY": keys.admin, "HARNESS_API_KEY": keys.api}
+        self._host = host
+        self._cuda_flags = cuda_flags or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch = ""
 
     async def start(self) -> str:
         await self.stop()
         args = self._args
-        device = detect_device() if args.device == "auto" else args.device
+        device = self._hardware.device
         python = await in_thread(find_python, args.engine.python, device)
         flags: dict[str, Any] = {
             "model_path": args.model,
             "host": self._host,
             "device": device,
-            "dtype": args.dtype if args.dtype != "auto" else "float32" if device == "cpu" else "bfloat16",
+            "dtype": self._hardware.dtype,
             "weight_version": "0",
             "log_level_http": "warning",
             **(_CPU_FLAGS if device == "cpu" else self._cuda_flags),
@@ -108,7 +114,8 @@ class LocalProcess:
         return f"it ended with status {self._process and self._process.returncode}: {last[:300]} (see {self._log})"
 
     async def stop(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process and process.stdin:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -120,10 +127,10 @@ class LocalProcess:
 def _command_line(flags: dict[str, Any]) -> list[str]:
     words = []
     for name, value in flags.items():
-        if value is not False:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            words += [
-                "--" + name.replace("_", "-"),
-                *(v if isinstance(v, str) else json.dumps(v) for v in values),
-            ]
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif value is not False:
+            values = value if isinstance(value, list) else [value]
+            words += [flag, *(each if isinstance(each, str) else json.dumps(each) for each in values)]
     return words

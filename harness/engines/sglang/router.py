@@ -14,7 +14,7 @@ from typing import Any
 
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling
-from harness.engines.sglang.http import Http, ServerError
+from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.errors import EngineError
 
 _AFFINITIES_KEPT = 65_536
@@ -35,28 +35,37 @@ class Routes:
 
 
 class Router(Engine):
-    def __init__(self, args: Config, api_key: str, admin_key: str) -> None:
+    """There is one in each process that plays rollouts. The fleet tells them all where to send."""
+
+    def __init__(self, args: Config, keys: Keys) -> None:
         super().__init__(args)
         self._config = args.engine
-        self._http = Http(api_key, admin_key)
+        self._http = Http(keys)
         self._routes = Routes()
-        self._open = asyncio.Event()
-        self._load: Counter[str] = Counter()
-        self._homes: OrderedDict[int, str] = OrderedDict()
+        self._open = asyncio.Event()  # Set while a request need not wait for a server.
+        self._in_flight: Counter[str] = Counter()
+        self._homes: OrderedDict[int, str] = OrderedDict()  # affinity -> URL, least recently used first
         self._suspect_until: dict[str, float] = {}
         self._running: dict[asyncio.Timeout, str] = {}
-        self._aborts: set[asyncio.Task[Any]] = set()
+        self._aborts: set[asyncio.Task[object]] = set()
 
     async def set_routes(self, routes: Routes) -> None:
-        self._routes, self.version, self.context_length = routes, routes.version or 0, routes.context_length
+        self._routes = routes
+        self.version = routes.version or 0
+        self.context_length = routes.context_length
         self.clock.set_paused(routes.updating)
-        (self._open.set if routes.abandoned or (routes.urls and not routes.updating) else self._open.clear)()
+        if routes.abandoned or (routes.urls and not routes.updating):
+            self._open.set()
+        else:
+            self._open.clear()
+        # A request on a server that has left the pool times out now, and so moves on.
         for scope, url in self._running.items():
             if url not in routes.urls and not scope.expired():
                 scope.reschedule(asyncio.get_running_loop().time())
 
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
-        reply, failures = Generation(), 0
+        reply = Generation()
+        failures = 0
         while len(reply.tokens) < sampling.max_tokens:
             url = await self._place(affinity)
             sampled = len(reply.tokens)
@@ -75,6 +84,7 @@ class Router(Engine):
         return reply
 
     async def _place(self, affinity: int | None) -> str:
+        """The server that has `affinity`'s prefix, or else the least busy. One that has just failed comes last."""
         if not self._open.is_set():
             with contextlib.suppress(TimeoutError):
                 async with self.clock.timeout(self._config.startup_timeout_s):
@@ -85,7 +95,7 @@ class Router(Engine):
         now = time.monotonic()
         urls = [url for url in self._routes.urls if self._suspect_until.get(url, 0) < now] or self._routes.urls
         home = self._homes.get(affinity) if affinity is not None else None
-        url = home if home in urls else min(urls, key=self._load.__getitem__)
+        url = home if home in urls else min(urls, key=self._in_flight.__getitem__)
         assert url
         if affinity is not None:
             self._homes[affinity] = url
@@ -96,7 +106,8 @@ class Router(Engine):
 
     async def _request(self, url: str, tokens: list[int], sampling: Sampling, reply: Generation) -> bool:
         """Add to `reply`. Returns whether it is finished."""
-        budget, oldest = sampling.max_tokens - len(reply.tokens), self.version
+        budget = sampling.max_tokens - len(reply.tokens)
+        oldest = self.version
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
         body = {
             "rid": rid,
@@ -104,7 +115,7 @@ class Router(Engine):
             "sampling_params": _wire(sampling, budget),
             "return_logprob": True,
         }
-        self._load[url] += 1
+        self._in_flight[url] += 1
         try:
             async with self.clock.timeout(self._config.request_timeout_s) as scope:
                 self._running[scope] = url
@@ -119,17 +130,19 @@ class Router(Engine):
             self._abort(url, rid)
             raise
         finally:
-            self._load[url] -= 1
+            self._in_flight[url] -= 1
         try:
             return self._read(answer, budget, oldest, reply)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
 
     def _read(self, answer: Any, budget: int, oldest: int, reply: Generation) -> bool:
+        """Nothing reaches `reply` unless the whole answer adds up."""
         meta = answer["meta_info"]
         reason = meta["finish_reason"]["type"]
         entries = meta.get("output_token_logprobs") or []
-        logprobs, tokens = [entry[0] for entry in entries], [entry[1] for entry in entries]
+        logprobs = [entry[0] for entry in entries]
+        tokens = [entry[1] for entry in entries]
         if reason not in ("stop", "length", "abort") or not (tokens or reason == "abort"):
             raise ValueError(f"{len(tokens)} tokens ended with {reason}")
         if len(tokens) > budget or tokens != answer.get("output_ids", tokens):

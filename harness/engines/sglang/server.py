@@ -2,19 +2,45 @@
 
 import asyncio
 import time
+from enum import Enum, auto
 from typing import Any
 
 from harness.engines.sglang.http import Http, ServerError
 from harness.engines.sglang.launcher import Process
+from harness.models.files import model_config
+
+
+class Standing(Enum):
+    SERVING = auto()
+    BEHIND = auto()
+    """Up, but without traffic until the coming update reaches it."""
+    OUT = auto()
+    """Down, or not proved to hold the current weights. Its watcher is mending it."""
+    ABANDONED = auto()
 
 
 class Server:
+    """It has a `process` if the harness started it, and otherwise only a `url`."""
+
     def __init__(self, http: Http, timeout_s: float, url: str = "", process: Process | None = None) -> None:
-        self.url, self.process = url, process
-        self.version: int | None = None
-        """What it is proved to serve. None keeps traffic away."""
+        self.url = url
+        self.process = process
+        self.standing = Standing.SERVING
         self.info: dict[str, Any] = {}
-        self._http, self._timeout_s = http, timeout_s
+        self._http = http
+        self._timeout_s = timeout_s
+
+    @property
+    def is_up(self) -> bool:
+        return self.standing in (Standing.SERVING, Standing.BEHIND)
+
+    def dtype(self, model: str) -> str:
+        """By torch's name for it."""
+        dtype = self.info["dtype"]
+        if dtype == "auto":  # SGLang takes the model's, but never float32.
+            config = model_config(model)
+            dtype = "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "half"
+        return {"half": "float16", "float": "float32"}.get(dtype, dtype)
 
     async def launch(self) -> None:
         assert self.process

@@ -30,22 +30,29 @@ class InProcessAgent(vf.Harness[Any]):
     EXECUTES_CODE = NEEDS_CONTAINER = False
 
     def own_tools(self) -> list[vf.Tool]:
+        """Those that it offers the model whatever the task is."""
         return []
 
 
 class AgentRun:
+    """One seat's conversation in one episode."""
+
     def __init__(self, session: RolloutSession, client: vf.Client) -> None:
-        self.session, self.client = session, client
+        self.session = session
+        self.client = client
         self.tools: list[Tool] = []
+        """Those of the toolsets that run in this process."""
         self._history: vf.Messages = []
         self._nodes: list[int] = []
 
     async def take_turn(self, new: vf.Messages, tools: list[vf.Tool]) -> vf.AssistantMessage | None:
         """Add `new` to the conversation, for the model's reply. None if a limit or a stop ends the run."""
-        session, trace = self.session, self.session.trace
+        session = self.session
+        trace = session.trace
         if session.stopped or await session.refused():
             return None
-        prompt, stopped = self._history + new, None
+        prompt = self._history + new
+        stopped = None
         if session.request_interceptors or session.request_stops:
             request, records, stopped = await session.rewrite_request(vf.Request(messages=prompt, tools=tools or None))
             trace.request_rewrites.extend(records)
@@ -83,16 +90,19 @@ class AgentRun:
         """Our conversation only grows, so it needs none of the hashing and matching of `turn.commit`."""
         trace = turn.trace
         for message in (*turn.tail, reply):
-            parent, tools = (self._nodes[-1], []) if self._nodes else (None, turn.tools)
+            parent = self._nodes[-1] if self._nodes else None
+            tools = turn.tools if parent is None else []
             trace.nodes.append(vf.MessageNode(parent=parent, tools=tools, message=message, sampled=message is reply))
             self._nodes.append(len(trace.nodes) - 1)
-        self._history, trace.tools = [*turn.prompt, reply], turn.tools
+        self._history = [*turn.prompt, reply]
+        trace.tools = turn.tools
         return self._nodes[-1]
 
     async def _ask(self, turn: PendingTurn) -> vf.Response:
         if isinstance(self.client, EngineClient):
             return await self.client.reply(turn, {})
-        ctx, dialect = self.session.ctx, ChatDialect()
+        ctx = self.session.ctx
+        dialect = ChatDialect()
         body: dict[str, Any] = {"messages": [message_to_wire(message) for message in turn.prompt]}
         if turn.tools:
             body["tools"] = [tool_to_wire(tool) for tool in turn.tools]

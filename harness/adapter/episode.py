@@ -1,0 +1,94 @@
+"""Our side of one episode: it answers the calls that `patches` diverts from Verifiers while the episode plays."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.session import RolloutSession
+
+from harness.activity import Activity
+from harness.adapter import patches, toolsets
+from harness.adapter.agent_run import AgentRun, InProcessAgent
+from harness.adapter.client import EngineClient
+from harness.adapter.endpoints import RetryingClient, falls_back_to_hosted
+from harness.adapter.placement import Seat
+from harness.config.rules import check_trainable
+from harness.config.schema import EnvConfig
+from harness.engines.protocol import Engine
+from harness.errors import UsageError, describe
+from harness.models.chat_format import ChatFormat
+from harness.seeds import derive_seed
+from harness.state import Mode
+
+
+@dataclass(kw_only=True)
+class Episode:
+    env: EnvConfig
+    seats: dict[str, Seat]
+    chat: ChatFormat | None
+    engine: Engine
+    mode: Mode
+    seed: int
+    affinity: int
+    """Shared by a group's episodes, so that one server has their prompt in its cache."""
+    activity: Activity
+    runs: dict[str, AgentRun] = field(default_factory=dict)
+    """By the id of each run's trace."""
+
+    def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client:
+        seat = self.seats[session.trace.agent.name]
+        client: vf.Client
+        if self.chat and seat.plays_the_model:
+            if self.mode == "train" and session.trace.agent.trainable:
+                check_trainable(seat.sampling)
+            seed = derive_seed(self.seed, len(self.runs))
+            client = EngineClient(self.engine, self.chat, seat.sampling, seed, self.affinity)
+        else:
+            client = RetryingClient(endpoint_client())
+        self.runs[session.trace.id] = AgentRun(session, client)
+        self.activity.set("agent")
+        return client
+
+    def close_run(self) -> None:
+        self.activity.set("grader")
+
+    @asynccontextmanager
+    async def serve_tools(
+        self, stock: patches.ServeTools, own: list[vf.Toolset], runtime: vf.Runtime, **how: Any
+    ) -> AsyncIterator[dict[str, str]]:
+        """Hands an in-process agent the toolsets that can run beside it. Verifiers serves the rest by URL."""
+        run = self.runs.get(how["state_route"])
+        async with AsyncExitStack() as stack:
+            remote = own
+            if run and isinstance(self.seats[run.session.trace.agent.name].agent, InProcessAgent):
+                run.tools += how["shared"].pop(patches.IN_PROCESS, ())
+                remote = []
+                for toolset in own:
+                    if toolsets.runs_in_process(toolset, on_host=runtime.type == "subprocess"):
+                        run.tools += await _host(toolset, run.session.trace.task.data, stack)
+                    else:
+                        remote.append(toolset)
+            urls = {}
+            if remote or how["shared"]:
+                urls = await stack.enter_async_context(stock(remote, runtime, **how))
+            yield urls
+
+    def check_judge(self, config: vf.BaseClientConfig) -> None:
+        if falls_back_to_hosted(config, str(self.env.extras)):
+            raise UsageError("a judge would call Verifiers' hosted service; give it a base_url of its own")
+
+
+async def _host(toolset: vf.Toolset, task: vf.TaskData, stack: AsyncExitStack) -> list[toolsets.Tool]:
+    try:
+        return await stack.enter_async_context(toolsets.host(toolset, task))
+    except Exception as error:
+        raise vf.ToolsetError(f"{type(toolset).__name__} set-up: {describe(error)}") from error
+
+
+def run_of(trace: vf.Trace) -> AgentRun:
+    """For an in-process agent: the run through which it takes its turns."""
+    episode = patches.current_episode.get()
+    assert isinstance(episode, Episode)
+    return episode.runs[trace.id]

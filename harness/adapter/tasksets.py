@@ -1,0 +1,59 @@
+"""Reads an environment's tasks, so that one config and one seed give the same tasks in every command and process."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Iterator
+
+import verifiers.v1 as vf
+
+from harness.adapter.environment import blaming, resolve
+from harness.config.schema import EnvConfig
+from harness.errors import UsageError
+from harness.seeds import TaskRandomness
+
+
+class TaskReader:
+    """Environments with the same finite taskset share one `load()`, so that their `select`s cut the same list."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._finite: list[tuple[vf.TasksetConfig, vf.Taskset, TaskRandomness]] = []
+
+    def read(self, env: EnvConfig, limit: int | None = None) -> list[vf.Task] | Iterator[vf.Task]:
+        """A list if the tasks end, and otherwise an iterator."""
+        resolved = resolve(env, self._seed)
+        with blaming(env):
+            taskset, randomness = self._open(resolved.config.taskset)
+            selected = taskset.select(resolved.selection)
+            if limit is None and not selected.bounded:
+                return _one_at_a_time(env, selected, randomness)
+            with randomness:
+                tasks = list(itertools.islice(selected, limit))
+        if not tasks:
+            raise UsageError(f"environment {env.name!r} has no tasks")
+        return tasks
+
+    def _open(self, config: vf.TasksetConfig) -> tuple[vf.Taskset, TaskRandomness]:
+        for opened_with, taskset, randomness in self._finite:
+            if opened_with == config:
+                return taskset, randomness
+        randomness = TaskRandomness(self._seed)
+        with randomness:
+            taskset = vf.load_taskset(config)
+            if not taskset.INFINITE:
+                # Each copy of a tee starts at its beginning, and it reads no further than one of them does.
+                [loaded] = itertools.tee(taskset.load(), 1)
+                vars(taskset)["load"] = lambda: copy.copy(loaded)
+                self._finite.append((config, taskset, randomness))
+        return taskset, randomness
+
+
+def _one_at_a_time(env: EnvConfig, taskset: Iterable[vf.Task], randomness: TaskRandomness) -> Iterator[vf.Task]:
+    with blaming(env), randomness:
+        tasks = iter(taskset)
+    while True:
+        with blaming(env), randomness:
+            task = next(tasks, None)
+        if task is None:
+            return
+        yield task

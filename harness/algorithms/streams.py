@@ -1,0 +1,38 @@
+"""A stream is a named array with one entry for each token of a branch, prompt included.
+
+Packing, transport and the store move streams without knowing their names. Only whoever makes one, and the loss
+that reads it, know what it means.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from harness.errors import RunError
+from harness.state import Branch, RolloutState, set_stream
+
+# Every row has these two.
+ADVANTAGES = "advantages"
+TEMPERATURES = "temperatures"
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One that a loss needs."""
+
+    name: str
+    make: Callable[[RolloutState, Branch], ArrayLike] | None = None
+    """Computes it for a branch that lacks it, once advantages are set. None if it must come with the rollout."""
+
+    def of(self, sample: RolloutState, branch: Branch) -> np.ndarray:
+        """What is made here stays on the branch, so that it is stored and a replay trains on the same values."""
+        if self.name not in branch.streams:
+            if self.make is None:
+                raise RunError(f"sample {sample.index} lacks the stream {self.name!r}, which the loss needs")
+            set_stream(branch, self.name, self.make(sample, branch))
+        values = branch.streams[self.name]
+        if len(values) != len(branch.tokens):
+            raise RunError(f"the tokens of sample {sample.index} were changed, and its stream {self.name!r} was not")
+        return values

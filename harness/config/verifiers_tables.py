@@ -1,0 +1,40 @@
+"""The schemas of the tables that Verifiers owns. Importing this loads Verifiers; asking it loads the environment."""
+
+import contextlib
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.utils.loaders import judge_config_type
+
+from harness.config.keys import Schema, validate
+from harness.config.schema import ClientConfig
+from harness.seeds import TaskRandomness
+
+OUR_AGENTS = ("chat", "shell", "function", "command")
+"""The ids in a seat's `harness` table that are the loops' to read, and not Verifiers'."""
+
+
+def env_schema(table: dict[str, Any], seed: int) -> type[vf.EnvConfig]:
+    with TaskRandomness(seed):  # This imports the environment, whose module may shuffle its data there and then.
+        vf.taskset_config_type(table["taskset"]["id"])
+        return vf.env_config_type(table["taskset"]["id"], table.get("id", ""))
+
+
+def narrow(schema: Schema, table: dict[str, Any]) -> Schema:
+    """A taskset's, an agent's or a judge's table has the keys of the plugin that its `id` names."""
+    plugin = table.get("id", "")
+    with contextlib.suppress(Exception):  # Validation says what is wrong with the id.
+        if issubclass(schema, vf.TasksetConfig):
+            return vf.taskset_config_type(plugin)
+        if issubclass(schema, vf.HarnessConfig) and plugin not in OUR_AGENTS:
+            return vf.harness_config_type(plugin or "bash")
+        if issubclass(schema, vf.JudgeConfig) and plugin:
+            return judge_config_type(plugin)
+    return schema
+
+
+def check_client(client: ClientConfig) -> vf.BaseClientConfig:
+    """`[client]`, as Verifiers takes it. Without a `base_url` it is never used, so it may be of either kind."""
+    table = client.model_dump(exclude_none=True)
+    unused_train_client = client.base_url is None and table.get("type") == "train"
+    return validate(vf.TrainClientConfig if unused_train_client else vf.EvalClientConfig, table, "client.")

@@ -1,0 +1,248 @@
+"""A running job, and the scope that keeps its work on any way out.
+
+A checkpoint of step N holds the learner after N, and the batch source's position between N and N + 1.
+"""
+
+import asyncio
+import gc
+import logging
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.aio import uninterrupted
+from harness.algorithms.batch import Batch
+from harness.config.schema import Config
+from harness.engines.protocol import Engine
+from harness.errors import describe
+from harness.jobs.health import Health, Streaks, gap_limit
+from harness.jobs.plan import make_plan
+from harness.jobs.progress import Progress
+from harness.jobs.setup import Setup
+from harness.seeds import seed_globals
+from harness.signals import Stop, Stopped
+from harness.state import Metrics
+from harness.store.trackers import Trackers
+from harness.train.learner import Learner, Report
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def open_job(args: Config, purpose: Literal["train", "eval"] = "train") -> AsyncIterator["Job"]:
+    """Sets the job up. However the block ends, the last trained step is saved; after a signal, `Stopped` is raised."""
+    plan = make_plan(args, purpose)
+    stop = Stop(args.grace_period_s)
+    with ExitStack() as signals:  # Outermost, so that the grace period bounds the shutdown too.
+        async with AsyncExitStack() as stack:
+            setup = Setup(plan, stack)
+            with _loading():
+                await setup.start_all()
+            job = stack.enter_context(closing(Job(setup, stop)))
+            if purpose == "train":  # Until now, and in an eval, a signal ends the process at once.
+                signals.enter_context(stop.listening())
+            try:
+                with stop.interrupting():
+                    yield job
+            except BaseException:
+                await job.salvage()
+                raise
+            await job.finish()
+    if stop.requested:
+        raise Stopped(f"stopped after step {job.step}; {job.how_to_resume}")
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """torch and Verifiers bring a million objects that stay. Collections would walk them, now and in every step."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
+
+
+@dataclass(frozen=True)
+class _Unrecorded:
+    """A batch that has been handed out."""
+
+    batch: Batch
+    started_at: float
+    storing: asyncio.Task[None]
+
+
+class Job:
+    def __init__(self, setup: Setup, stop: Stop) -> None:
+        plan = setup.plan
+        self.step = setup.resumed_at
+        """The last step that is recorded."""
+        self.how_to_resume = f"go on with --resume --output-dir {plan.folder}"
+        self._args = plan.args
+        self._steps = plan.steps
+        self._setup = setup
+        self._folder = setup.folder
+        self._source = setup.source
+        self._stop = stop
+        self._position = self._source.state()
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
+        self._unrecorded: _Unrecorded | None = None
+        self._line: Metrics = {}
+        """The figures so far of the step that is under way."""
+        self._health = Health(gap_limit(self.learner.dtype, self.engine.dtype)) if self._steps else Health()
+        self._streaks = Streaks()
+        self._trackers = Trackers(plan.args, plan.folder, self.step)
+        self._progress = Progress(self._steps, self.step)
+
+    @property
+    def engine(self) -> Engine:
+        return self._setup.engine
+
+    @property
+    def learner(self) -> Learner:
+        """Only a training job has one."""
+        return self._setup.learner
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Shows `phase` in the live display, and logs it as `time/<phase>`."""
+        self._progress.doing = phase
+        started = time.monotonic()
+        yield
+        self._line[f"time/{phase}"] = time.monotonic() - started
+
+    async def batches(self) -> AsyncIterator[Batch]:
+        """One for each step that is left. Each must be recorded before the next is asked for."""
+        await self._evaluate_if_missing()
+        self._start_rollouts()
+        while self._goes_on:
+            self._line = {}
+            started = time.monotonic()
+            with self.timed("rollout"):
+                batch = await self._source.collect(self.step + 1, self.learner.version)
+            storing = asyncio.create_task(self._folder.write_rollouts(batch.step, "train", batch.samples))
+            self._unrecorded = _Unrecorded(batch, started, storing)
+            yield batch
+
+    async def record(self, batch: Batch, report: Report) -> None:
+        """End a step: evaluate and log it, start the next one's rollouts, and save if that is due."""
+        try:
+            await self._complete(report)
+            if self._eval_is_due:
+                await self._evaluate()
+        finally:
+            self._write_line()
+        self._streaks.check(batch, report)
+        self._start_rollouts()
+        if self._checkpoint_is_due:
+            await self._save()
+
+    async def evaluate(self) -> Batch:
+        """Of the weights that the engine serves now, into the line of the last recorded step."""
+        batch = await self._evaluate()
+        self._write_line(replace=True)
+        return batch
+
+    async def finish(self) -> None:
+        """Record a step that was trained and not yet recorded, and save."""
+        try:
+            if unrecorded := self._unrecorded:
+                report = self.learner.last_report
+                if report and report.step == unrecorded.batch.step:
+                    try:
+                        await self._complete(report)
+                    finally:
+                        self._write_line()
+                else:
+                    await unrecorded.storing
+        finally:
+            await self._save()
+
+    async def salvage(self) -> None:
+        """As `finish`, after an error, which no further one may hide."""
+        if self._streaks.failed_steps == self.step > 0 and not self._unrecorded:
+            return  # Nothing but failures so far: a resume should begin again, and not skip those steps.
+        try:
+            await self.finish()
+        except Exception as error:
+            log.warning("step %d could not be stored in full: %s", self.step, describe(error))
+        if self._saved_step:
+            log.info("step %d is saved; %s", self._saved_step, self.how_to_resume)
+
+    def close(self) -> None:
+        self._progress.close()
+        self._trackers.close()
+
+    @property
+    def _goes_on(self) -> bool:
+        return self.step < self._steps and not self._stop.requested
+
+    @property
+    def _eval_is_due(self) -> bool:
+        interval = self._args.eval.interval
+        due = self.step in (0, self._steps) or bool(interval and self.step % interval == 0)
+        return due and self._setup.plan.evaluates
+
+    @property
+    def _checkpoint_is_due(self) -> bool:
+        interval = self._args.checkpoint_interval
+        minutes = self._args.checkpoint_minutes
+        by_steps = interval and self.step % interval == 0
+        by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        return bool(by_steps or by_time)
+
+    def _start_rollouts(self) -> None:
+        if self._goes_on:
+            seed_globals(self._args.seed, self.step)
+            self._source.start(self.step + 1, self.learner.version)
+
+    async def _complete(self, report: Report) -> None:
+        """The step and the position move first, with no wait between, so that they always match the learner."""
+        unrecorded = self._unrecorded
+        assert unrecorded
+        self._unrecorded = None
+        self.step = report.step
+        self._position = self._source.state()
+        self._line |= unrecorded.batch.metrics | report.metrics
+        try:
+            await uninterrupted(unrecorded.storing)
+        finally:
+            seconds = time.monotonic() - unrecorded.started_at
+            self._line["time/step"] = seconds
+            self._line["time/tokens_per_s"] = self._line.get("rollout/sampled_tokens", 0) / seconds
+
+    async def _evaluate(self) -> Batch:
+        """Nothing is published meanwhile, so it sees one version."""
+        with self.timed("eval"):
+            batch = await self._setup.manager.evaluate(self._setup.held_out, self.step, self.engine.version)
+        self._position = self._source.state()  # Its samples have taken indexes.
+        self._line |= batch.metrics
+        await uninterrupted(self._folder.write_rollouts(self.step, "eval", batch.samples))
+        return batch
+
+    async def _evaluate_if_missing(self) -> None:
+        """The eval before training, or one that a signal cut short. Step 0's is made anew, with its counters."""
+        self._line = self._folder.metrics_of(self.step) if self.step else {}
+        if self._eval_is_due and "time/eval" not in self._line:
+            await self.evaluate()
+
+    def _write_line(self, *, replace: bool = False) -> None:
+        line = self._folder.write_metrics(self.step, self._line, replace=replace)
+        self._trackers.log(line)
+        self._progress.show(line)
+        for warning in self._health.warnings(line):
+            log.warning("%s", warning)
+
+    async def _save(self) -> None:
+        if self.step > self._saved_step:
+            self._progress.doing = "checkpoint"
+            await uninterrupted(self._write_checkpoint())
+
+    async def _write_checkpoint(self) -> None:
+        await self._folder.write_checkpoint(self.step, self._position, self.learner.save)
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()

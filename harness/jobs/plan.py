@@ -1,0 +1,72 @@
+"""What a job will do, resolved once from what the user asked for. Making a plan starts nothing and writes nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.config import rules
+from harness.config.schema import Config
+from harness.redaction import remember_secrets
+from harness.rollout.replay import Replay
+from harness.store.folder import choose_folder, dated_folder, holds_a_run
+from harness.store.trackers import chosen_trackers
+
+Purpose = Literal["train", "eval", "check"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    args: Config
+    """As hooks get it and the run folder records it: a copy that has the chosen `output_dir` and a replay's `steps`."""
+    purpose: Purpose
+    folder: Path
+    """For a check, where a run would be."""
+    replay: Replay | None
+    evaluates: bool
+
+    @property
+    def steps(self) -> int:
+        return self.args.steps if self.purpose == "train" else 0
+
+
+def make_plan(asked: Config, purpose: Purpose) -> Plan:
+    """Refuses a config that this job could not honour."""
+    remember_secrets(asked.model_dump())
+    if asked.client.extras:
+        from harness.config.verifiers_tables import check_client
+
+        check_client(asked.client)
+    if purpose == "eval":
+        rules.check_has_tasks(asked, asked.eval.envs or asked.env)
+    else:
+        rules.check_training(asked)
+    chosen_trackers(asked)
+    folder = _folder(asked, purpose)
+    replay = None
+    if purpose == "train" and asked.load_debug_rollout_data:
+        replay = Replay(asked, asked.load_debug_rollout_data)
+    rules.warn_of_idle_settings(asked)
+    resolved = {"output_dir": folder, "steps": replay.steps if replay else asked.steps}
+    return Plan(
+        args=asked if purpose == "check" else asked.model_copy(update=resolved),
+        purpose=purpose,
+        folder=folder,
+        replay=replay,
+        evaluates=_evaluates(asked, purpose) and not replay,
+    )
+
+
+def _folder(args: Config, purpose: Purpose) -> Path:
+    if purpose == "check":
+        return args.output_dir or dated_folder(Path("runs"))
+    # A recipe's output_dir may hold its training run, which an eval must leave as it is.
+    if purpose == "eval" and args.output_dir and holds_a_run(args.output_dir):
+        return dated_folder(args.output_dir / "evals")
+    return choose_folder(args)
+
+
+def _evaluates(args: Config, purpose: Purpose) -> bool:
+    if purpose == "eval":
+        return True
+    switched_off = purpose == "train" and args.eval.interval == 0
+    return rules.has_held_out_tasks(args) and not switched_off

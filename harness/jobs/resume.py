@@ -1,0 +1,82 @@
+"""Which settings may differ between a run and its resume."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from harness.config.schema import Config
+from harness.errors import UsageError
+from harness.models.files import fingerprint, load_tokenizer
+from harness.store import layout
+from harness.store.folder import as_stored
+
+log = logging.getLogger(__name__)
+
+_WAY_OUT = "To start a new run from what it has learned, give its checkpoint as `model`, with another output_dir"
+
+
+def check_resume(args: Config, run: Path) -> None:
+    """Refuse what would give the checkpoint another meaning, and log every other change."""
+    before = layout.read_config(run)
+    _check_lora(args, before["trainer"]["lora"], run)
+    _check_model(args, before["model"], run)
+    for key, old, new in _changes(before, as_stored(args)):
+        if key != "output_dir":
+            level = logging.INFO if key == "steps" else logging.WARNING
+            log.log(level, "resuming with another %s: %s, which was %s", key, new, old)
+
+
+def _check_lora(args: Config, before: dict[str, Any], run: Path) -> None:
+    lora = args.trainer.lora
+    if lora.rank != before["rank"] or (lora.rank and lora.alpha != before["alpha"]):
+        raise UsageError(
+            f"{run} was trained with other trainer.lora settings: resume it with rank {before['rank']} "
+            f"and alpha {before['alpha']:g}. {_WAY_OUT}"
+        )
+
+
+def _check_model(args: Config, before: str, run: Path) -> None:
+    """A model is its files, so it may have moved. Where the starting weights play no part, a checkpoint will do."""
+    started_from = layout.read_description(run).get("model_fingerprint")
+    if started_from is None:  # The run is from a release that did not record it.
+        if args.model == before:
+            return
+        with contextlib.suppress(UsageError):
+            started_from = fingerprint(before)
+    ours = fingerprint(args.model)
+    if not _has_the_runs_vocabulary(args.model, run):
+        fits = False
+    elif ours == started_from:
+        fits = True
+    elif any(ours == fingerprint(str(checkpoint.path)) for checkpoint in layout.checkpoints(run)):
+        fits = not (args.trainer.lora.rank or args.trainer.kl_coef)
+    else:
+        fits = started_from is None
+        if fits:
+            log.warning("%r is gone, so %r is taken for the same model if its tensors fit", before, args.model)
+    if not fits:
+        raise UsageError(
+            f"model {args.model!r} is not the one that {run} started from: resume it with {before!r} as it was. "
+            + _WAY_OUT
+        )
+
+
+def _has_the_runs_vocabulary(model: str, run: Path) -> bool:
+    stored = Tokenizer.from_file(str(run / "tokenizer.json"))
+    return stored.get_vocab() == load_tokenizer(model).backend_tokenizer.get_vocab()
+
+
+def _changes(before: object, now: object, key: str = "") -> Iterator[tuple[str, object, object]]:
+    """Each dotted key that differs, with its two values."""
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now) and key.endswith(("env", "envs")):
+        for old, new in zip(before, now, strict=True):
+            yield from _changes(old, new, key)
+    elif isinstance(before, dict) and isinstance(now, dict):
+        for name in before | now:
+            yield from _changes(before.get(name), now.get(name), f"{key}.{name}" if key else name)
+    elif before != now:
+        yield key, before, now

@@ -1,0 +1,52 @@
+"""What `device = "auto"` and `dtype = "auto"` come to. It is decided here, and handed to whatever loads a model."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from harness.config.schema import Config
+from harness.errors import UsageError
+
+Device = Literal["cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    dtype: Literal["float32", "bfloat16"]
+
+    @classmethod
+    def on(cls, device: Device, args: Config) -> Self:
+        if args.dtype != "auto":
+            return cls(device, args.dtype)
+        return cls(device, "bfloat16" if device == "cuda" else "float32")
+
+    @classmethod
+    def for_torch(cls, args: Config) -> Self:
+        """For a trainer or an embedded engine in this process."""
+        import torch
+
+        has_gpu = args.device != "cpu" and torch.cuda.is_available()
+        if args.device == "cuda" and not has_gpu:
+            raise UsageError("device = 'cuda', but torch finds no GPU")
+        return cls.on("cuda" if has_gpu else "cpu", args)
+
+    @classmethod
+    def for_server(cls, args: Config) -> Self:
+        """For an SGLang server on this machine."""
+        return cls.on(detect_device() if args.device == "auto" else args.device, args)
+
+    @classmethod
+    def for_actor(cls, args: Config, gpus: int) -> Self:
+        """For a process of a cluster, which is given its GPUs."""
+        return cls.on("cuda" if gpus else "cpu", args)
+
+
+def detect_device() -> Device:
+    """Without importing torch, which may be a CPU build beside a GPU that SGLang can use."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+        return "cpu"
+    listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=60)
+    return "cuda" if listed.returncode == 0 and b"GPU" in listed.stdout else "cpu"

@@ -1,0 +1,22 @@
+"""Where a training job's batches come from."""
+
+from typing import Any, Protocol
+
+from harness.algorithms.batch import Batch
+
+Position = dict[str, Any]
+"""JSON that says which batch comes next. A checkpoint holds it."""
+
+
+class BatchSource(Protocol):
+    """The manager, or a replay. `version` is that of the learner's weights."""
+
+    def start(self, step: int, version: int) -> None:
+        """Begin the work for `step` that can run ahead."""
+
+    async def collect(self, step: int, version: int) -> Batch: ...
+
+    def state(self) -> Position:
+        """Exact only between `collect` and the next `start`."""
+
+    def restore(self, state: Position) -> None: ...

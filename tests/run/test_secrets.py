@@ -1,0 +1,83 @@
+import sys
+
+import pytest
+
+from harness import RolloutState, Status, load_config, read_rollouts, redaction
+from harness.store.folder import as_stored
+from harness.testing import tool_call
+from tests.support import decode, probe, run_command, run_group, sample
+
+MARK = "zq7secret"
+CUSTOM = {
+    "openai_key": f"{MARK}-a",
+    "api_keys": [f"{MARK}-b", f"{MARK}-c"],
+    "nested": [{"accessToken": f"{MARK}-d"}],
+    "private_key": f"-----BEGIN KEY-----\n{MARK}-e\n-----END KEY-----",
+    "credentials": {"first": f"{MARK}-f"},
+    "url": f"https://me:{MARK}-g@127.0.0.1/v1?sig={MARK}%2Fh",
+}
+AGENT = {"harness": {"id": "chat", "env": {"ANYTHING": f"{MARK}-i"}}}
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", ())
+
+
+def quoting(args):
+    return f"refused {args.custom!r}, {args.custom['private_key']}, {MARK}-g, {MARK}/h and {AGENT}"
+
+
+def failing_samples(args, request):
+    failed = RolloutState(status=Status.FAILED, error=quoting(args), metadata={"why": [ValueError(quoting(args))]})
+    print(quoting(args), file=sys.stderr)
+    return [[failed, sample(1), sample(0)] if request.step == 1 else [failed]]
+
+
+def raising(args, groups):
+    if groups[0][0].step == 2:
+        raise ValueError(quoting(args))
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "check"])
+def test_no_secret_is_stored_or_shown(scripted, tmp_path, hook, capfd, command):
+    settings = {
+        "env": probe(agent=AGENT),
+        "custom": CUSTOM,
+        "rollout_function_path": hook(failing_samples),
+        "rollout_all_samples_process_path": hook(raising),
+        "wandb": {"project": "test", "offline": True} if command == "train" else {},
+    }
+    assert run_command(command, tmp_path, scripted | settings) == 1
+    shown = "".join(capfd.readouterr())
+    assert "refused {'openai_key': '<redacted>'" in shown and MARK not in shown
+    if command != "check":
+        assert MARK not in repr(list(read_rollouts(tmp_path / "run")))
+        assert [
+            path for path in (tmp_path / "run").rglob("*") if path.is_file() and MARK.encode() in path.read_bytes()
+        ] == []
+
+
+def test_a_traceback_that_nobody_foresaw_has_no_secret(scripted, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("harness.jobs.job.Trackers", lambda args, *_: {}[quoting(args)[:40]])
+    assert run_command("eval", tmp_path, scripted | {"custom": CUSTOM}) == 1
+    said = capsys.readouterr().err
+    assert "Traceback" in said and "<redacted>" in said and MARK not in said
+
+
+def test_a_config_error_has_no_secret(scripted, tmp_path, capsys):
+    assert run_command("train", tmp_path, scripted | {"engine": {"urls": [f"ftp://127.0.0.1/?code={MARK}"]}}) == 2
+    assert "code=<redacted>" in capsys.readouterr().err
+
+
+async def test_a_tools_error_reaches_the_model_without_the_secret(monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "is negative")
+    [found], policy = await run_group([tool_call("calc_repeat", text="a", times=-1), "1"], probe({"tools": {}}))
+    assert found.messages[-2]["content"].endswith("times <redacted>") and "negative" not in decode(policy.prompts[1])
+
+
+def test_what_only_sounds_like_a_secret_is_stored_as_it_is():
+    custom = {"answer_key": "solution", "eos_token": "</answer>", "keys": ["planet"], "think_tokens": 1_000_000}
+    stored = as_stored(load_config("key-lookup", custom=custom, reward_key="correct"))
+    assert (stored["custom"], stored["reward_key"]) == (custom, "correct")
+    assert stored["engine"]["api_key_var"] == "SGLANG_API_KEY" and redaction.scrub("solution") == "solution"

@@ -1,0 +1,90 @@
+"""A stream goes from an engine or a maker to the loss and the store, through code that does not know its name."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+
+from harness import Branch, RolloutState, read_rollouts, to_train_batch
+from harness.adapter.token_log import TokenLog
+from harness.algorithms.batch import Row
+from harness.algorithms.losses import LOSSES, Loss, TokenLosses, clipped
+from harness.algorithms.streams import Stream
+from harness.engines.protocol import Generation
+from harness.errors import RunError
+from harness.state import set_stream
+from harness.train.packing import filler, pack, plan
+from tests.run.test_training import train
+from tests.support import config, metrics, sample, weights
+from tests.train.test_trainer import forests, gradient, make_trainer, row
+
+
+@given(forests())
+def test_packing_keeps_a_stream_with_its_tokens(rows):
+    def described(each):
+        tokens = np.asarray(each.branch.tokens)
+        return Row(each.branch, {**each.streams, "pairs": np.stack([tokens, np.arange(len(tokens))], 1)})
+
+    for batch in plan(list(map(described, rows)), 30, 1, share=True)[0]:
+        tree = pack(batch)
+        assert tree.streams["pairs"].tolist() == np.stack([tree.targets, tree.positions[tree.sources] + 1], 1).tolist()
+        assert tree.input_streams["pairs"].tolist() == np.stack([tree.tokens, tree.positions], 1).tolist()
+        assert pack(filler(batch[0])).streams["pairs"].tolist() == tree.streams["pairs"][:1].tolist()
+
+
+def test_an_engines_stream_follows_its_tokens_through_the_turns():
+    def reply(tokens, **streams):
+        return Generation(tokens, [0.0] * len(tokens), [0] * len(tokens), "stop", streams)
+
+    log = TokenLog()
+    log.record([1, 2], reply([3], sampled=np.array([30])))
+    log.record([1, 2, 3, 4], reply([5, 6], sampled=np.array([50, 60]), routed=np.full((3, 2), 7)))
+    log.record([1, 2, 3, 4, 5, 6, 7], reply([8]))
+    [branch] = log.branches
+    assert branch.streams["sampled"].tolist() == [0, 0, 30, 0, 50, 60, 0, 0]
+    assert branch.streams["routed"].tolist() == [[0, 0]] * 3 + [[7, 7]] * 3 + [[0, 0]] * 2
+
+
+def test_a_branch_holds_its_streams_apart_from_its_copies_and_through_transport():
+    plain = Branch([1, 2], [0, 1], [0, -1])
+    marked = copy.copy(plain)
+    set_stream(marked, "a", [0.5, 1])
+    assert not plain.streams and marked != plain and pickle.loads(pickle.dumps(marked)) == marked
+    for bad in ([1], 1.0, ["a", "b"]):
+        with pytest.raises(ValueError, match="each of 2 tokens"):
+            set_stream(plain, "a", bad)
+
+
+def test_a_branchs_own_advantages_give_the_gradient_of_its_tokens_one_by_one(tiny_model):
+    tokens, values = [1, 2, 3, 4, 5], [0, 1.0, 1, 0, -1]
+    branch = row(tokens).branch
+    set_stream(branch, "advantages", values)
+    rows = to_train_batch(config(), [RolloutState(advantage=9, branches=[branch])]).rows
+    one_by_one = [row(tokens, [int(i == j) for j in range(5)], values[i]) for i in range(1, 5)]
+    trainer = make_trainer(tiny_model, clip_low=1, clip_high=1e9)
+    torch.testing.assert_close(gradient(trainer, rows)[1], gradient(trainer, one_by_one)[1])
+
+
+def test_a_loss_gets_its_stream_and_a_replay_gets_the_stored_one(scripted, tmp_path, monkeypatch):
+    def weighted(tokens, config):
+        weight = tokens.streams["weight"]
+        return TokenLosses(clipped(tokens, config).values * weight, {"weight": weight})
+
+    def last_token_only(sample, branch):
+        return np.arange(len(branch.tokens)) == len(branch.tokens) - 1
+
+    monkeypatch.setitem(LOSSES, "cispo", Loss(weighted, (Stream("weight", last_token_only),)))
+    assert train(tmp_path / "a", scripted, "--trainer.loss=cispo") == 0
+    for line in metrics(tmp_path / "a/run"):
+        assert line["train/weight"] == pytest.approx(line["fate/trained"] / line["train/tokens"])
+    stored = next(each for each in read_rollouts(tmp_path / "a/run") if each.fate == "trained").branches[0]
+    assert stored.streams["weight"].tolist() == last_token_only(None, stored).tolist()
+
+    monkeypatch.setitem(LOSSES, "cispo", Loss(weighted, (Stream("weight"),)))
+    assert train(tmp_path / "b", scripted, "--trainer.loss=cispo", f"--load-debug-rollout-data={tmp_path}/a/run") == 0
+    torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0)
+    with pytest.raises(RunError, match="lacks the stream 'weight'"):
+        to_train_batch(config(trainer={"loss": "cispo"}), [sample(1, advantage=1)])
