@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import sys
@@ -7,6 +6,7 @@ import types
 import pytest
 from hypothesis import settings
 
+from harness.collector import loading_for_good
 from harness.testing import ScriptedServer
 from tests.support import ADMIN_KEY, make_tiny_model, probe, real_server
 
@@ -20,6 +20,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
 PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
+LONGEST_FIRST = ("e2e/", "tests/adapter/", "tests/train/", "tests/run/", "tests/loops/", "tests/bundled/")
 
 
 def pytest_configure(config):
@@ -31,13 +32,8 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """Collecting imports torch and Verifiers, which is a third quicker without the garbage collector."""
-    gc.disable()
-    try:
+    with loading_for_good():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,7 +46,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("sglang"))
         else:
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
-    items.sort(key=lambda item: not item.nodeid.startswith("e2e/cpu"))
+    items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST])
 
 
 def pytest_runtest_setup(item):

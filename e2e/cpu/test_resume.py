@@ -4,6 +4,7 @@ import pty
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 
 from harness import read_rollouts
@@ -105,6 +106,7 @@ def test_a_run_that_cannot_save_in_time_keeps_its_checkpoint_and_shows_progress_
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-2"]
 
 
+@pytest.mark.long
 def test_memory_and_descriptors_are_flat_over_500_steps(scripted, tmp_path):
     settings = {
         "steps": 500,

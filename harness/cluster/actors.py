@@ -13,6 +13,7 @@ import ray
 
 from harness.activity import Wait
 from harness.aio import in_thread
+from harness.collector import loading_for_good
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import LocalProcess
@@ -40,7 +41,8 @@ class WorkerActor:
     async def start(self, args: Config, keys: Keys) -> None:
         logging.getLogger("verifiers").setLevel(logging.CRITICAL)
         remember_secrets(args.model_dump())
-        self._worker = RolloutWorker(args)
+        with loading_for_good():
+            self._worker = RolloutWorker(args)
         self._router = Router(args, keys)
         self._worker.engine = self._router
 
@@ -72,14 +74,15 @@ class RankActor:
         return host, self._listener.getsockname()[1]
 
     async def start(self, args: Config, hardware: Hardware, rank: int, ranks: int, host: str, port: int) -> None:
-        from harness.train.rank import LocalRank
-
         if host == "127.0.0.1":
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         if hardware.device == "cuda":
             os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang does; both ends of a broadcast must agree.
-        await in_thread(self._join, hardware, rank, ranks, host, port)
-        self._rank = await LocalRank.start(args, hardware)
+        with loading_for_good():
+            from harness.train.rank import LocalRank
+
+            await in_thread(self._join, hardware, rank, ranks, host, port)
+            self._rank = await LocalRank.start(args, hardware)
 
     def _join(self, hardware: Hardware, rank: int, ranks: int, host: str, port: int) -> None:
         import torch

@@ -4,7 +4,6 @@ A checkpoint of step N holds the learner after N, and the batch source's positio
 """
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -14,6 +13,7 @@ from typing import Literal
 
 from harness.aio import uninterrupted
 from harness.algorithms.batch import Batch
+from harness.collector import loading_for_good
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import describe
@@ -38,7 +38,7 @@ async def open_job(args: Config, purpose: Literal["train", "eval"] = "train") ->
     with ExitStack() as signals:  # Outermost, so that the grace period bounds the shutdown too.
         async with AsyncExitStack() as stack:
             setup = Setup(plan, stack)
-            with _loading():
+            with loading_for_good():
                 await setup.start_all()
             job = stack.enter_context(closing(Job(setup, stop)))
             if purpose == "train":  # Until now, and in an eval, a signal ends the process at once.
@@ -52,18 +52,6 @@ async def open_job(args: Config, purpose: Literal["train", "eval"] = "train") ->
             await job.finish()
     if stop.requested:
         raise Stopped(f"stopped after step {job.step}; {job.how_to_resume}")
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    """torch and Verifiers bring a million objects that stay. Collections would walk them, now and in every step."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.set_threshold(*thresholds)
 
 
 @dataclass(frozen=True)

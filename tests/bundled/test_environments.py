@@ -11,6 +11,7 @@ def fenced(command):
     return f"```bash\n{command}\n```"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["key-lookup", "file-hunt", "code-repair", "reasoning-tasks"])
 def test_tasks_come_from_a_seed_and_the_splits_share_none(name):
     def tasks(env):
@@ -119,6 +120,7 @@ async def test_the_hidden_tests_are_in_no_box_that_the_agent_sees(play):
     assert "AssertionError" in sample.messages[-2]["content"]
 
 
+@pytest.mark.slow
 def test_every_planted_bug_applies_and_is_caught():
     import random
 

@@ -41,6 +41,7 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
 
 
+@pytest.mark.slow
 async def test_math_is_graded_off_the_main_thread_too():
     assert await asyncio.to_thread(asyncio.run, same_value("0.5", r"\boxed{\frac{1}{2}}"))
 

@@ -117,6 +117,7 @@ async def test_the_same_prompt_uses_no_old_cache_after_an_update(engine, other_m
     assert reply.logprobs == pytest.approx(exact_logprobs(other_model, prompt, reply), abs=1e-4)
 
 
+@pytest.mark.slow
 async def test_long_generations_cross_an_update(engine, kind, tiny_model, other_model):
     async with open_learner(other_model, version=1) as weights:
         running = [asyncio.create_task(engine.generate(PROMPT, {"seed": i, "max_tokens": 400})) for i in range(16)]

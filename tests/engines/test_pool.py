@@ -226,6 +226,7 @@ async def test_a_routers_workers_are_found(pool, tiny_model):
     assert [worker._label for worker in workers] == ["0", "0"]
 
 
+@pytest.mark.slow
 async def test_512_requests_are_in_flight_together_whatever_the_proxy_variables_say(pool, tiny_model, monkeypatch):
     class Barrier(Server):
         everyone = asyncio.Barrier(512)

@@ -92,6 +92,7 @@ async def test_the_plugin_plays_through_either_loop(loop, play):
     assert (sample.reward, sample.metadata["turns"], len(trained_text(sample))) == (1, 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 async def test_blocking_tools_overlap_and_leave_the_event_loop_free(loop, shared, monkeypatch):
     n = 256 if loop == "localhost" else 16

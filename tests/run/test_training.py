@@ -214,6 +214,7 @@ def test_a_replay_trains_the_same_with_no_engine_and_no_filter(scripted, tmp_pat
     torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_embedded_engine_overlaps_with_training_and_stays_exact(tiny_model, tmp_path):
     settings = {
         "model": tiny_model,
@@ -226,6 +227,7 @@ def test_the_embedded_engine_overlaps_with_training_and_stays_exact(tiny_model, 
     assert max(line["train/logprob_gap"] for line in lines if "train/logprob_gap" in line) < 1e-4
 
 
+@pytest.mark.slow
 def test_trackers_get_the_names_in_metrics_jsonl(scripted, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from wandb.proto.wandb_internal_pb2 import Record

@@ -78,6 +78,7 @@ def pair(request, tmp_path_factory):
         yield make_trainer(model, clip_low=1, clip_high=1e9), load_model(model, torch.float32)
 
 
+@pytest.mark.slow
 @given(rows=forests(), budget=st.integers(4, 80))
 def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget):
     trainer, plain = pair
