@@ -79,3 +79,22 @@ async def test_a_real_server_serves_the_weights_after_the_trainer_broke_off(
         reply = await engine.generate(PROMPT, {"seed": 1, "max_tokens": 8})
     assert "goes by disk: RuntimeError: no route" in caplog.text and reply.versions == [1] * 8
     assert reply.logprobs == pytest.approx(exact_logprobs(other_model, PROMPT, reply), abs=1e-4)
+
+
+async def test_a_group_is_kept_until_it_fails(tiny_model, admin_key, tmp_path, monkeypatch, caplog):
+    def send(*_):
+        if learner.version == 3:
+            raise RuntimeError("connection reset")
+
+    monkeypatch.setattr(Broadcaster, "join", lambda *_: None)
+    monkeypatch.setattr(Broadcaster, "send", send)
+    groups = []
+    with Refusing(tiny_model, None) as server:
+        async with (
+            open_engine(broadcasting(tiny_model, server.url), tmp_path, training=True) as engine,
+            open_learner(tiny_model) as learner,
+        ):
+            for learner._version in (1, 2, 3, 4):
+                await engine.publish(learner)
+                groups.append(server.routes.count(BROADCAST[0]))
+    assert groups == [1, 1, 1, 2] and caplog.text.count("goes by disk") == 1

@@ -1,7 +1,6 @@
 """The SGLang client against scripted faults."""
 
 import asyncio
-import contextlib
 import itertools
 
 import pytest
@@ -11,7 +10,6 @@ from aiohttp import web
 from harness import Status
 from harness.engines.sglang import fleet
 from harness.engines.sglang.server import Standing
-from harness.engines.start import open_engine
 from harness.errors import EngineError, UsageError
 from harness.testing import ScriptedServer, tool_call
 from loops import LocalhostLoop
@@ -38,22 +36,6 @@ class Server(ScriptedServer):
             self._label = label
             return web.json_response({"success": True})
         return super()._update(folder, label)
-
-
-@pytest.fixture
-def pool(tiny_model, tmp_path, admin_key, monkeypatch):
-    monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 0.02)
-
-    @contextlib.asynccontextmanager
-    async def connect(*servers, urls=None, **settings):
-        with contextlib.ExitStack() as running:
-            urls = [running.enter_context(server).url for server in servers][:urls]
-            async with open_engine(
-                config(model=tiny_model, engine={"urls": urls, **settings}), tmp_path, training=True
-            ) as engine:
-                yield engine
-
-    return connect
 
 
 async def until(condition):

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from harness import Branch, RolloutState
-from harness.errors import UsageError
+from harness.errors import RunError, UsageError
+from harness.rollout.scheduler import Scheduler
 from tests.support import config, probe, sample, task_source
 
 PAIR = {"n_samples_per_prompt": 2}
@@ -172,3 +173,59 @@ def test_task_0_in_two_environments_is_two_tasks():
     first, _ = source.draw(), source.draw()
     source.settle(first)
     assert source.state()["unsettled"] == [["b", 0, False]]
+
+
+class Played:
+    """Workers whose groups finish when the test says so. Group i has task i."""
+
+    def __init__(self):
+        self.finish, self.cancelled = [], []
+
+    async def run(self, assignment):
+        self.finish.append(done := asyncio.Event())
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            self.cancelled.append(assignment.draw.task)
+            raise
+        return []
+
+
+async def started_at(*versions, **settings):
+    args, workers = config(**settings), Played()
+    scheduler = Scheduler(args, task_source(args), workers)
+    for version in versions:
+        scheduler.start_one(1, version)
+    await asyncio.sleep(0)
+    return scheduler, workers
+
+
+@pytest.mark.parametrize(
+    ("version", "places", "over_sampling", "waits"),
+    [(2, 1, 0, True), (2, 2, 0, False), (1, 1, 0, False), (2, 1, 1, False)],
+    ids=["its last place", "another place", "a later step", "it may be given up"],
+)
+async def test_a_young_group_waits_only_if_an_old_one_needs_its_place(version, places, over_sampling, waits):
+    scheduler, workers = await started_at(0, 1, max_staleness=2, over_sampling_groups=over_sampling)
+    workers.finish[1].set()
+    taking = asyncio.create_task(scheduler.take(version, places))
+    await asyncio.sleep(0.01)
+    workers.finish[0].set()
+    assert (await taking).draw.task == (0 if waits else 1)
+    await scheduler.close()
+
+
+@pytest.mark.parametrize(("next_version", "cancelled"), [(2, []), (3, [0]), (None, [0, 1])])
+async def test_only_groups_that_no_later_step_could_use_are_given_up(next_version, cancelled):
+    scheduler, workers = await started_at(0, 1, max_staleness=2)
+    assert [group.draw.task for group in await scheduler.give_up(next_version)] == workers.cancelled == cancelled
+    await scheduler.close()
+    assert workers.cancelled == [0, 1]
+
+
+async def test_a_broken_hook_ends_the_wait_for_an_earlier_group(manage):
+    async def rollout(args, request):
+        await asyncio.sleep(60 if request.tasks[0] == 0 else 1 / 0)
+
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        await asyncio.wait_for(manage(rollout).collect(1, 0), 5)
