@@ -7,6 +7,7 @@ can take them out of any text that quotes them, such as an endpoint's error.
 import os
 import re
 from collections.abc import Callable, Mapping
+from enum import IntEnum
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -14,90 +15,120 @@ REDACTED = "<redacted>"
 MIN_LENGTH = 6
 """Shorter values are placeholders, and would match other text by chance."""
 
-_SECRET_NAME = re.compile(
-    r"(^|_|api|access|auth|private|secret)"
-    r"(key|token|secret|password|passwd|passphrase|credential|authorization|auth|cookie)s?(_?\d+)?$"
+
+class _Secrecy(IntEnum):
+    NONE = 0
+    POSSIBLE = 1
+    """Such as a header's value, which may as well be an everyday word."""
+    SURE = 2
+
+
+Hide = Callable[[str, _Secrecy], str]
+
+# Names are matched in snake case.
+_SURE_NAME = re.compile(
+    r"((api|access|admin|auth|private|secret)_?(key|token)s?(_(?!var|env|file|path|name|header)[a-z0-9]+)?"
+    r"|token|password|passwd|passphrase|credentials?|authorization)\d*$"
 )
+_POSSIBLE_NAME = re.compile(r"(_keys|(^|_)(key|secrets?|auth|cookies?))(_?\d+)?$")
 # "key" and "token" are also everyday words of datasets and tokenizers.
 _DATA_NAME = re.compile(
-    r"(^|_)(answer|column|context|data|field|group|id|image|info|input|label|messages?|metadata|metric|output|problem"
-    r"|prompt|question|response|reward|solution|sort|split|target|task|text)_keys?$"
-    r"|(^|_)(bos|end|eos|mask|max|min|num|pad|sep|special|start|stop|unk|batch)(_[a-z]+)?_tokens?$"
-    r"|^(keys|tokens)$"
+    r"(^|_)(answer|cache|column|context|data|field|grade|group|id|image|index|info|input|label|messages?|metadata|metric"
+    r"|output|problem|prompt|question|response|result|reward|score|solution|sort|split|target|task|text|value)_keys?$"
+    r"|(^|_)(bos|end|eos|mask|pad|sep|special|start|stop|unk)_token$"
 )
-_SECRET_TABLES = ("headers", "env")
-"""Any of their values may be a secret, whatever it is called."""
 
 _URL = re.compile(r"\b[a-z][a-z0-9+]{1,15}://[^\s\"'<>]+")
-_URL_PARTS = re.compile(r"(?<=://)(?P<login>[^/?#]+)(?=@)|(?<=[?&])(?P<name>[^=&#]+)=(?P<value>[^&#]+)")
+_URL_PARTS = re.compile(r"(?<=://)(?P<login>[^/]+)(?=@)|(?<=[?&])(?P<name>[^=&#]+)=(?P<value>[^&#]+)")
+_IN_COMMAND = re.compile(r"(?P<lead>(?P<name>--[\w-]+(?=[= ])|\b[A-Z_]+(?==))[= ][\"']?)(?P<value>[^-$\s\"'][^\s\"']*)")
+_LOOKS_RANDOM = re.compile(r"(?!/)(\S{16,}|(?=.*\d)(?=.*[a-zA-Z])\S+)$")
 
-_remembered: tuple[str, ...] = ()
+_remembered: dict[str, _Secrecy] = {}
 """Longest first, so that a secret which holds another goes whole."""
 
 
-def _is_secret_name(name: str) -> bool:
+def _secrecy_of(name: str) -> _Secrecy:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _DATA_NAME.search(words)
+    if _DATA_NAME.search(words):
+        return _Secrecy.NONE
+    if _SURE_NAME.search(words):
+        return _Secrecy.SURE
+    return _Secrecy.POSSIBLE if _POSSIBLE_NAME.search(words) else _Secrecy.NONE
 
 
-def _in_urls(text: str, hide: Callable[[str], str], *, whole_query: bool) -> str:
-    """Pass each URL's login through `hide`, and its query's values: all, or those named like a secret."""
+def _in_urls(text: str, hide: Hide, query: _Secrecy) -> str:
+    """Pass each URL's login through `hide`, and its query's values, which are at least as secret as `query`."""
 
     def in_part(part: re.Match[str]) -> str:
         if part["login"]:
-            return hide(part["login"])
-        if whole_query or _is_secret_name(part["name"]):
-            return f"{part['name']}={hide(part['value'])}"
-        return part[0]
+            return hide(part["login"], _Secrecy.SURE)
+        secrecy = max(query, _secrecy_of(part["name"]))
+        return f"{part['name']}={hide(part['value'], secrecy)}" if secrecy else part[0]
 
     return _URL.sub(lambda url: _URL_PARTS.sub(in_part, url[0]), text)
 
 
-def _in_config(value: Any, hide: Callable[[str], str], *, secret: bool = False) -> Any:
+def _in_command(text: str, hide: Hide) -> str:
+    """Pass the value of `--api-key VALUE` or `API_KEY=VALUE` through `hide`."""
+
+    def in_word(word: re.Match[str]) -> str:
+        is_secret = _secrecy_of(word["name"]) is _Secrecy.SURE
+        return word["lead"] + hide(word["value"], _Secrecy.SURE) if is_secret else word[0]
+
+    return _IN_COMMAND.sub(in_word, text)
+
+
+def _in_config(value: Any, hide: Hide, path: tuple[str, ...] = (), secrecy: _Secrecy = _Secrecy.NONE) -> Any:
     """A copy of `value` without unset keys, in which each secret has passed through `hide`."""
     if isinstance(value, Mapping):
         return {
-            name: _in_config(item, hide, secret=secret or _holds_secrets(str(name), item))
+            name: _in_config(item, hide, (*path, str(name)), max(secrecy, _secrecy_at(path, str(name))))
             for name, item in value.items()
             if item is not None
         }
     if isinstance(value, list | tuple):
-        return [_in_config(item, hide, secret=secret) for item in value if item is not None]
+        return [_in_config(item, hide, path, secrecy) for item in value if item is not None]
     if isinstance(value, str):
-        return hide(value) if secret else _in_urls(value, hide, whole_query=True)
-    if secret and isinstance(value, int) and len(str(value)) >= MIN_LENGTH:  # A flag reads digits as a number.
-        return hide(str(value))
+        return hide(value, secrecy) if secrecy else _in_command(_in_urls(value, hide, _Secrecy.POSSIBLE), hide)
+    # A flag reads digits as a number. A plural, as in `num_keys`, is a count.
+    if secrecy and isinstance(value, int) and len(str(value)) >= MIN_LENGTH and not path[-1].endswith("s"):
+        return hide(str(value), secrecy)
     return value
 
 
-def _holds_secrets(name: str, value: object) -> bool:
-    if isinstance(value, int) and name.endswith("s"):  # A count, such as `think_tokens`.
-        return False
-    return _is_secret_name(name) or (name in _SECRET_TABLES and isinstance(value, Mapping))
+def _secrecy_at(table: tuple[str, ...], name: str) -> _Secrecy:
+    """Any header, and any of a program's variables, may be a secret, whatever it is called."""
+    is_variable = table[-2:] == ("harness", "env") or (table[-1:] == ("env",) and name.isupper())
+    by_place = _Secrecy.POSSIBLE if is_variable or table[-1:] == ("headers",) else _Secrecy.NONE
+    return max(by_place, _secrecy_of(name))
 
 
 def redact(config: Mapping[str, Any]) -> dict[str, Any]:
     """A dumped config as it may be stored."""
-    return _in_config(config, lambda secret: REDACTED)
+    return _in_config(config, lambda *_: REDACTED)
 
 
 def remember_secrets(config: Mapping[str, Any]) -> None:
     """Those in a dumped config, in the variables that it names, and in variables that are named like one."""
     global _remembered
-    found = set(_remembered)
+    found = dict(_remembered)
 
-    def note(secret: str) -> str:
+    def note(secret: str, secrecy: _Secrecy) -> str:
         # An error may quote a login's password or a header's token alone, and may escape either.
         bare = re.sub(r"^(Bearer |Basic |Token |[^:/\s]*:(?!//))", "", secret)
+        if _LOOKS_RANDOM.match(bare):
+            secrecy = _Secrecy.SURE
         for text in (secret, bare):
-            found.update((text, quote(text, safe=""), unquote(text), repr(text)[1:-1]))
+            for form in (text, quote(text, safe="", errors="replace"), unquote(text), repr(text)[1:-1]):
+                if len(form) >= MIN_LENGTH and form != REDACTED:
+                    found[form] = max(secrecy, found.get(form, secrecy))
         return secret
 
     _in_config(config, note)
     _in_config(os.environ, note)
     for variable in _variables_named(config):
-        note(os.environ.get(variable, ""))
-    _remembered = tuple(sorted((text for text in found if len(text) >= MIN_LENGTH), key=len, reverse=True))
+        note(os.environ.get(variable, ""), _Secrecy.POSSIBLE)
+    _remembered = dict(sorted(found.items(), key=lambda item: -len(item[0])))
 
 
 def _variables_named(value: object, *, names_one: bool = False) -> list[str]:
@@ -112,8 +143,15 @@ def _variables_named(value: object, *, names_one: bool = False) -> list[str]:
     return [value] if names_one and isinstance(value, str) else []
 
 
-def scrub(text: str) -> str:
-    """`text` without any secret that is remembered, or that stands in a URL. Call it before cutting a text short."""
-    for secret in _remembered:
-        text = text.replace(secret, REDACTED)
-    return _in_urls(text, lambda secret: REDACTED, whole_query=False) if "://" in text else text
+def scrub(text: str, *, is_data: bool = False) -> str:
+    """`text` without any secret that is remembered, or that stands in a URL. Call it before cutting a text short.
+
+    From data, such as what the model reads, only sure secrets go: a variable's value may be the word "python".
+    """
+    least = _Secrecy.SURE if is_data else _Secrecy.POSSIBLE
+    for secret, secrecy in _remembered.items():
+        if secrecy >= least:
+            text = text.replace(secret, REDACTED)
+    if "://" not in text:
+        return text
+    return _in_urls(text, lambda found, secrecy: REDACTED if secrecy >= least else found, _Secrecy.NONE)

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import sys
-from collections.abc import Callable
 
 import numpy as np
 
@@ -28,20 +27,27 @@ def _seed_cpu_generators(seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def _snapshot() -> Callable[[], None]:
-    """A function that puts the global generators back to where they are now."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    torch = sys.modules.get("torch")
-    torch_state = torch and torch.get_rng_state()
+class _Snapshot:
+    """Where the global generators are now."""
 
-    def restore() -> None:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        torch = sys.modules.get("torch")
+        self._torch = torch and torch.get_rng_state()
 
-    return restore
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        if self._torch is not None:
+            sys.modules["torch"].set_rng_state(self._torch)
+
+    def has_moved_from(self, earlier: "_Snapshot") -> bool:
+        return (
+            self._python != earlier._python
+            or not all(map(np.array_equal, self._numpy, earlier._numpy))
+            or (earlier._torch is not None and not earlier._torch.equal(self._torch))
+        )
 
 
 class TaskRandomness:
@@ -52,12 +58,22 @@ class TaskRandomness:
     """
 
     def __init__(self, seed: int) -> None:
-        self._resume: Callable[[], None] = lambda: _seed_cpu_generators(derive_seed(seed, "tasks"))
+        self._seed = derive_seed(seed, "tasks")
+        self._first: _Snapshot | None = None
+        self._latest: _Snapshot | None = None
+
+    @property
+    def was_drawn_from(self) -> bool:
+        return bool(self._first and self._latest and self._latest.has_moved_from(self._first))
 
     def __enter__(self) -> None:
-        self._give_back = _snapshot()
-        self._resume()
+        self._outside = _Snapshot()
+        if self._latest:
+            self._latest.restore()
+        else:
+            _seed_cpu_generators(self._seed)
+            self._first = _Snapshot()
 
     def __exit__(self, *exception: object) -> None:
-        self._resume = _snapshot()
-        self._give_back()
+        self._latest = _Snapshot()
+        self._outside.restore()

@@ -16,6 +16,8 @@ class TaskReader:
     """Environments with the same finite taskset share one `load()`, so that their `select`s cut the same list."""
 
     def __init__(self, seed: int) -> None:
+        self.drew_at_random: set[str] = set()
+        """The environments whose list of tasks came from the global generators."""
         self._seed = seed
         self._finite: list[tuple[vf.TasksetConfig, vf.Taskset, TaskRandomness]] = []
 
@@ -29,6 +31,8 @@ class TaskReader:
                 return _one_at_a_time(env, selected, randomness)
             with randomness:
                 tasks = list(itertools.islice(selected, limit))
+        if randomness.was_drawn_from:
+            self.drew_at_random.add(env.name)
         if not tasks:
             raise UsageError(f"environment {env.name!r} has no tasks")
         return tasks

@@ -103,7 +103,7 @@ async def _call(
         converted: Any = tool.fn_metadata.convert_result(result)
     except Exception as error:
         # An error may quote a key, and what the model reads is stored with its tokens.
-        return scrub(f"Error executing tool {tool.name}: {error}")
+        return scrub(f"Error executing tool {tool.name}: {error}", is_data=True)
     return mcp_content_to_chat_content(converted.content)
 
 

@@ -15,6 +15,7 @@ from harness.filters import reward_varies
 from harness.jobs.health import gap_limit
 from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
+from harness.jobs.tasks import content
 from harness.models.files import check_model, model_config
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
@@ -116,13 +117,9 @@ class Preflight:
     async def _overlap(self) -> str:
         if not self._args.eval.envs:
             raise Skipped("no [[eval.envs]]")
-
-        def content(draw: Draw) -> str:  # A task's key may include its position, which says nothing of it.
-            return draw.task.data.model_dump_json(exclude={"idx", "id", "name"})
-
         held_out = self._setup.held_out
-        trained = {content(draw) for draw in (*self._setup.known_tasks(), *self._first_draws) if draw.env}
-        if both := sum(content(draw) in trained for draw in held_out):
+        trained = {content(draw.task) for draw in (*self._setup.known_tasks(), *self._first_draws) if draw.env}
+        if both := sum(content(draw.task) in trained for draw in held_out):
             raise Finding(f"{both} of {len(held_out)} eval tasks are also training tasks")
         return "no eval task is a training task"
 

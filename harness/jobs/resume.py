@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.models.files import fingerprint, load_tokenizer
+from harness.redaction import redact
 from harness.store import layout
 from harness.store.folder import as_stored
 
@@ -19,15 +20,23 @@ log = logging.getLogger(__name__)
 _WAY_OUT = "To start a new run from what it has learned, give its checkpoint as `model`, with another output_dir"
 
 
-def check_resume(args: Config, run: Path) -> None:
-    """Refuse what would give the checkpoint another meaning, and log every other change."""
-    before = layout.read_config(run)
+def check_resume(args: Config, run: Path, random_tasksets: set[str]) -> str | None:
+    """Refuse what would give the checkpoint another meaning, and log every other change.
+
+    Returns the fingerprint of the model that the run started from, if that can be known.
+    """
+    before = redact(layout.read_config(run))
+    description = layout.read_description(run)
     _check_lora(args, before["trainer"]["lora"], run)
-    _check_model(args, before["model"], run)
+    started_from = _check_model(args, before["model"], description.get("model_fingerprint"), run)
+    # The first release seeded the generators once for all environments, and not for each.
+    if "model_fingerprint" not in description and len(random_tasksets) > 1:
+        log.warning("of %s, all but the first now draw other tasks than before", ", ".join(sorted(random_tasksets)))
     for key, old, new in _changes(before, as_stored(args)):
         if key != "output_dir":
             level = logging.INFO if key == "steps" else logging.WARNING
             log.log(level, "resuming with another %s: %s, which was %s", key, new, old)
+    return started_from
 
 
 def _check_lora(args: Config, before: dict[str, Any], run: Path) -> None:
@@ -39,12 +48,9 @@ def _check_lora(args: Config, before: dict[str, Any], run: Path) -> None:
         )
 
 
-def _check_model(args: Config, before: str, run: Path) -> None:
+def _check_model(args: Config, before: str, started_from: str | None, run: Path) -> str | None:
     """A model is its files, so it may have moved. Where the starting weights play no part, a checkpoint will do."""
-    started_from = layout.read_description(run).get("model_fingerprint")
-    if started_from is None:  # The run is from a release that did not record it.
-        if args.model == before:
-            return
+    if started_from is None:  # The first release did not record it.
         with contextlib.suppress(UsageError):
             started_from = fingerprint(before)
     ours = fingerprint(args.model)
@@ -57,12 +63,14 @@ def _check_model(args: Config, before: str, run: Path) -> None:
     else:
         fits = started_from is None
         if fits:
+            started_from = ours
             log.warning("%r is gone, so %r is taken for the same model if its tensors fit", before, args.model)
     if not fits:
         raise UsageError(
             f"model {args.model!r} is not the one that {run} started from: resume it with {before!r} as it was. "
             + _WAY_OUT
         )
+    return started_from
 
 
 def _has_the_runs_vocabulary(model: str, run: Path) -> bool:

@@ -47,6 +47,7 @@ class Setup:
         self.tasksets: list[Taskset] = []
         self.held_out: list[Draw] = []
         self.resumed_at = 0
+        self._random_tasksets: set[str] = set()
         self._args = plan.args
         self._stack = stack
         seed_globals(plan.args.seed, "tasks")
@@ -64,8 +65,9 @@ class Setup:
         self.folder = RunFolder(self._args, plan.folder)
         self._stack.callback(self.folder.close)
         checkpoint = self.folder.last_checkpoint()
+        started_from = None
         if checkpoint:
-            check_resume(self._args, plan.folder)
+            started_from = check_resume(self._args, plan.folder, self._random_tasksets)
             self.resumed_at = checkpoint.step
         log.info("run folder: %s%s", plan.folder, f", resuming after step {checkpoint.step}" if checkpoint else "")
 
@@ -81,9 +83,11 @@ class Setup:
             if checkpoint:
                 self.source.restore(checkpoint.position())
                 await self.learner.load(checkpoint.path)
+            else:
+                started_from = fingerprint(self._args.model)
             await self.engine.adopt(self.learner)
         # Last, as it forgets what came after the checkpoint: a start that fails leaves the folder as it was.
-        self.folder.begin(self.resumed_at, fingerprint(self._args.model) if plan.purpose == "train" else None)
+        self.folder.begin(self.resumed_at, started_from)
 
     def load_hooks(self) -> None:
         self.hooks = Hooks(self._args)
@@ -92,6 +96,7 @@ class Setup:
         tasks = JobTasks(self._args)
         if self.plan.purpose != "eval":
             self.tasksets = tasks.training()
+            self._random_tasksets = set(tasks.drew_at_random)
         if self.plan.evaluates:
             self.held_out = tasks.held_out()
 

@@ -7,35 +7,74 @@ from typing import TYPE_CHECKING
 
 from harness.config.schema import Config, EnvConfig
 from harness.errors import UsageError
-from harness.rollout.tasks import Draw, Taskset
+from harness.rollout.tasks import Draw, Task, Taskset
+from harness.seeds import derive_seed
 
 if TYPE_CHECKING:
     from harness.adapter.tasksets import TaskReader
 
 
+def content(task: Task) -> str:
+    """What makes two tasks the same one. A task's key may include its position, which says nothing of it."""
+    return task.data.model_dump_json(exclude={"idx", "id", "name"})
+
+
+def _new_reader(seed: int) -> "TaskReader":
+    from harness.adapter.tasksets import TaskReader  # Here, as a recipe without environments needs no Verifiers.
+
+    return TaskReader(seed)
+
+
 @dataclass
 class JobTasks:
+    """A recipe without environments has the tasks 0, 1, 2, ..."""
+
     args: Config
 
     def training(self) -> list[Taskset]:
-        return self._read(self.args.env, None)
+        if not self.args.env:
+            return [Taskset(None, itertools.count())]
+        return [Taskset(env.name, self._reader.read(env), env.weight) for env in self.args.env]
 
     def held_out(self) -> list[Draw]:
         """With no `[[eval.envs]]`, the training environments' tasks."""
-        draws = []
-        for taskset in self._read(self.args.eval.envs or self.args.env, self.args.eval.n_tasks):
-            if not isinstance(taskset.tasks, list):
-                raise UsageError(f"the tasks of {taskset.env or 'the rollout function'} never end: set eval.n_tasks")
-            draws += taskset.known()
-        return draws
+        envs = self.args.eval.envs or self.args.env
+        if not envs:
+            if self.args.eval.n_tasks is None:
+                raise UsageError("the tasks of the rollout function never end: set eval.n_tasks")
+            return Taskset(None, list(range(self.args.eval.n_tasks))).known()
+        return [draw for env in envs for draw in Taskset(env.name, self._held_out(env)).known()]
 
-    def _read(self, envs: list[EnvConfig], limit: int | None) -> list[Taskset]:
-        if not envs:  # A custom rollout function gets 0, 1, 2, ...
-            return [Taskset(None, itertools.count() if limit is None else list(range(limit)))]
-        return [Taskset(env.name, self._reader.read(env, limit), env.weight) for env in envs]
+    @property
+    def drew_at_random(self) -> set[str]:
+        return self._reader.drew_at_random if self.args.env else set()
+
+    def _held_out(self, env: EnvConfig) -> list[Task]:
+        """A taskset that shuffles and then splits needs the draws of training. One that generates needs others."""
+        tasks = self._reader.read(env, self.args.eval.n_tasks)
+        if not isinstance(tasks, list):
+            raise UsageError(f"the tasks of {env.name} never end: set eval.n_tasks")
+        if not self.args.eval.envs or env.name not in self._reader.drew_at_random:
+            return tasks
+        trained = self._trained_with(env, len(tasks))
+
+        def overlap(candidates: list[Task]) -> int:
+            return sum(content(task) in trained for task in candidates)
+
+        if not overlap(tasks):
+            return tasks
+        redrawn = list(_new_reader(derive_seed(self.args.seed, "held out")).read(env, self.args.eval.n_tasks))
+        return min(tasks, redrawn, key=overlap)
+
+    def _trained_with(self, held_out: EnvConfig, count: int) -> set[str]:
+        """The training tasks from the same taskset; of an endless one, its first `count`."""
+        trained = set()
+        for env in self.args.env:
+            if env.extras["taskset"]["id"] == held_out.extras["taskset"]["id"]:
+                tasks = self._reader.read(env)
+                trained |= set(map(content, tasks if isinstance(tasks, list) else itertools.islice(tasks, count)))
+        return trained
 
     @cached_property
     def _reader(self) -> "TaskReader":
-        from harness.adapter.tasksets import TaskReader  # Here, as a recipe without environments needs no Verifiers.
-
-        return TaskReader(self.args.seed)
+        return _new_reader(self.args.seed)

@@ -75,8 +75,6 @@ class RunFolder:
 
     def begin(self, step: int, model_fingerprint: str | None = None) -> None:
         """Describe the run, and forget what an earlier attempt did after `step`."""
-        if step:  # A resume may name a checkpoint as its model. The run still started from the first.
-            model_fingerprint = layout.read_description(self.path).get("model_fingerprint") or model_fingerprint
         description = {
             "format_version": layout.FORMAT_VERSION,
             "packages": {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},

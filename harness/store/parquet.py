@@ -57,7 +57,7 @@ def _scrubbed(value: object) -> object:
         return {key: _scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_scrubbed(item) for item in value]
-    return scrub(value) if isinstance(value, str) else value
+    return scrub(value, is_data=True) if isinstance(value, str) else value
 
 
 def _cell(sample: RolloutState, column: pa.Field) -> object:

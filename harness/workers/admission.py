@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from harness import activity
 from harness.rollout.workers import Assignment, Workers
-from harness.state import RolloutState, episodes
+from harness.state import RolloutState
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,6 @@ class Admission:
                 if part and sample.episode is not None:  # Each call numbers its episodes by itself.
                     sample.episode = f"{part}:{sample.episode}"
             group += samples
-            if len(episodes(group)) >= assignment.n:  # A function may ignore `request.n`.
-                break
         return group
 
     @asynccontextmanager

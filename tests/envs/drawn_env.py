@@ -16,6 +16,7 @@ random.shuffle(NUMBERS)
 class DrawnConfig(vf.TasksetConfig):
     task: ProbeTaskConfig = ProbeTaskConfig(reward="parity")
     how: str = "python"
+    split: str = "train"
     breaks_at: int | None = None
     weights: dict[str, float] = {}  # noqa: RUF012 (pydantic copies defaults)
 
@@ -29,6 +30,10 @@ class DrawnTaskset(vf.Taskset[ProbeTask, DrawnConfig]):
         match self.config.how:
             case "python":
                 return random.sample(range(20), 20)
+            case "sliced":
+                return random.sample(range(20), 20)[slice(12) if self.config.split == "train" else slice(12, 20)]
+            case "generated":
+                return [random.random() for _ in range(12 if self.config.split == "train" else 8)]
             case "numpy":
                 return np.random.permutation(20)
             case "import":

@@ -13,6 +13,10 @@ CUSTOM = {
     "api_keys": [f"{MARK}-b", f"{MARK}-c"],
     "nested": [{"accessToken": f"{MARK}-d"}],
     "private_key": f"-----BEGIN KEY-----\n{MARK}-e\n-----END KEY-----",
+    "end_user_token": f"{MARK}-j",
+    "api_key_prod": f"{MARK}-k",
+    "database": f"postgres://me:a#{MARK}-l@127.0.0.1/db",
+    "command": f"MY_TOKEN={MARK}-m agent --api-key '{MARK}-n' --task \"$TASK_PROMPT\"",
     "credentials": {"first": f"{MARK}-f"},
     "url": f"https://me:{MARK}-g@127.0.0.1/v1?sig={MARK}%2Fh",
 }
@@ -21,7 +25,7 @@ AGENT = {"harness": {"id": "chat", "env": {"ANYTHING": f"{MARK}-i"}}}
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(redaction, "_remembered", ())
+    monkeypatch.setattr(redaction, "_remembered", {})
 
 
 def quoting(args):
@@ -81,3 +85,10 @@ def test_what_only_sounds_like_a_secret_is_stored_as_it_is():
     stored = as_stored(load_config("key-lookup", custom=custom, reward_key="correct"))
     assert (stored["custom"], stored["reward_key"]) == (custom, "correct")
     assert stored["engine"]["api_key_var"] == "SGLANG_API_KEY" and redaction.scrub("solution") == "solution"
+
+
+def test_an_everyday_value_of_a_variable_or_a_query_stays_in_data():
+    agent = {"harness": {"id": "shell", "env": {"HOME": "/workspace", "LANGUAGE": "python"}}}
+    load_config("key-lookup", env={"agent": agent}, custom={"url": "http://127.0.0.1/?split=validation"})
+    said = "python: 1 validation error in /workspace/a.py, see http://127.0.0.1/?key=sun"
+    assert redaction.scrub(said, is_data=True) == said

@@ -20,9 +20,18 @@ def split(how):
     return {"env": env, "eval": {"n_samples": 1, "envs": [{"select": {"limit": 8}}]}, "n_samples_per_prompt": 2}
 
 
-@pytest.mark.parametrize("how", ["python", "numpy", "import", "in place", "endless"])
+def split_by_its_own_key(how):
+    held_out = {"n_samples": 1, "n_tasks": 8, "envs": [{"taskset": {"split": "eval"}}]}
+    return split(how) | {"env": {"taskset": {"id": "drawn-env", "how": how}}, "eval": held_out}
+
+
+SPLITS = {f"{how}, by select": split(how) for how in ("python", "numpy", "import", "in place", "endless")}
+SPLITS |= {f"{how}, by a key": split_by_its_own_key(how) for how in ("sliced", "generated", "endless")}
+
+
+@pytest.mark.parametrize("how", SPLITS)
 def test_every_command_sees_one_split_of_a_taskset_that_draws_at_random(scripted, tmp_path, capsys, how):
-    settings = scripted | split(how) | {"steps": 2, "rollout_batch_size": 6}
+    settings = scripted | SPLITS[how] | {"steps": 2, "rollout_batch_size": 6}
 
     def run(command):
         sys.modules.pop("drawn_env", None)  # As in a new process.
