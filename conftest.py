@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import sys
@@ -18,6 +19,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     [os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)]
 )
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a failure under lines about each save.
 
 PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium"}
 LONGEST_FIRST = ("e2e/", "tests/adapter/", "tests/train/", "tests/run/", "tests/loops/", "tests/bundled/")

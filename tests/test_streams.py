@@ -1,6 +1,7 @@
 """A stream goes from an engine or a maker to the loss and the store, through code that does not know its name."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -18,7 +19,7 @@ from harness.errors import RunError
 from harness.state import set_stream
 from harness.train.packing import filler, pack, plan
 from tests.run.test_training import train
-from tests.support import config, metrics, sample, weights
+from tests.support import config, metrics, probe, run_command, sample, weights
 from tests.train.test_trainer import forests, gradient, make_trainer, row
 
 
@@ -68,23 +69,66 @@ def test_a_branchs_own_advantages_give_the_gradient_of_its_tokens_one_by_one(tin
     torch.testing.assert_close(gradient(trainer, rows)[1], gradient(trainer, one_by_one)[1])
 
 
-def test_a_loss_gets_its_stream_and_a_replay_gets_the_stored_one(scripted, tmp_path, monkeypatch):
-    def weighted(tokens, config):
-        weight = tokens.streams["weight"]
-        return TokenLosses(clipped(tokens, config).values * weight, {"weight": weight})
+def weighted(tokens, config):
+    weight = tokens.streams["weight"]
+    return TokenLosses(clipped(tokens, config).values * weight, {"weight": weight})
 
-    def last_token_only(sample, branch):
-        return np.arange(len(branch.tokens)) == len(branch.tokens) - 1
 
-    monkeypatch.setitem(LOSSES, "cispo", Loss(weighted, (Stream("weight", last_token_only),)))
-    assert train(tmp_path / "a", scripted, "--trainer.loss=cispo") == 0
+def group_size_on_the_last_token(group, sample, branch):
+    return [0] * (len(branch.tokens) - 1) + [len(group)]
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """Flags for a loss with a stream that is made from the whole group."""
+    monkeypatch.setitem(LOSSES, "cispo", Loss(weighted, (Stream("weight", group_size_on_the_last_token),)))
+    return ["--trainer.loss=cispo"]
+
+
+def final_weights(folder):
+    return weights(folder / "run/checkpoints/step-3")
+
+
+def test_a_loss_gets_its_stream_and_a_replay_gets_the_stored_one(scripted, tmp_path, monkeypatch, made):
+    assert train(tmp_path / "a", scripted, *made) == 0
     for line in metrics(tmp_path / "a/run"):
-        assert line["train/weight"] == pytest.approx(line["fate/trained"] / line["train/tokens"])
+        assert line["train/weight"] == pytest.approx(8 * line["fate/trained"] / line["train/tokens"])
     stored = next(each for each in read_rollouts(tmp_path / "a/run") if each.fate == "trained").branches[0]
-    assert stored.streams["weight"].tolist() == last_token_only(None, stored).tolist()
+    assert stored.streams["weight"].tolist() == group_size_on_the_last_token([None] * 8, None, stored)
 
     monkeypatch.setitem(LOSSES, "cispo", Loss(weighted, (Stream("weight"),)))
-    assert train(tmp_path / "b", scripted, "--trainer.loss=cispo", f"--load-debug-rollout-data={tmp_path}/a/run") == 0
-    torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-3") for name in "ab"), atol=0, rtol=0)
+    assert train(tmp_path / "b", scripted, *made, f"--load-debug-rollout-data={tmp_path}/a/run") == 0
+    torch.testing.assert_close(final_weights(tmp_path / "a"), final_weights(tmp_path / "b"), atol=0, rtol=0)
     with pytest.raises(RunError, match="lacks the stream 'weight'"):
         to_train_batch(config(trainer={"loss": "cispo"}), [sample(1, advantage=1)])
+
+
+def test_a_stream_is_made_after_an_advantage_hook_in_a_replay_and_in_a_check(scripted, tmp_path, hook, made):
+    def credit(args, groups):
+        for each in (each for group in groups for each in group):
+            each.advantage = each.reward - 0.5
+
+    settings = scripted | {"custom_reward_post_process_path": hook(credit)}
+    assert train(tmp_path / "hooked", settings, *made) == train(tmp_path / "plain", settings) == 0
+    assert train(tmp_path / "replay", settings, *made, f"--load-debug-rollout-data={tmp_path}/plain/run") == 0
+    torch.testing.assert_close(final_weights(tmp_path / "hooked"), final_weights(tmp_path / "replay"), atol=0, rtol=0)
+    embedded = {"model": scripted["model"], "env": probe({"reward": "parity"}), "sampling": {"max_tokens": 4}}
+    assert run_command("check", tmp_path / "check", embedded, "--device=cpu", *made) == 0
+
+
+def test_a_converter_that_loses_a_stream_is_named(scripted, tmp_path, hook, capsys):
+    def credit(args, groups):
+        for each in (each for group in groups for each in group):
+            each.advantage = 1
+            set_stream(each.branches[0], "advantages", each.branches[0].loss_mask)
+
+    def convert(args, samples):
+        copies = [dataclasses.replace(s, branches=[dataclasses.replace(s.branches[0])]) for s in samples]
+        return to_train_batch(args, copies)
+
+    hooks = {
+        "custom_reward_post_process_path": hook(credit),
+        "custom_convert_samples_to_train_data_path": hook(convert),
+    }
+    assert train(tmp_path, scripted | hooks) == 1
+    assert "lost the stream 'advantages'" in capsys.readouterr().err

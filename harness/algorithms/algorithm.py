@@ -10,7 +10,7 @@ from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, kl
 from harness.algorithms.streams import ADVANTAGES, TEMPERATURES, Stream
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.state import Branch, RolloutState, Status, by_group, episodes
+from harness.state import RolloutState, Status, by_group, episodes
 
 
 class Algorithm:
@@ -40,28 +40,38 @@ class Algorithm:
                 else:
                     yield sample, "tied" if tied else "trained"
 
-    def rows(self, sample: RolloutState, temperature: float | None = None) -> Iterator[Row]:
-        """One for each branch with a trained token. `temperature` holds unless the sample names its own."""
-        temperature = sample.metadata.get("sampling_temperature", temperature or self._temperature)
-        for branch in sample.branches:
-            if 1 not in branch.loss_mask:
-                continue
-            if branch.loss_mask[0]:
-                raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
-            if not temperature > 0:
-                raise RunError(f"sample {sample.index} has the sampling_temperature {temperature}; it must be above 0")
-            streams = {ADVANTAGES: _advantages(sample, branch), TEMPERATURES: np.array(temperature, np.float32)}
-            streams |= {stream.name: stream.of(sample, branch) for stream in self._loss.streams}
-            yield Row(branch, streams)
-
     def convert(self, samples: list[RolloutState], temperature: float | None = None) -> TrainBatch:
+        """`temperature` is that of samples which name none, if it was not the run's."""
+        groups = {group[0].group_index: group for group in by_group(samples)}
         rows: list[Row] = []
         for sample, fate in self.fates(samples):
             if sample.status in (Status.FAILED, Status.ABORTED):
                 raise ValueError(f"sample {sample.index} is {sample.status}, and cannot be trained on")
             if fate == "trained":
-                rows += self.rows(sample, temperature)
+                rows += self._rows(groups[sample.group_index], sample, temperature or self._temperature)
         return TrainBatch(samples, rows)
+
+    def _rows(self, group: list[RolloutState], sample: RolloutState, temperature: float) -> Iterator[Row]:
+        """One for each branch with a trained token."""
+        temperature = sample.metadata.get("sampling_temperature", temperature)
+        for branch in sample.branches:
+            if 1 not in branch.loss_mask:
+                continue
+            if branch.loss_mask[0]:
+                raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
+            if sample.advantage is None:
+                raise ValueError(f"sample {sample.index} has no advantage")
+            if not temperature > 0:
+                raise RunError(f"sample {sample.index} has the sampling_temperature {temperature}; it must be above 0")
+            streams = {
+                ADVANTAGES: np.array(sample.advantage, np.float32),
+                TEMPERATURES: np.array(temperature, np.float32),
+            }
+            if ADVANTAGES in branch.streams:  # Credit token by token.
+                streams[ADVANTAGES] = Stream(ADVANTAGES).of(group, sample, branch)
+            for stream in self._loss.streams:
+                streams[stream.name] = stream.of(group, sample, branch)
+            yield Row(branch, streams)
 
     def loss(self, tokens: Tokens) -> TokenLosses:
         losses = self._loss.compute(tokens, self._config)
@@ -69,15 +79,6 @@ class Algorithm:
             return losses
         divergence = kl(tokens.logprobs, tokens.reference_logprobs)
         return TokenLosses(losses.values + self._config.kl_coef * divergence, {**losses.metrics, "kl": divergence})
-
-
-def _advantages(sample: RolloutState, branch: Branch) -> np.ndarray:
-    """The branch's own, token by token, or else the sample's."""
-    if ADVANTAGES in branch.streams:
-        return Stream(ADVANTAGES).of(sample, branch)
-    if sample.advantage is None:
-        raise ValueError(f"sample {sample.index} has no advantage")
-    return np.array(sample.advantage, np.float32)
 
 
 def to_train_batch(args: Config, samples: Iterable[RolloutState]) -> TrainBatch:

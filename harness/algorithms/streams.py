@@ -23,15 +23,15 @@ class Stream:
     """One that a loss needs."""
 
     name: str
-    make: Callable[[RolloutState, Branch], ArrayLike] | None = None
-    """Computes it for a branch that lacks it, once advantages are set. None if it must come with the rollout."""
+    make: Callable[[list[RolloutState], RolloutState, Branch], ArrayLike] | None = None
+    """(group, sample, branch) -> values, once advantages are set. None if it must come with the rollout."""
 
-    def of(self, sample: RolloutState, branch: Branch) -> np.ndarray:
+    def of(self, group: list[RolloutState], sample: RolloutState, branch: Branch) -> np.ndarray:
         """What is made here stays on the branch, so that it is stored and a replay trains on the same values."""
         if self.name not in branch.streams:
             if self.make is None:
                 raise RunError(f"sample {sample.index} lacks the stream {self.name!r}, which the loss needs")
-            set_stream(branch, self.name, self.make(sample, branch))
+            set_stream(branch, self.name, self.make(group, sample, branch))
         values = branch.streams[self.name]
         if len(values) != len(branch.tokens):
             raise RunError(f"the tokens of sample {sample.index} were changed, and its stream {self.name!r} was not")

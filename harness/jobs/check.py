@@ -215,8 +215,12 @@ class Preflight:
             prompt = list(range(5, 13))
             tokens = TokenLog()
             tokens.record(prompt, await self._setup.engine.generate(prompt, {"max_tokens": 16}))
-            samples = [RolloutState(reward=0.0, branches=tokens.branches)]
-        algorithm = Algorithm(self._args)
-        rows = [row for sample in samples for row in algorithm.rows(replace(sample, advantage=0.0))]
+            samples = [RolloutState(branches=tokens.branches)]
+        # Whatever became of them, they go through the loss as samples that are trained.
+        group = [
+            replace(sample, status=Status.COMPLETED, reward=sample.reward or 0.0, advantage=1.0, remove_sample=False)
+            for sample in samples
+        ]
+        rows = Algorithm(self._args).convert(group).rows
         # Nothing has been trained, so every token is current, whatever the servers call their weights.
         return (await self._setup.learner.measure(rows))["train/logprob_drift"]

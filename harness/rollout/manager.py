@@ -182,6 +182,8 @@ class RolloutManager:
             original = unused.get(id(sample)) or next(copied, None)
             if original is None:
                 raise hook.broke_contract(f"returned sample {sample.index} twice, or was not given it")
+            if lost := _stream_names(original) - _stream_names(sample):
+                raise hook.broke_contract(f"lost the stream {min(lost)!r}: copy a Branch with copy.deepcopy")
             del unused[id(original)]
             vars(original).update(vars(sample), fate=fate)
         for sample in unused.values():
@@ -212,6 +214,10 @@ class RolloutManager:
 
 def _flat(groups: list[Group]) -> list[RolloutState]:
     return [sample for group in groups for sample in group]
+
+
+def _stream_names(sample: RolloutState) -> set[str]:
+    return {name for branch in sample.branches for name in branch.streams}
 
 
 def _clear_masks(sample: RolloutState) -> None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import RolloutState, load_config, read_rollouts
+from harness import RolloutState, VerifiersRolloutFn, load_config, read_rollouts
 from harness.jobs.eval import evaluate
 from harness.jobs.tasks import JobTasks
 from harness.jobs.train import train
@@ -140,3 +140,17 @@ def test_a_custom_function_never_has_more_episodes_than_max_in_flight(scripted, 
     assert max(running) == (15 if n == 5 else 16)
     assert len({(s.group_index, s.episode) for s in read_rollouts(tmp_path / "run")}) == n * tasks
     assert len(set(seeds)) == len(seeds)
+
+
+def test_a_function_that_wraps_the_default_one_trains_as_that_does(scripted, tmp_path, hook):
+    class Wrapper:
+        def __init__(self, args):
+            self.inner = VerifiersRolloutFn(args)
+            self.aclose = self.inner.aclose
+
+        async def __call__(self, request):
+            return await self.inner(request)
+
+    assert run_command("train", tmp_path / "default", scripted) == 0
+    assert run_command("train", tmp_path / "wrapped", scripted | {"rollout_function_path": hook(Wrapper)}) == 0
+    assert list(read_rollouts(tmp_path / "wrapped/run")) == list(read_rollouts(tmp_path / "default/run"))

@@ -9,7 +9,7 @@ from harness.algorithms import losses
 from harness.config.schema import TrainerConfig
 
 
-def run(loss, ratios, advantages, rows=None, low=0.2, high=0.28):
+def run(loss, ratios, advantages, rows=None, streams=None, **settings):
     old = torch.full([len(ratios)], -2.0, dtype=torch.float64)
     new = (old + torch.tensor(ratios, dtype=torch.float64).log()).requires_grad_()
     tokens = losses.Tokens(
@@ -17,9 +17,9 @@ def run(loss, ratios, advantages, rows=None, low=0.2, high=0.28):
         sampled_logprobs=old,
         entropy=torch.zeros_like(old),
         rows=torch.tensor(rows or [0] * len(ratios)),
-        streams={"advantages": torch.tensor(advantages)},
+        streams={"advantages": torch.tensor(advantages), **(streams or {})},
     )
-    found = loss(tokens, TrainerConfig(clip_low=low, clip_high=high))
+    found = loss(tokens, TrainerConfig(clip_low=0.2, clip_high=0.28, **settings))
     values, clipped = found.values, found.metrics["clipped_fraction"]
     values.sum().backward()
     return pytest.approx(values.tolist()), pytest.approx(new.grad.tolist()), clipped.tolist()
