@@ -47,6 +47,7 @@ def test_the_python_examples_run(folder):
         finished(Forked(run_script, code))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", blocks("toml"), ids=range(len(blocks("toml"))))
 def test_the_recipes_run(folder, scripted, recipe):
     settings = {key: scripted[key] for key in ("model", "engine")} | {"steps": 1} | tomllib.loads(recipe)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import shutil
 import signal
+from collections import Counter
 
 import psutil
 import pytest
@@ -12,7 +14,7 @@ from harness.testing import ScriptedServer
 from tests.forking import Forked, finished, start_harness
 from tests.run.test_training import saved
 from tests.run.test_ways_out import assert_resumes_as_unbroken
-from tests.support import metrics, wait_until, write_recipe
+from tests.support import ADMIN_KEY, wait_until, write_recipe
 
 CPUS = {"gpus_per_server": 0, "gpus_per_rank": 0}
 
@@ -29,13 +31,6 @@ def plain(scripted, tmp_path):
 
 def start(command, folder, settings, **variables):
     return start_harness(command, write_recipe(folder, settings), "--output-dir", folder / "run", **variables)
-
-
-def test_a_worker_that_dies_is_replaced_and_its_tasks_run_again(plain, tmp_path):
-    settings = {"cluster": CPUS | {"rollout_workers": 2}, "rollout_function_path": "plain_rollouts.dies_once"}
-    assert "worker died" in finished(start("train", tmp_path, plain | settings)).stderr
-    assert [line["fate/trained"] + line["fate/tied"] for line in metrics(tmp_path / "run")] == [16] * 3
-    assert len({sample.metadata["pid"] for sample in read_rollouts(tmp_path / "run")}) == 3
 
 
 @pytest.mark.long  # It goes by the whole machine's memory, so no other test may run beside it.
@@ -98,10 +93,34 @@ def train_with_a_short_rank(recipe, run):
     return main(["train", str(recipe), "--output-dir", str(run)])
 
 
-def test_one_of_two_ranks_runs_out_of_memory_while_the_other_waits_for_it(plain, tmp_path):
-    recipe = write_recipe(tmp_path, plain | {"cluster": CPUS | {"trainer_ranks": 2}})
-    with Forked(train_with_a_short_rank, recipe, tmp_path / "run") as process:
-        assert process.wait() == 1
-    assert "ran out of GPU memory" in process.stderr.splitlines()[-1], process.stderr
-    assert saved(tmp_path) == ["step-2"]
-    assert_resumes_as_unbroken(tmp_path, plain, atol=1e-5)
+@pytest.fixture(scope="module")
+def troubled(tiny_model, tmp_path_factory):
+    """One run, in which a worker dies in step 2, and one of two ranks runs out of memory in step 3."""
+    folder = tmp_path_factory.mktemp("troubled")
+    with ScriptedServer(tiny_model, lambda prompt, seed: str(seed % 1000), admin_key=ADMIN_KEY) as server:
+        settings = {
+            "model": tiny_model,
+            "steps": 3,
+            "trainer": {"lr": 1e-3},
+            "engine": {"urls": [server.url]},
+            "rollout_function_path": "plain_rollouts.dies_once",
+            "custom": {"marker": folder / "died"},
+        }
+        recipe = write_recipe(folder, settings | {"cluster": CPUS | {"rollout_workers": 2, "trainer_ranks": 2}})
+        with Forked(train_with_a_short_rank, recipe, folder / "run", SGLANG_ADMIN_API_KEY=ADMIN_KEY) as process:
+            assert process.wait() == 1, process.stderr
+        yield folder, settings, process.stderr
+
+
+def test_a_worker_that_dies_is_replaced_and_its_tasks_run_again(troubled):
+    folder, _, said = troubled
+    samples = list(read_rollouts(folder / "run"))
+    assert "worker died" in said and len({sample.metadata["pid"] for sample in samples}) == 3
+    assert Counter(s.step for s in samples if s.fate in ("trained", "tied")) == {1: 16, 2: 16, 3: 16}
+
+
+def test_a_rank_that_runs_out_of_memory_while_the_other_waits_costs_no_step(troubled, tmp_path, admin_key):
+    folder, settings, said = troubled
+    assert "ran out of GPU memory" in said.splitlines()[-1] and saved(folder) == ["step-2"]
+    shutil.copytree(folder / "run", tmp_path / "run")
+    assert_resumes_as_unbroken(tmp_path, settings | {"rollout_function_path": "plain_rollouts.sampled"}, atol=1e-5)

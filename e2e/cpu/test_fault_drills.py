@@ -3,6 +3,7 @@ import random
 from collections import Counter
 
 import psutil
+import pytest
 
 from harness import read_rollouts
 from harness.state import FATES
@@ -10,7 +11,8 @@ from harness.testing import ScriptedServer, trained_text
 from tests.support import metrics, probe, run_command, wait_until
 
 
-def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook, caplog, monkeypatch):
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_real_server_is_killed_in_mid_run(tiny_model, tmp_path, hook, caplog, monkeypatch, count):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     logs = tmp_path / "run/logs"
 
@@ -21,7 +23,7 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
     def sabotage(args, groups):
         if groups[0][0].step == 2:  # The next step's rollouts are in flight.
             ours = servers()
-            assert len(ours) == 2
+            assert len(ours) == count
             pids = {process.pid for server in ours for process in (server, *server.children(recursive=True))}
             listeners = {c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"}
             assert {ip.removeprefix("::ffff:") for ip in listeners} - {"::1"} == {"127.0.0.1"}
@@ -41,12 +43,12 @@ def test_one_of_two_real_servers_is_killed_in_mid_run(tiny_model, tmp_path, hook
         "max_staleness": 1,
         "sampling": {"max_tokens": 40},
         "trainer": {"lr": 1e-3},
-        "engine": {"type": "sglang", "servers": 2},
+        "engine": {"type": "sglang", "servers": count},
     }
     assert run_command("train", tmp_path, settings | {"rollout_all_samples_process_path": hook(sabotage)}) == 0
     assert [line["fate/trained"] + line["fate/tied"] for line in metrics(tmp_path / "run")] == [16] * 8
     assert "restarting the server" in caplog.text and servers() == []
-    assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True, True]
+    assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True] * count
 
 
 def test_a_fifth_of_5000_requests_meet_faults(scripted, admin_key, tmp_path):

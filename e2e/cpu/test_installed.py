@@ -52,7 +52,7 @@ def overview(wheel, folder):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("key-lookup", ""),
+        ("key-lookup", "--steps 5"),
         pytest.param("key-lookup", "--engine.type sglang", marks=pytest.mark.long),
         pytest.param(
             "key-lookup", "--max-staleness 2 --trainer.lora.rank 16 --trainer.lr 2e-4", marks=pytest.mark.long

@@ -27,8 +27,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("table", "replies", "reward"), CASES.values(), ids=CASES)
-async def test_tokens_masks_logprobs_and_rewards_are_the_stock_agents(table, replies, reward):
+@pytest.mark.parametrize(
+    "case",
+    ["own toolset", "dialogue", *(pytest.param(name, marks=pytest.mark.long) for name in ("shared toolset", "hooks"))],
+)
+async def test_tokens_masks_logprobs_and_rewards_are_the_stock_agents(case):
+    table, replies, reward = CASES[case]
     with TwoWireServer(stub_model(), replies) as server:
         env, ctx = stock_environment(table, {"id": "null"}, stub_model(), server.url)
         async with env.serving():

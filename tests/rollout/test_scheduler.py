@@ -53,6 +53,7 @@ async def test_a_custom_function_has_a_deadline_too(manage):
     assert {s.cause for s in result.samples} == {"deadline"}
 
 
+@pytest.mark.slow
 async def test_waiting_for_admission_or_an_update_counts_toward_no_deadline(manage):
     manager = manage(replies=lambda *_: "1", env=probe(), max_in_flight=1, rollout_timeout_s=1.5, rollout_batch_size=1)
     engine, generate, running = manager.engine, manager.engine._generate, []

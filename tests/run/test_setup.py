@@ -29,6 +29,7 @@ SPLITS = {f"{how}, by select": split(how) for how in ("python", "numpy", "import
 SPLITS |= {f"{how}, by a key": split_by_its_own_key(how) for how in ("sliced", "generated", "endless")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SPLITS)
 def test_every_command_sees_one_split_of_a_taskset_that_draws_at_random(scripted, tmp_path, capsys, how):
     settings = scripted | SPLITS[how] | {"steps": 2, "rollout_batch_size": 6}

@@ -17,6 +17,8 @@ from harness.train.trainer import Trainer
 from tests.run.test_training import saved, train
 from tests.support import ADMIN_KEY, metrics, weights
 
+pytestmark = pytest.mark.slow
+
 
 def assert_resumes_as_unbroken(folder, settings, atol=0):
     assert train(folder, settings, "--resume") == 0

@@ -4,6 +4,7 @@ The CPU fixes are at module level because SGLang spawns its workers, and a spawn
 file again before anything else.
 """
 
+import gc
 import importlib.machinery
 import os
 import runpy
@@ -68,6 +69,7 @@ if __name__ == "__main__":
             sys.argv.append(f"--{flag}={key}")
 
 if os.environ.get("SGLANG_USE_CPU_ENGINE"):
+    gc.set_threshold(100_000)  # Each of its three processes then imports SGLang about a sixth sooner.
     fill_cpu_gaps()
 
 if __name__ == "__main__":
