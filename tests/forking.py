@@ -1,4 +1,7 @@
-"""Real processes that skip the imports: each is forked from one server that has torch and Verifiers loaded."""
+"""Real processes that skip the imports: each is forked from one server that has torch and Verifiers loaded.
+
+Such a process may start others that use CUDA, but cannot use it itself.
+"""
 
 import contextlib
 import multiprocessing

@@ -69,7 +69,7 @@ if __name__ == "__main__":
             sys.argv.append(f"--{flag}={key}")
 
 if os.environ.get("SGLANG_USE_CPU_ENGINE"):
-    gc.set_threshold(100_000)  # Each of its three processes then imports SGLang about a sixth sooner.
+    gc.set_threshold(100_000)  # Each of its three processes then imports SGLang sooner.
     fill_cpu_gaps()
 
 if __name__ == "__main__":
