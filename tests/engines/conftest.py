@@ -4,7 +4,12 @@ import pytest
 
 from harness.engines.sglang import fleet
 from harness.engines.start import open_engine
-from tests.support import config
+from tests.support import config, make_tiny_model
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
 @pytest.fixture

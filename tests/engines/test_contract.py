@@ -11,15 +11,10 @@ from harness.engines.start import open_engine
 from harness.errors import EngineError
 from harness.models.loading import load_model
 from harness.testing import ScriptedServer
-from tests.support import config, decode, make_tiny_model, open_learner
+from tests.support import config, decode, open_learner
 
 PROMPT = [257, 40, 41, 42, 43]
 EOS = 258
-
-
-@pytest.fixture(scope="module")
-def other_model(tmp_path_factory):
-    return make_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
 @pytest.fixture(params=["embedded", "scripted", "sglang"])

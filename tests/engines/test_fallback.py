@@ -11,7 +11,7 @@ from harness.testing.server import _checksums
 from harness.train.broadcast import Broadcaster
 from tests.engines.test_contract import PROMPT, exact_logprobs
 from tests.engines.test_pool import Server
-from tests.support import config, make_tiny_model, open_learner
+from tests.support import config, open_learner
 
 BROADCAST = ("init_weights_update_group", "begin_weight_update", "update_weights_from_distributed", "end_weight_update")
 
@@ -28,11 +28,6 @@ class Refusing(Server):
         if route in BROADCAST:
             return web.json_response({}, status=400 if route == self.refused else 200)
         return await super()._control(request)
-
-
-@pytest.fixture(scope="module")
-def other_model(tmp_path_factory):
-    return make_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
 def broadcasting(model, url):
