@@ -16,6 +16,10 @@ CLEAN_UP_S = 3
 
 
 async def in_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    return await asyncio.wrap_future(start_thread(fn, *args, **kwargs))
+
+
+def start_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
     """Run `fn` on a thread of its own: any number overlap, and one that hangs cannot hold up exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
@@ -29,7 +33,7 @@ async def in_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
             future.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
 
 
 def is_async(fn: Callable[..., Any]) -> bool:

@@ -19,6 +19,9 @@ FATES = ("cancelled", "failed", "evaluated", "orphaned", "stale", "filtered", "m
 VERSION_AT_DISPATCH = -1
 """Stands for the version at which a group was started, until the manager fills that in."""
 
+ROUTED_EXPERTS = "routed_experts"
+"""The stream [tokens, layers, top_k] of the experts that an engine chose: each one's number plus 1, or 0 if unknown."""
+
 _NO_STREAMS: Mapping[str, np.ndarray] = MappingProxyType({})
 
 

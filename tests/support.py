@@ -22,6 +22,20 @@ from harness.testing import ScriptedPolicy, stub_model
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADMIN_KEY = "test-admin-key"
 HARNESS = [sys.executable, "-m", "harness"]
+TINY_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": 265,
+    "max_position_embeddings": 2048,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 258,
+    "initializer_range": 0.1,
+}
 
 
 def make_tiny_model(folder, kind="qwen3", seed=0, **options):
@@ -30,11 +44,8 @@ def make_tiny_model(folder, kind="qwen3", seed=0, **options):
     import transformers
 
     shutil.copytree(stub_model(), folder, dirs_exist_ok=True)
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    shape |= {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 265, "max_position_embeddings": 2048}
-    shape |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": 258, "initializer_range": 0.1}
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **shape | options)
+    config = transformers.AutoConfig.for_model(kind, **TINY_SHAPE | options)
     transformers.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
@@ -86,7 +97,8 @@ async def open_learner(model, version=0, **settings):
     from harness.jobs.services import LocalServices
 
     async with contextlib.AsyncExitStack() as stack:
-        learner = await LocalServices(config(model=model, device="cpu", **settings), stack).learner()
+        args = config(**{"model": model, "device": "cpu"} | settings)
+        learner = await LocalServices(args, stack).learner(args)
         learner.rank, learner._version = learner._ranks._rank, version
         yield learner
 

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 
+from harness.train.packing import Packing
 from tests.support import SMOL, make_tiny_model
 from tests.train.test_trainer import gradient, make_trainer, row
 
@@ -18,7 +19,8 @@ def compare(tiny):
         trainer = make_trainer(make_tiny_model(folder) if tiny else SMOL, **settings)
     seconds, gradients = {True: [], False: []}, {}
     for shares in [True] if tiny else [True, False] * 3:
-        trainer.shares_prefixes, started = shares, time.perf_counter()
+        trainer.packing = Packing.TREES if shares else Packing.NONE
+        started = time.perf_counter()
         gradients[shares] = gradient(trainer, rows)[1]
         seconds[shares].append(time.perf_counter() - started)
     mine = {"seconds": statistics.median(seconds[True])}

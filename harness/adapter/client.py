@@ -85,6 +85,7 @@ class EngineClient(vf.Client):
                 raise self._fail("prompt_too_long", text)
             turn.trace.stop(CONTEXT_FULL)
             raise vf.ProviderError(text, status_code=400)
+        sampling.streams_from = self.token_log.streams_known(prompt)
         generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
         span = self.token_log.record(prompt, generated)
         shown = self._chat.cut_at_stop(generated.tokens, sampling.stop) if sampling.stop else None

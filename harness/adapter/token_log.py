@@ -43,6 +43,13 @@ class TokenLog:
         _extend_streams(branch, reply)
         return Span(branch, len(ids), len(branch.tokens))
 
+    def streams_known(self, prompt: list[int]) -> int:
+        """How many of `prompt`'s first tokens have their streams already. A branch's last has not been read yet."""
+        for branch in reversed(self.branches):
+            if branch.streams and branch.tokens.tolist() == prompt[: len(branch.tokens)]:
+                return len(branch.tokens) - 1
+        return 0
+
     def _continued_by(self, ids: array) -> Branch:
         raw = ids.tobytes()
         for branch in reversed(self.branches):

@@ -10,7 +10,7 @@ from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, kl
 from harness.algorithms.streams import ADVANTAGES, TEMPERATURES, Stream
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.state import RolloutState, Status, by_group, episodes
+from harness.state import ROUTED_EXPERTS, RolloutState, Status, by_group, episodes
 
 
 class Algorithm:
@@ -20,6 +20,7 @@ class Algorithm:
         self._config = args.trainer
         self._temperature = args.sampling.temperature
         self._loss = LOSSES[args.trainer.loss]
+        self._streams = [*self._loss.streams, *([Stream(ROUTED_EXPERTS)] if args.trainer.routing_replay else [])]
         self.needs_reference = args.trainer.kl_coef > 0
         """Whether the loss reads the starting model's logprobs."""
 
@@ -69,7 +70,7 @@ class Algorithm:
             }
             if ADVANTAGES in branch.streams:  # Credit token by token.
                 streams[ADVANTAGES] = Stream(ADVANTAGES).of(group, sample, branch)
-            for stream in self._loss.streams:
+            for stream in self._streams:
                 streams[stream.name] = stream.of(group, sample, branch)
             yield Row(branch, streams)
 

@@ -20,7 +20,7 @@ TEMPERATURES = "temperatures"
 
 @dataclass(frozen=True)
 class Stream:
-    """One that a loss needs."""
+    """One that training needs."""
 
     name: str
     make: Callable[[list[RolloutState], RolloutState, Branch], ArrayLike] | None = None
@@ -30,7 +30,7 @@ class Stream:
         """What is made here stays on the branch, so that it is stored and a replay trains on the same values."""
         if self.name not in branch.streams:
             if self.make is None:
-                raise RunError(f"sample {sample.index} lacks the stream {self.name!r}, which the loss needs")
+                raise RunError(f"sample {sample.index} lacks the stream {self.name!r}, which training needs")
             set_stream(branch, self.name, self.make(group, sample, branch))
         values = branch.streams[self.name]
         if len(values) != len(branch.tokens):

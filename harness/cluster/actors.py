@@ -17,6 +17,7 @@ from harness.collector import loading_for_good
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import LocalProcess
+from harness.engines.sglang.needs import training_flags
 from harness.engines.sglang.router import Router, Routes
 from harness.models.hardware import Hardware
 from harness.redaction import remember_secrets
@@ -60,10 +61,11 @@ class WorkerActor:
 
 
 class ServerActor(LocalProcess):
-    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys) -> None:
+    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys, training: bool) -> None:
         gpus = cluster.gpus_per_server
         hardware = Hardware.for_actor(args, gpus)
-        super().__init__(args, hardware, log, keys, host=_own_address(cluster), cuda_flags={"tp_size": gpus})
+        flags = training_flags(args, hardware.device) if training else {}
+        super().__init__(args, hardware, log, keys, host=_own_address(cluster), flags=flags | {"tp_size": gpus or 1})
 
 
 class RankActor:
@@ -76,8 +78,6 @@ class RankActor:
     async def start(self, args: Config, hardware: Hardware, rank: int, ranks: int, host: str, port: int) -> None:
         if host == "127.0.0.1":
             os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        if hardware.device == "cuda":
-            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # As SGLang does; both ends of a broadcast must agree.
         with loading_for_good():
             from harness.train.rank import LocalRank
 

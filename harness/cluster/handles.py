@@ -14,6 +14,7 @@ from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.router import Routes
 from harness.errors import RunError, UsageError
+from harness.models.cuda_report import CudaReport
 from harness.models.hardware import Hardware
 from harness.rollout.workers import Assignment
 from harness.state import RolloutState
@@ -99,12 +100,15 @@ class RayWorker:
 class RayServer:
     """An SGLang `Process`."""
 
-    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys) -> None:
+    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys, *, training: bool) -> None:
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_server, max_restarts=3)(ServerActor)
-        self._actor = kind.remote(args, cluster, log.absolute(), keys)
+        self._actor = kind.remote(args, cluster, log.absolute(), keys, training)
 
     async def start(self) -> str:
         return await _result(self._actor.start.remote())
+
+    async def cuda_report(self) -> CudaReport:
+        return await _result(self._actor.cuda_report.remote())
 
     async def failure(self) -> str | None:
         try:

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import ray
 
+from harness.aio import in_thread
 from harness.cluster.handles import RayRanks, RayServer, RayWorker
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.protocol import Engine
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import Process
-from harness.errors import UsageError, describe
+from harness.engines.sglang.needs import nccl_variables
+from harness.errors import RunError, UsageError, describe
+from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
 from harness.signals import exiting_at_once
 from harness.train.learner import Learner
@@ -35,6 +38,7 @@ class ClusterServices:
         self._cluster = cluster
         self._stack = stack
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # For hooks and environments.
+        variables |= nccl_variables(args.engine.args)
         local = {} if cluster.address else {"include_dashboard": False, "object_store_memory": 2**31}
         try:
             with exiting_at_once():  # On leaving, it undoes the SIGTERM handler that Ray sets.
@@ -66,12 +70,24 @@ class ClusterServices:
             "on CPUs, set gpus_per_server and gpus_per_rank to 0"
         )
 
-    async def engine(self, folder: Path, *, training: bool) -> Engine:
+    async def trainer_gpu(self) -> Gpu | None:
+        if not self._cluster.address:
+            return next(iter(await in_thread(visible_gpus)), None)
+        await self._check_gpus(training=True)
+        try:
+            async with asyncio.timeout(self._args.engine.startup_timeout_s):
+                return next(iter(await ray.remote(num_cpus=0, num_gpus=1)(visible_gpus).remote()), None)
+        except TimeoutError:
+            raise RunError("Ray found no free GPUs for the trainer ranks") from None
+
+    async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
         await self._check_gpus(training=training)
 
         def spawn(logs: Path, keys: Keys) -> list[Process]:
             numbers = range(self._cluster.servers)
-            return [RayServer(self._args, self._cluster, logs / f"sglang-{i}.log", keys) for i in numbers]
+            return [
+                RayServer(self._args, self._cluster, logs / f"sglang-{i}.log", keys, training=training) for i in numbers
+            ]
 
         self._engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
         self._stack.push_async_callback(self._engine.close)
@@ -87,8 +103,8 @@ class ClusterServices:
         await supervisor.started()
         return supervisor
 
-    async def learner(self) -> Learner:
-        hardware = Hardware.for_actor(self._args, self._cluster.gpus_per_rank)
+    async def learner(self, args: Config) -> Learner:
+        hardware = Hardware.for_actor(args, self._cluster.gpus_per_rank)
         ranks = RayRanks(self._cluster)
-        await ranks.start(self._args, hardware)
+        await ranks.start(args, hardware)
         return Learner(ranks, hardware.dtype)

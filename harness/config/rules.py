@@ -41,6 +41,10 @@ def check_training(args: Config) -> None:
     if args.load_debug_rollout_data:
         return
     check_has_tasks(args, args.env)
+    if args.trainer.routing_replay and args.engine.type != "sglang":
+        raise UsageError("trainer.routing_replay needs engine.type = 'sglang'")
+    if args.engine.release_memory and args.max_staleness:
+        raise UsageError("engine.release_memory needs max_staleness = 0: nothing can be sampled during a step")
     if args.n_samples_per_prompt < 2:
         raise UsageError("training needs n_samples_per_prompt of 2 or more: a group is its own baseline")
     if args.eval.interval and not has_held_out_tasks(args):
@@ -63,9 +67,11 @@ def warn_of_idle_settings(args: Config) -> None:
         idle("engine.", engine, None, "with client.base_url")
         idle("renderer.", args.renderer, None, "with client.base_url")
     elif engine.type == "embedded":
-        idle("engine.", engine, (*launching, "weight_transfer"), "on the embedded engine")
+        idle("engine.", engine, (*launching, "weight_transfer", "release_memory"), "on the embedded engine")
     else:
         idle("engine.", engine, ["max_batch_size"], "on SGLang")
+        if args.cluster:
+            idle("engine.", engine, ["release_memory"], "with [cluster], where no GPU is shared")
         if engine.urls:
             idle("engine.", engine, launching, "on the servers of engine.urls")
         elif args.cluster:

@@ -73,8 +73,11 @@ class EngineConfig(Table):
     """The variable that holds the `--api-key` of `urls`, if they have one."""
     admin_key_var: str = "SGLANG_ADMIN_API_KEY"
     """The variable that holds the `--admin-api-key` of `urls`. Training needs it."""
-    weight_transfer: Literal["auto", "disk", "broadcast"] = "auto"
-    """`auto` is `broadcast` for the servers of a `[cluster]`, and otherwise `disk`."""
+    weight_transfer: Literal["auto", "disk", "broadcast", "adapter"] = "auto"
+    """For servers that the harness starts, `auto` is `adapter` if possible, else `broadcast` in a `[cluster]`.
+    Otherwise it is `disk`."""
+    release_memory: bool | None = None
+    """Servers give up their GPU memory during each step. Default: if `max_staleness` is 0 and the GPU is shared."""
     verify_weights: bool = True
     """Prove each update by checksums. Switch off only for a server that quantises or renames weights."""
     context_length: int | None = Field(default=None, ge=2)
@@ -141,6 +144,10 @@ class TrainerConfig(Table):
     """Compute tokens that rows share once."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass. Always on for a row beyond `micro_batch_tokens`."""
+    compile: bool = False
+    """Compile each layer with `torch.compile`. It is meant for CUDA."""
+    routing_replay: bool = False
+    """For a mixture of experts: train each token through the experts that SGLang chose for it."""
     lora: LoraConfig = LoraConfig()
 
 

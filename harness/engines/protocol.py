@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -12,7 +13,9 @@ from harness.activity import waiting_for
 from harness.aio import WorkClock
 from harness.config.schema import Config, SamplingConfig
 from harness.errors import EngineError
+from harness.models.cuda_report import CudaReport
 from harness.models.files import vocab_size
+from harness.models.wire import Checksums, TensorSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -23,6 +26,8 @@ class Sampling(SamplingConfig):
 
     seed: int | None = None
     stop_token_ids: list[int] = []  # noqa: RUF012 (pydantic copies defaults)
+    streams_from: int = 0
+    """The caller has the streams of the prompt's tokens before this one."""
 
 
 @dataclass
@@ -49,8 +54,16 @@ class WeightSource(Protocol):
     async def save_model(self, folder: Path, dtype: str, version: int) -> None:
         """Write a folder that transformers and SGLang load."""
 
-    async def checksums(self, served: list[str], dtype: str, ranks: int, version: int) -> dict[str, list[str]]:
-        """For some of the tensors that a server calls `served`, the SHA-256 that each of its `ranks` should have."""
+    async def save_adapter(self, folder: Path, version: int) -> None:
+        """Write a folder that peft and SGLang load."""
+
+    async def checksums(self, served: list[str], dtype: str, ranks: int, version: int | None) -> Checksums:
+        """For some of the tensors that a server calls `served`. With no `version`, of the model without its adapter."""
+
+    async def free_memory(self) -> None:
+        """Give back the GPU memory that only a step needs."""
+
+    async def cuda_report(self) -> CudaReport: ...
 
     async def host_group(self, server_url: str, server_device: str) -> tuple[str, int, str]:
         """Open the rendezvous of a broadcast group. Returns its host, port and backend."""
@@ -58,8 +71,10 @@ class WeightSource(Protocol):
     async def join_group(self, name: str, size: int) -> None:
         """Returns once the servers have joined too."""
 
-    async def buckets(self, dtype: str) -> list[dict[str, list[int]]]:
-        """Every tensor's name and shape, in the lots in which to broadcast them."""
+    async def leave_group(self) -> None: ...
+
+    async def buckets(self, dtype: str) -> list[dict[str, TensorSpec]]:
+        """Every tensor, in the lots in which to broadcast them."""
 
     async def broadcast(self, names: list[str], dtype: str) -> None:
         """Send one bucket to the group, whose servers must be receiving it."""
@@ -123,6 +138,10 @@ class Engine(ABC):
     async def round_trip(self, weights: WeightSource) -> None:
         """Send the weights that are served already, to show that updates work."""
         await self._load(weights)
+
+    def standing_aside(self, weights: WeightSource) -> AbstractAsyncContextManager[None]:
+        """Around a step of `weights`, for an engine that lends the trainer its GPU memory."""
+        return nullcontext()
 
     async def close(self) -> None:  # noqa: B027 (not every engine holds something)
         pass

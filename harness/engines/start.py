@@ -8,12 +8,15 @@ from harness.aio import in_thread
 from harness.config.schema import Config
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
+from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
 from harness.errors import UsageError
 from harness.models.hardware import Hardware
 
 
 @asynccontextmanager
-async def open_engine(args: Config, folder: Path | None = None, *, training: bool = False) -> AsyncIterator[Engine]:
+async def open_engine(
+    args: Config, folder: Path | None = None, *, training: bool = False, gpu_share: float = SHARE_BESIDE_TRAINER
+) -> AsyncIterator[Engine]:
     """`folder` takes servers' logs and, when `training`, the weights that they load."""
     engine: Engine
     if args.client.base_url:
@@ -21,7 +24,7 @@ async def open_engine(args: Config, folder: Path | None = None, *, training: boo
     elif args.engine.type == "sglang":
         from harness.engines.sglang.engine import SGLangEngine
 
-        engine = await SGLangEngine.start(args, folder, training=training)
+        engine = await SGLangEngine.start(args, folder, training=training, gpu_share=gpu_share)
     else:
         if args.sampling.penalized:
             raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")

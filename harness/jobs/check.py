@@ -5,18 +5,22 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from harness.adapter.token_log import TokenLog
+from harness.aio import in_thread
 from harness.algorithms.algorithm import Algorithm
 from harness.config.schema import Config
 from harness.errors import RunError, UsageError, describe
 from harness.filters import reward_varies
 from harness.jobs.health import gap_limit
+from harness.jobs.node import Node
 from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
 from harness.jobs.tasks import content
-from harness.models.files import check_model, model_config
+from harness.models.files import check_trainable_model, context_limit
+from harness.models.hardware import Hardware
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource
@@ -77,6 +81,7 @@ class Preflight:
     def __init__(self, args: Config, stack: AsyncExitStack) -> None:
         self._args = args
         self._stack = stack
+        self._fits = False
         self._first_draws: list[Draw] = []
         self._groups: list[list[RolloutState]] = []
 
@@ -89,6 +94,8 @@ class Preflight:
             Check("template", self._template, "tasks", "choose another model, renderer.name or agent"),
             Check("prompts", self._prompts, "template", "shorten or exclude those tasks, or raise the context length"),
             Check("sandbox", self._sandbox, "template", "see docs/sandbox.md"),
+            *self._node_checks(),
+            Check("memory", self._memory, "config", "see the memory plan in docs/gpus.md"),
             Check("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
             Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
             Check("rewards", self._rewards, "engine", "return finite rewards, with partial credit or easier tasks"),
@@ -96,10 +103,24 @@ class Preflight:
             Check("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
         ]
 
+    def _node_checks(self) -> list[Check]:
+        if Hardware.for_trainer(self._args).device != "cuda":
+            return []
+        node = Node(self._args)
+        return [
+            Check(look.__name__, partial(in_thread, look), "config", remedy)
+            for look, remedy in (
+                (node.versions, "install agent-rl-harness[cuda]; see docs/gpus.md"),
+                (node.driver, "run the check on a GPU node, with a current NVIDIA driver"),
+                (node.compiler, "install g++, and point CUDA_HOME at a CUDA of SGLang's major version"),
+                (node.network, "name the interface by which the nodes reach each other"),
+            )
+        ]
+
     async def _config(self) -> str:
         args = self._args
         self._setup = Setup(make_plan(args, "check"), self._stack)
-        check_model(args.model)
+        check_trainable_model(args.model)
         return f"{args.model}, {args.steps} steps of {args.rollout_batch_size} x {args.n_samples_per_prompt}"
 
     async def _hooks(self) -> str:
@@ -136,8 +157,7 @@ class Preflight:
         setup = self._setup
         if not (environments := setup.worker.environments):
             raise Skipped("a custom rollout function makes the prompts")
-        limits = (self._args.engine.context_length, model_config(self._args.model).get("max_position_embeddings"))
-        context = min(filter(None, limits), default=2**20)
+        context = context_limit(self._args) or 2**20
         by_mode: dict[Mode, list[Draw]] = {"train": setup.known_tasks() or self._first_draws, "eval": setup.held_out}
         seen: Counter[tuple[Mode, str | None]] = Counter()
         lengths = []
@@ -158,7 +178,18 @@ class Preflight:
         used = any(env.loop == "sandbox" for env in (*self._args.env, *self._args.eval.envs))
         return "a box starts and runs a command" if used else "not used"
 
+    async def _memory(self) -> str:
+        memory = await self._setup.plan_memory(await self._setup.trainer_gpu())
+        self._fits = True
+        if not memory:
+            raise Skipped("this model's step cannot be traced")
+        if memory.risk:
+            raise Finding(memory.risk)
+        return str(memory)
+
     async def _engine(self) -> str:
+        if not self._fits:
+            raise Skipped("needs memory")
         await self._setup.start_engine()
         return f"{self._args.engine.type}, with a context of {self._setup.engine.context_length}"
 

@@ -7,15 +7,22 @@ Stages come in order of cost, so that bad input is refused before a model loads.
 import logging
 import tempfile
 from contextlib import AsyncExitStack
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from harness.aio import in_thread
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
+from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
+from harness.errors import UsageError, describe
 from harness.jobs.plan import Plan
 from harness.jobs.resume import check_resume
 from harness.jobs.services import Services, open_services
 from harness.jobs.tasks import JobTasks
-from harness.models.files import check_model, fingerprint
+from harness.models.files import check_trainable_model, fingerprint
+from harness.models.gpus import Gpu
+from harness.models.hardware import Hardware
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
 from harness.rollout.source import BatchSource
@@ -26,6 +33,9 @@ from harness.store.folder import RunFolder
 from harness.train.learner import Learner
 from harness.workers.admission import Admission
 from harness.workers.local import RolloutWorker
+
+if TYPE_CHECKING:
+    from harness.jobs.memory import MemoryPlan
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +50,13 @@ class Setup:
     manager: RolloutManager
     source: BatchSource
     learner: Learner
-    _services: Services
 
     def __init__(self, plan: Plan, stack: AsyncExitStack) -> None:
         self.plan = plan
         self.tasksets: list[Taskset] = []
         self.held_out: list[Draw] = []
         self.resumed_at = 0
+        self._memory: MemoryPlan | None = None
         self._random_tasksets: set[str] = set()
         self._args = plan.args
         self._stack = stack
@@ -60,7 +70,7 @@ class Setup:
             self.build_worker()
             await self.start_environments()
         if plan.purpose == "train":
-            check_model(self._args.model)
+            check_trainable_model(self._args.model)
 
         self.folder = RunFolder(self._args, plan.folder)
         self._stack.callback(self.folder.close)
@@ -71,6 +81,8 @@ class Setup:
             self.resumed_at = checkpoint.step
         log.info("run folder: %s%s", plan.folder, f", resuming after step {checkpoint.step}" if checkpoint else "")
 
+        if plan.purpose == "train":
+            await self._fit_to_gpu()
         await self.start_engine()
         if plan.replay:
             self.source = plan.replay
@@ -114,13 +126,41 @@ class Setup:
                 await environments.start("train", self.known_tasks())
             await environments.start("eval", self.held_out)
 
+    @cached_property
+    def _services(self) -> Services:
+        return open_services(self._args, self._stack)
+
+    async def trainer_gpu(self) -> Gpu | None:
+        return await self._services.trainer_gpu() if Hardware.for_trainer(self._args).device == "cuda" else None
+
+    async def plan_memory(self, gpu: Gpu | None) -> "MemoryPlan | None":
+        """None for a model that cannot be traced, which is no reason to refuse it."""
+        from harness.jobs.memory import plan_memory  # Here, as only training needs torch.
+
+        try:
+            self._memory = await in_thread(plan_memory, self._args, Hardware.for_trainer(self._args), gpu)
+        except UsageError:
+            raise
+        except Exception as error:  # It may be any architecture.
+            log.warning("there is no memory plan, as a step cannot be traced: %s", describe(error)[:200])
+        return self._memory
+
+    async def _fit_to_gpu(self) -> None:
+        if (gpu := await self.trainer_gpu()) and (memory := await self.plan_memory(gpu)):
+            log.log(logging.WARNING if memory.is_fitted else logging.INFO, "memory: %s", memory)
+            if memory.risk:
+                log.warning("%s", memory.risk)
+
     async def start_engine(self) -> None:
         """And the workers that sample from it."""
-        self._services = open_services(self._args, self._stack)
         if self.plan.replay:
             self.engine = NoEngine()
             return
-        self.engine = await self._services.engine(self._engine_folder(), training=self.plan.purpose != "eval")
+        self.engine = await self._services.engine(
+            self._engine_folder(),
+            training=self.plan.purpose != "eval",
+            gpu_share=self._memory.server_share if self._memory else SHARE_BESIDE_TRAINER,
+        )
         self.workers = await self._services.workers(self.worker)
         if self.worker.is_custom:
             self.workers = Admission(self.workers, self._args.max_in_flight)
@@ -133,4 +173,7 @@ class Setup:
         return Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".harness-check-", dir=parent)))
 
     async def start_learner(self) -> None:
-        self.learner = await self._services.learner()
+        self.learner = await self._services.learner(
+            self._memory.trainer_args(self._args) if self._memory else self._args
+        )
+        self.learner.room = lambda: self.engine.standing_aside(self.learner)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from harness.config.schema import Config
 from harness.errors import UsageError, describe
 
 if TYPE_CHECKING:
@@ -47,10 +48,31 @@ def check_model(model: str) -> None:
         raise UsageError(f"the model {model!r} has no config.json that names its model_type")
 
 
+def check_trainable_model(model: str) -> None:
+    check_model(model)
+    if quantization := model_config(model).get("quantization_config"):
+        method = quantization.get("quant_method", "an unnamed method")
+        raise UsageError(
+            f"the model {model!r} is quantised ({method}), and cannot be trained; use its bfloat16 weights"
+        )
+
+
+def context_limit(args: Config) -> int | None:
+    """As far as it is known before an engine has started."""
+    limits = (args.engine.context_length, model_config(args.model).get("max_position_embeddings"))
+    return min(filter(None, limits), default=None)
+
+
+def expert_count(model: str) -> int:
+    """In one layer. 0 for a dense model."""
+    config = model_config(model)
+    return config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts") or 0
+
+
 def fingerprint(model: str) -> str:
     """Tells one model's weights from another's, wherever they lie, by 16 MB spread evenly over each file."""
     digest = hashlib.sha256()
-    for path in _weight_files(model):
+    for path in weight_files(model):
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
@@ -59,7 +81,7 @@ def fingerprint(model: str) -> str:
     return digest.hexdigest()
 
 
-def _weight_files(model: str) -> list[Path]:
+def weight_files(model: str) -> list[Path]:
     for pattern in _WEIGHT_FILES:
         if paths := sorted(model_folder(model, (*_SMALL_FILES, pattern)).glob(pattern)):
             return paths

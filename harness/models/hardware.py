@@ -34,6 +34,13 @@ class Hardware:
         return cls.on("cuda" if has_gpu else "cpu", args)
 
     @classmethod
+    def for_trainer(cls, args: Config) -> Self:
+        """What the job asks for, whether or not this machine has it."""
+        if args.cluster:
+            return cls.for_actor(args, args.cluster.gpus_per_rank)
+        return cls.for_torch(args) if args.device == "auto" else cls.on(args.device, args)
+
+    @classmethod
     def for_server(cls, args: Config) -> Self:
         """For an SGLang server on this machine."""
         return cls.on(detect_device() if args.device == "auto" else args.device, args)

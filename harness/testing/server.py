@@ -33,13 +33,13 @@ def _error(message: str, status: int = 400) -> web.Response:
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    """Of the tensors that SGLang holds as they are on disk."""
+    """Of the tensors as they are on disk. SGLang joins some of them."""
     sums = {}
     for file in folder.glob("*.safetensors"):
         raw = memoryview(file.read_bytes())
         size = int.from_bytes(raw[:8], "little")
         for name, entry in json.loads(bytes(raw[8 : 8 + size])).items():
-            if name.endswith(("o_proj.weight", "down_proj.weight")):
+            if name != "__metadata__":
                 start, end = entry["data_offsets"]
                 sums[name] = hashlib.sha256(raw[8 + size :][start:end]).hexdigest()
     return sums
@@ -185,15 +185,16 @@ class ScriptedServer:
         body = await request.json()
         match request.match_info["route"]:
             case "abort_request":
-                for rid, aborted in self._running.items():
-                    if body.get("abort_all") or (body.get("rid") and rid.startswith(body["rid"])):
-                        aborted.set()
+                if body.get("abort_all") or body.get("rid"):
+                    self._abort("" if body.get("abort_all") else body["rid"])
             case "pause_generation":
                 self._unpaused.clear()
             case "continue_generation":
                 self._unpaused.set()
             case "update_weight_version":
                 self._label = body["new_version"]
+                if body.get("abort_all_requests", True):
+                    self._abort("")
             case "update_weights_from_disk":
                 return self._update(Path(body["model_path"]), body.get("weight_version") or self._label)
             case "weights_checker":
@@ -203,6 +204,11 @@ class ScriptedServer:
             case _:
                 return _error("Not Found", 404)
         return _json({"success": True})
+
+    def _abort(self, prefix: str) -> None:
+        for rid, aborted in self._running.items():
+            if rid.startswith(prefix):
+                aborted.set()
 
     def _update(self, folder: Path, label: str) -> web.Response:
         if not any(folder.glob("*.safetensors")):

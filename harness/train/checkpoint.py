@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 
 from harness.errors import RunError, UsageError, describe
 from harness.models.files import load_tokenizer
@@ -24,7 +23,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
 
 
-def _training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
+def training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     """The live float32 weights and Adam's moments, which are made here if no step has made them."""
     state = {}
     for name, parameter in trainer.trainable.items():
@@ -37,10 +36,11 @@ def _training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
 
 
 def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, channel: Channel) -> None:
-    exporter.save_model(folder, trainer.dtype, channel)
-    adapter = {name: channel.whole(p).cpu() for name, p in trainer.trainable.items()} if trainer.lora else {}
+    exporter.save_model(folder, trainer.dtype_name, channel)
+    if trainer.adapter:
+        exporter.save_adapter(folder / "adapter", channel)
     try:
-        state = _training_state(trainer)
+        state = training_state(trainer)
         # The writer holds a whole file in memory, twice.
         offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
         files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
@@ -54,10 +54,6 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, chann
     saved = {"version": version, "adam_steps": steps, "adapts": trainer.adapts}
     (folder / "trainer" / "state.json").write_text(json.dumps(saved))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
-    if trainer.lora:
-        trainer.lora.peft_config["default"].save_pretrained(folder / "adapter")
-        named = {"base_model.model." + name.replace(".default", ""): tensor for name, tensor in adapter.items()}
-        save_file(named, folder / "adapter" / "adapter_model.safetensors")
 
 
 def load(trainer: Trainer, folder: Path) -> int:
@@ -67,7 +63,7 @@ def load(trainer: Trainer, folder: Path) -> int:
         raise UsageError(f"{folder} was trained with another model or other trainer.lora settings")
     try:
         reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))
-        dcp.load(_training_state(trainer), storage_reader=reader, no_dist=trainer.ranks == 1)
+        dcp.load(training_state(trainer), storage_reader=reader, no_dist=trainer.ranks == 1)
     except dcp.CheckpointException as error:
         raise UsageError(f"cannot resume from {folder}: {_first_cause(error)}") from None
     for name, parameter in trainer.trainable.items():

@@ -1,114 +1,152 @@
-"""The trainer's weights as a plain model has them: gathered, with any adapter merged, in a given dtype.
+"""The trainer's weights as the model's own files have them: gathered, under those names, with any adapter merged.
 
-Every rank runs each method, as gathering is a collective. Rank 0 does the writing and sending.
+SGLang reads those names, and silently skips some others. Every rank runs each method, as gathering is a collective.
+Rank 0 does the writing and sending.
 """
 
 import copy
-import hashlib
-import math
+import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
 
-from harness.errors import RunError
-from harness.models.tensor_names import layout_in_sglang
+from harness.models.files import model_folder, weight_files
+from harness.models.wire import TensorSpec
+from harness.train.lora import plain_name
 from harness.train.sharding import MAIN, Channel
 from harness.train.trainer import Trainer
 
 BUCKET_BYTES = 2**29
-PROOF_BYTES = 2**28
-
-
-def _dtype(name: str | torch.dtype) -> torch.dtype:
-    return getattr(torch, name) if isinstance(name, str) else name
 
 
 class Exporter:
     def __init__(self, trainer: Trainer) -> None:
-        self._model = trainer.model
+        self._trainer = trainer
+        self._model = model = trainer.model
         self._is_first = trainer.rank == 0
+        self._source = model_folder(trainer.args.model)
         # Taken once. These share memory with the shards, whereas a module's own attributes change during a step.
-        self._state = self._model.state_dict()
-        tied = dict(self._model.named_parameters(remove_duplicate=False)).keys() - dict(self._model.named_parameters())
-        self._tensors = {
-            name.replace(".base_layer", ""): tensor
-            for name, tensor in self._state.items()
-            if name not in tied and ".lora_" not in name
+        self._state = model.state_dict()
+        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+        self._tensors = {plain_name(k): v for k, v in self._state.items() if k not in tied and ".lora_" not in k}
+
+        # transformers may split or join the tensors of one module, so those are renamed together.
+        modules: dict[str, list[str]] = defaultdict(list)
+        for name in self._tensors:
+            modules[name.rsplit(".", 2)[0]].append(name)
+        self._modules = [(names, self._saved_forms(names)) for names in modules.values()]
+        self._forms = {name: form for _, forms in self._modules for name, form in forms.items()}
+        self._stay_float32 = self._find_float32()
+
+    def _saved_forms(self, names: list[str]) -> dict[str, torch.Tensor]:
+        """Tensors on the meta device."""
+        forms = {
+            name: torch.empty(self._tensors[name].shape, dtype=self._tensors[name].dtype, device="meta")
+            for name in names
+        }
+        return revert_weight_conversion(self._model, forms)
+
+    def _stored(self) -> Iterator[tuple[str, safe_open]]:
+        """Each tensor's name in the model's files, with its file."""
+        for path in weight_files(self._trainer.args.model):
+            if path.suffix == ".safetensors":
+                with safe_open(path, "pt") as file:
+                    yield from ((name, file) for name in file.offset_keys())
+
+    def _find_float32(self) -> set[str]:
+        """What the architecture keeps in float32, such as a router's bias, or what a narrower checkpoint does."""
+        kept = self._model._keep_in_fp32_modules_strict or ()
+        dtypes = {name: file.get_slice(name).get_dtype() for name, file in self._stored()}
+        is_narrow = bool({"BF16", "F16"} & set(dtypes.values()))
+        stored_wide = {name for name, dtype in dtypes.items() if is_narrow and dtype == "F32"}
+        return stored_wide | {name for name in self._forms if any(part in name for part in kept)}
+
+    def _dtype_of(self, name: str, dtype: str) -> torch.dtype:
+        form = self._forms[name]
+        return form.dtype if name in self._stay_float32 or not form.is_floating_point() else getattr(torch, dtype)
+
+    def specs(self, dtype: str) -> dict[str, TensorSpec]:
+        return {
+            name: TensorSpec(list(form.shape), str(self._dtype_of(name, dtype)).removeprefix("torch."))
+            for name, form in self._forms.items()
         }
 
     def read(
-        self, names: Iterable[str], dtype: str | torch.dtype, channel: Channel = MAIN
+        self, names: Collection[str], dtype: str, channel: Channel = MAIN, *, merged: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in names:
-            tensor = channel.whole(self._tensors[name])
-            owner, _, leaf = name.rpartition(".")
-            if leaf == "weight" and f"{owner}.lora_A.default.weight" in self._state:
-                tensor = tensor + self._adapter_change(owner, channel)
-            yield name, tensor.to(_dtype(dtype)) if tensor.is_floating_point() else tensor
+        """In the order of `specs`."""
+        wanted = set(names)
+        for ours, forms in self._modules:
+            if not wanted.isdisjoint(forms):
+                whole = {name: self._whole(name, channel, merged=merged) for name in ours}
+                saved = revert_weight_conversion(self._model, whole)
+                yield from ((name, saved[name].to(self._dtype_of(name, dtype))) for name in forms if name in wanted)
 
-    def _adapter_change(self, owner: str, channel: Channel) -> torch.Tensor:
-        layer = self._model.get_submodule(owner)
-        down = channel.whole(self._state[f"{owner}.lora_A.default.weight"])  # [rank, in]
-        up = channel.whole(self._state[f"{owner}.lora_B.default.weight"])  # [out, rank]
-        change = up @ down * layer.scaling["default"]
-        return change.T if layer.fan_in_fan_out else change
+    def _whole(self, name: str, channel: Channel, *, merged: bool = True) -> torch.Tensor:
+        weight = channel.whole(self._tensors[name])
+        adapter = self._trainer.adapter
+        return adapter.merged(name, self._state, weight, channel) if adapter and merged else weight
 
-    def copy_into(self, model: transformers.PreTrainedModel) -> None:
-        targets = model.state_dict()
-        for name, tensor in self.read(self._tensors, model.dtype):
-            targets[name].copy_(tensor)
-
-    def save_model(self, folder: Path, dtype: str | torch.dtype, channel: Channel = MAIN) -> None:
-        state = {name: tensor.cpu() for name, tensor in self.read(self._tensors, dtype, channel) if self._is_first}
-        if not self._is_first:
-            return
-        # An empty twin does the saving: it has no adapter or shards, and knows the names on disk.
-        with torch.device("meta"):
-            twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self._model.config))
-        twin.generation_config = self._model.generation_config
-        twin.to(_dtype(dtype))
-        twin.save_pretrained(folder, state_dict=state)
-        for weights in folder.glob("*.safetensors"):  # Written for their owner alone, whatever the umask.
-            shutil.copymode(folder / "config.json", weights)
-
-    def checksums(self, served: list[str], dtype: str, ranks: int, turn: int) -> dict[str, list[str]]:
-        """What each of a server's `ranks` should hold, for about PROOF_BYTES of tensors: others at each `turn`."""
-        kv_heads = getattr(self._model.config.get_text_config(), "num_key_value_heads", None)
-        layouts = {
-            name: layout
-            for name in sorted(served)
-            if (layout := layout_in_sglang(name, self._tensors, ranks=ranks, kv_heads=kv_heads))
-        }
-        if not layouts:
-            return {}
-        elements = sum(self._tensors[part].numel() for layout in layouts.values() for part in layout.parts)
-        stride = math.ceil(elements * _dtype(dtype).itemsize / PROOF_BYTES) | 1  # Odd, to meet every kind.
-        first = turn % min(stride, len(layouts))
-        sums = {}
-        for name in list(layouts)[first::stride]:
-            parts, split_dim = layouts[name]
-            shards = [tensor.chunk(ranks, split_dim) for _, tensor in self.read(parts, dtype)]
-            if self._is_first:
-                sums[name] = [_sha256(torch.cat(pieces)) for pieces in zip(*shards, strict=True)]
-        return sums
-
-    def buckets(self, dtype: str) -> list[dict[str, list[int]]]:
-        """Names and shapes, in lots of about BUCKET_BYTES."""
-        if any(tensor.ndim > 2 for tensor in self._tensors.values()):
-            raise RunError("transformers and SGLang name this model's tensors differently")
-        lots: list[dict[str, list[int]]] = []
+    def buckets(self, dtype: str) -> list[dict[str, TensorSpec]]:
+        """Lots of about BUCKET_BYTES. No module is divided, so that none is gathered twice."""
+        specs = self.specs(dtype)
+        lots: list[dict[str, TensorSpec]] = []
         filled = BUCKET_BYTES
-        for name, tensor in self._tensors.items():
+        for _, forms in self._modules:
             if filled >= BUCKET_BYTES:
                 lots.append({})
                 filled = 0
-            lots[-1][name] = list(tensor.shape)
-            filled += tensor.numel() * _dtype(dtype).itemsize
+            lots[-1] |= {name: specs[name] for name in forms}
+            filled += sum(form.numel() * self._dtype_of(name, dtype).itemsize for name, form in forms.items())
         return lots
 
+    def copy_into(self, model: transformers.PreTrainedModel) -> None:
+        targets = model.state_dict()
+        for name in self._tensors:
+            targets[name].copy_(self._whole(name, MAIN))
 
-def _sha256(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()
+    def save_adapter(self, folder: Path, channel: Channel = MAIN) -> None:
+        factors = {name: channel.whole(factor).cpu() for name, factor in self._trainer.trainable.items()}
+        if self._is_first and self._trainer.adapter:
+            self._trainer.adapter.save(folder, factors)
+            _share(folder, like="adapter_config.json")
+
+    def save_model(self, folder: Path, dtype: str, channel: Channel = MAIN) -> None:
+        tensors = self.read(self._forms, dtype, channel)
+        # Copies, as the experts of a layer are views of one tensor.
+        state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors if self._is_first}
+        if not self._is_first:
+            return
+        source_config = json.loads((self._source / "config.json").read_bytes())
+        is_text_part = "text_config" in source_config and not hasattr(self._model.config, "text_config")
+        if is_text_part:  # The rest, such as a vision tower, was never loaded, and goes along as it is.
+            is_ours = ("language_model.", "lm_head.")
+            state |= {
+                name: file.get_tensor(name) for name, file in self._stored() if not any(p in name for p in is_ours)
+            }
+        # An empty twin does the saving, as it has no adapter or shards.
+        with torch.device("meta"):
+            twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self._model.config))
+        twin.generation_config = self._model.generation_config
+        twin.to(getattr(torch, dtype))
+        twin.save_pretrained(folder, state_dict=state, save_original_format=False)
+        if is_text_part:
+            for config in (source_config, source_config["text_config"]):
+                config.pop("torch_dtype", None)
+                config["dtype"] = dtype
+            (folder / "config.json").write_text(json.dumps(source_config, indent=2))
+        for settings in self._source.glob("*processor_config.json"):  # SGLang needs them for a model with vision.
+            shutil.copyfile(settings, folder / settings.name)
+        _share(folder, like="config.json")
+
+
+def _share(folder: Path, like: str) -> None:
+    """safetensors writes files for their owner alone, whatever the umask."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / like, weights)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -16,6 +17,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from harness.aio import uninterrupted
 from harness.algorithms.batch import Batch, Row
 from harness.errors import RunError
+from harness.models.cuda_report import CudaReport, cuda_report
+from harness.models.wire import Checksums, TensorSpec
 from harness.state import Metrics
 
 if TYPE_CHECKING:
@@ -47,6 +50,8 @@ class Learner:
     def __init__(self, ranks: Ranks, dtype: str) -> None:
         self.dtype = dtype
         self.last_report: Report | None = None
+        self.room: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """Entered for each step, so that an engine on the same GPU can stand aside."""
         self._ranks = ranks
         self._version = 0
         self._turn = asyncio.Lock()  # Ranks must meet in the same collectives, so they get one call at a time.
@@ -61,7 +66,7 @@ class Learner:
 
     async def step(self, batch: Batch) -> Report:
         """One update. Once it has begun, cancelling waits for it: `last_report` then says how it ended."""
-        async with self._turn:
+        async with self.room() if batch.rows else nullcontext(), self._turn:
             return await uninterrupted(self._step(batch))
 
     async def _step(self, batch: Batch) -> Report:
@@ -78,6 +83,7 @@ class Learner:
                 await self._update()
             else:
                 await self._call(lambda rank: rank.trainer.discard_gradient())
+            metrics |= await self._call(lambda rank: rank.trainer.speed())
             self._step_is_unfinished = False
         metrics["train/skipped"] = int(not updated)
         self.last_report = Report(step=batch.step, metrics=metrics, updated=updated)
@@ -93,8 +99,9 @@ class Learner:
     async def measure(self, rows: list[Row]) -> Metrics:
         """A step's figures, with no update."""
         version = self._version
-        metrics = await self._run(lambda rank: rank.trainer.backward(rows, version))
-        await self._run(lambda rank: rank.trainer.discard_gradient())
+        async with self.room():
+            metrics = await self._run(lambda rank: rank.trainer.backward(rows, version))
+            await self._run(lambda rank: rank.trainer.discard_gradient())
         return metrics
 
     async def save(self, folder: Path) -> None:
@@ -116,10 +123,22 @@ class Learner:
     async def save_model(self, folder: Path, dtype: str, version: int) -> None:
         await self._run(lambda rank: rank.exporter.save_model(folder, dtype), at_version=version)
 
-    async def checksums(self, served: list[str], dtype: str, ranks: int, version: int) -> dict[str, list[str]]:
-        return await self._run(lambda rank: rank.exporter.checksums(served, dtype, ranks, version), at_version=version)
+    async def save_adapter(self, folder: Path, version: int) -> None:
+        await self._run(lambda rank: rank.exporter.save_adapter(folder), at_version=version)
 
-    async def buckets(self, dtype: str) -> list[dict[str, list[int]]]:
+    async def checksums(self, served: list[str], dtype: str, ranks: int, version: int | None) -> Checksums:
+        return await self._run(
+            lambda rank: rank.proof.checksums(served, dtype, ranks, version or 0, merged=version is not None),
+            at_version=version,
+        )
+
+    async def free_memory(self) -> None:
+        await self._run(lambda rank: rank.free_memory())
+
+    async def cuda_report(self) -> CudaReport:
+        return await self._run(lambda _: cuda_report())
+
+    async def buckets(self, dtype: str) -> list[dict[str, TensorSpec]]:
         return await self._run(lambda rank: rank.exporter.buckets(dtype))
 
     async def host_group(self, server_url: str, server_device: str) -> tuple[str, int, str]:
@@ -129,6 +148,9 @@ class Learner:
 
     async def join_group(self, name: str, size: int) -> None:
         await self._run(lambda rank: rank.broadcaster.join(name, size) if rank.broadcaster else None)
+
+    async def leave_group(self) -> None:
+        await self._run(lambda rank: rank.broadcaster.leave() if rank.broadcaster else None)
 
     async def broadcast(self, names: list[str], dtype: str) -> None:
         await self._run(lambda rank: rank.broadcast(names, dtype))

@@ -5,13 +5,23 @@ Tokens are in depth-first order, so token i may see token j exactly when j <= i 
 
 from collections import defaultdict
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
 from harness.algorithms.batch import Row
-from harness.state import Branch, shared_length
+from harness.state import ROUTED_EXPERTS, Branch, shared_length
 
 MicroBatch = list[Row]
+
+
+class Packing(Enum):
+    """What one forward pass may hold."""
+
+    TREES = auto()
+    ROWS = auto()
+    """Several rows, which share no token."""
+    NONE = auto()
 
 
 @dataclass(kw_only=True)
@@ -21,7 +31,10 @@ class Tree:
     positions: np.ndarray
     ends: np.ndarray
     input_streams: dict[str, np.ndarray]
-    """For a stream that steers the model. A shared token has the value of the first row that holds it."""
+    """For a stream that steers the model. A shared token has the value of the first row that holds it.
+
+    Rows whose tokens were routed to other experts do not share them.
+    """
     # What is trained, each [trained tokens]. A token that two rows train stands here twice.
     sources: np.ndarray
     """The token whose logits predict it."""
@@ -46,23 +59,34 @@ def _at(stream: np.ndarray, places: np.ndarray) -> np.ndarray:
     return stream[places] if stream.ndim else np.full(len(places), stream)
 
 
-def plan(rows: list[Row], budget: int, ranks: int, *, share: bool) -> list[list[MicroBatch]]:
+def _shared(row: Row, earlier: Row, packing: Packing) -> int:
+    """How many of its first tokens `row` need not compute again."""
+    if packing is not Packing.TREES:
+        return 0
+    length = shared_length(_inputs(row), _inputs(earlier))
+    if length and ROUTED_EXPERTS in row.streams:
+        routes = [each.streams[ROUTED_EXPERTS][:length].reshape(length, -1) for each in (row, earlier)]
+        return shared_length(routes[0].ravel(), routes[1].ravel()) // routes[0].shape[1]
+    return length
+
+
+def plan(rows: list[Row], budget: int, ranks: int, packing: Packing = Packing.TREES) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. No path is cut: a row beyond the budget goes alone."""
     # In sorted order, the row that shares the most with one is its neighbour.
     ordered = sorted(rows, key=lambda row: _inputs(row).tobytes())
-    inputs = [_inputs(row) for row in ordered]
-    unshared = [len(tokens) - (shared_length(tokens, inputs[i - 1]) if i else 0) for i, tokens in enumerate(inputs)]
+    lengths = [len(_inputs(row)) for row in ordered]
+    unshared = [length - (_shared(ordered[i], ordered[i - 1], packing) if i else 0) for i, length in enumerate(lengths)]
     if ranks > 1:  # Or one rank would get all of a small batch.
         budget = min(budget, -(-sum(unshared) // ranks))
     batches: list[MicroBatch] = []
     sizes: list[int] = []
-    for row, tokens, extra in zip(ordered, inputs, unshared, strict=True):
-        if share and batches and sizes[-1] + extra <= budget:
+    for row, length, extra in zip(ordered, lengths, unshared, strict=True):
+        if packing is not Packing.NONE and batches and sizes[-1] + extra <= budget:
             batches[-1].append(row)
             sizes[-1] += extra
         else:
             batches.append([row])
-            sizes.append(len(tokens))
+            sizes.append(length)
     return _deal(batches, sizes, ranks)
 
 
@@ -84,7 +108,7 @@ def filler(like: Row) -> MicroBatch:
     return [Row(Branch([0, 0], [0, 1], [0, 0], [0, 0]), streams)]
 
 
-def pack(rows: MicroBatch) -> Tree:
+def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
     """`rows` are in the order that `plan` gives, where rows with a common prefix are neighbours."""
     inputs = [_inputs(row) for row in rows]
     ends = np.zeros(sum(map(len, inputs)), dtype=np.int64)
@@ -94,7 +118,7 @@ def pack(rows: MicroBatch) -> Tree:
     path = np.empty(0, dtype=np.int64)  # Where each of the current row's tokens stands in the tree.
     size = 0
     for number, (row, tokens) in enumerate(zip(rows, inputs, strict=True)):
-        shared = shared_length(tokens, inputs[number - 1]) if number else 0
+        shared = _shared(row, rows[number - 1], packing) if number else 0
         positions = np.arange(shared, len(tokens))
         path = np.concatenate([path[:shared], size + np.arange(len(positions))])
         size += len(positions)

@@ -16,6 +16,7 @@ from harness.models.hardware import Hardware
 from harness.train import checkpoint
 from harness.train.broadcast import Broadcaster
 from harness.train.export import Exporter
+from harness.train.proof import Proof
 from harness.train.sharding import MAIN, SpareChannel
 from harness.train.trainer import Trainer
 
@@ -26,6 +27,7 @@ class Rank:
     def __init__(self, args: Config, hardware: Hardware) -> None:
         self.trainer = Trainer(args, hardware)
         self.exporter = Exporter(self.trainer)
+        self.proof = Proof(self.trainer, self.exporter)
         self.broadcaster = Broadcaster(self.trainer.device) if self.trainer.rank == 0 else None
         self._spare = SpareChannel(self.trainer.device, self.trainer.ranks)
 
@@ -46,6 +48,11 @@ class Rank:
         tensors = [tensor for _, tensor in self.exporter.read(names, dtype)]
         if self.broadcaster:
             self.broadcaster.send(tensors)
+
+    def free_memory(self) -> None:
+        """Give back what torch keeps for the next step, to a server on the same GPU."""
+        if self.trainer.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def save(self, folder: Path, version: int) -> None:
         checkpoint.save(self.trainer, self.exporter, folder, version, MAIN)

@@ -5,30 +5,45 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from harness.algorithms.streams import TEMPERATURES
-from harness.models.head import check_head, logits_of
-from harness.models.loading import tree_inputs
+from harness.config.schema import TrainerConfig
+from harness.models.experts import Routers, use_autocast_experts
+from harness.models.head import logits_of
+from harness.models.trees import RecurrentLayers, has_only_causal_attention, tree_inputs, use_tree_attention
+from harness.state import ROUTED_EXPERTS
 from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
-from harness.train.packing import Tree
+from harness.train.packing import Packing, Tree
 
-LOGITS_PER_CHUNK = 2**25
+LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
+"""More on a GPU, where each chunk also costs one sum of the output layer's whole gradient."""
 
 
 class Scorer(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, packing: Packing, config: TrainerConfig) -> None:
         super().__init__()
         self.model = model
         self.recompute = False
         """Whether the next pass keeps no activations, and computes them again for its gradient."""
-        self.uses_flex = device.type == "cuda"
+        self.attention = flex_tree_attention if device.type == "cuda" else chunked_attention
+        self.padded_to = 4 * BLOCK if device.type == "cuda" else 1
+        """Coarse sizes keep recompilation rare."""
+        self.logits_per_chunk = LOGITS_PER_CHUNK[device.type]
         self._device = device
+        self._packing = packing
+        self.chains_need_no_mask = has_only_causal_attention(model)
+        self._recurrent = RecurrentLayers(model)
+        self._routers = Routers(model) if config.routing_replay else None
+        if packing is not Packing.NONE:
+            use_tree_attention(model)
+        use_autocast_experts(model)
         for block in self.blocks():
-            vars(block)["forward"] = self._checkpointed(block.forward)
-        check_head(model)
+            forward = torch.compile(block.forward) if config.compile else block.forward
+            vars(block)["forward"] = self._checkpointed(forward)
 
     def blocks(self) -> list[torch.nn.Module]:
         kinds = self.model._no_split_modules or ()
@@ -44,39 +59,47 @@ class Scorer(torch.nn.Module):
 
         return run
 
-    def forward(self, tree: Tree) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logprobs and entropies, each [trained tokens]."""
+    def forward(self, tree: Tree) -> tuple[Tensor, Tensor]:
+        """Logprobs and entropies, each [trained tokens]. Take their gradient before the next pass."""
         hidden = self.model.base_model(**self._inputs(tree))[0]  # [1, tokens, hidden]
-        hidden = hidden[0, self._tensor(tree.sources)]  # [trained tokens, hidden]
-        targets = self._tensor(tree.targets)
-        temperatures = self._tensor(tree.streams[TEMPERATURES])
-        size = max(1, LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size)
+        hidden = hidden[0, self.tensor(tree.sources)]  # [trained tokens, hidden]
+        targets = self.tensor(tree.targets)
+        temperatures = self.tensor(tree.streams[TEMPERATURES])
+        # The chunks' gradients are summed in the dtype of what they share, and FSDP hands out bfloat16.
+        head = self.model.get_output_embeddings().named_parameters()
+        widened = {name: parameter.float() for name, parameter in head if parameter.requires_grad}
+        size = max(1, self.logits_per_chunk // self.model.config.get_text_config().vocab_size)
         *earlier, last = zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True)
         # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
-        scores = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in earlier]
-        logprobs, entropies = zip(*scores, self._score(*last), strict=True)
+        scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
+        logprobs, entropies = zip(*scores, self._score(widened, *last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies)
 
     def _inputs(self, tree: Tree) -> dict[str, Any]:
-        tokens = self._tensor(tree.tokens)
-        if tree.is_chain:
+        is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask)
+        size = len(tree.tokens)
+        padding = 0 if is_plain else -size % self.padded_to
+        tokens = pad(self.tensor(tree.tokens), (0, padding))
+        if self._routers:
+            self._routers.routes = pad(self.tensor(tree.input_streams[ROUTED_EXPERTS]), (0, 0, 0, 0, 0, padding))
+        if is_plain:
+            self._recurrent.row_lengths = None
             return {"input_ids": tokens[None], "use_cache": False}
-        positions = self._tensor(tree.positions)
-        ends = self._tensor(tree.ends)
-        if not self.uses_flex:
-            return tree_inputs(tokens, positions, chunked_attention(ends))
-        # Padding tokens see themselves alone. Coarse sizes keep recompilation rare.
-        padding = -len(tokens) % (4 * BLOCK)
-        ends = torch.cat([ends, torch.arange(len(ends) + 1, len(ends) + padding + 1, device=self._device)])
-        return tree_inputs(pad(tokens, (0, padding)), pad(positions, (0, padding)), flex_tree_attention(ends))
+        row_ends = tree.ends[tree.positions == 0]
+        self._recurrent.row_lengths = np.diff(np.union1d(row_ends, [0, size + padding])).tolist()
+        positions = pad(self.tensor(tree.positions), (0, padding))
+        ends = self.tensor(np.append(tree.ends, np.arange(size, size + padding) + 1))  # Padding sees itself alone.
+        # Left out of a compiled layer, which would be compiled anew for each mask.
+        return tree_inputs(tokens, positions, torch.compiler.disable(self.attention(ends, positions)))
 
     def _score(
-        self, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        logprobs = torch.log_softmax(logits_of(self.model, hidden) / temperatures[:, None], dim=-1)  # [chunk, vocab]
+        self, head: dict[str, Tensor], hidden: Tensor, targets: Tensor, temperatures: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = logits_of(self.model, hidden, head)  # [chunk, vocabulary]
+        logprobs = torch.log_softmax(logits / temperatures[:, None], dim=-1)
         with torch.no_grad():
             entropies = -(logprobs.exp() * logprobs).nansum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropies
 
-    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+    def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device)

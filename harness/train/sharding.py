@@ -7,17 +7,13 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from harness.train.scorer import Scorer
 
-
-def shard(scorer: Scorer, device: torch.device, dtype: torch.dtype) -> None:
+def shard(root: torch.nn.Module, blocks: list[torch.nn.Module], mesh: dist.DeviceMesh, dtype: torch.dtype) -> None:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in scorer.blocks():
-        fully_shard(block, mesh=mesh, mp_policy=precision)
-    fully_shard(scorer, mesh=mesh, mp_policy=precision)
+    for module in (*blocks, root):
+        fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ async def test_a_server_that_lost_its_weights_gives_up_its_requests_and_is_mende
         assert set(asking.result().versions) == {1} and len(other.requests) == 1
         reset._admin_key = key
         await until(lambda: reset.url in engine.fleet.routes.urls)
-        assert reset._label == "1"
+        assert reset._label == other._label
 
 
 @pytest.mark.parametrize("label", ["0", "2"])
@@ -73,7 +73,7 @@ async def test_tokens_of_another_version_are_not_used(pool, tiny_model, monkeypa
     monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 60)
     async with pool(server, max_retries=0) as engine, open_learner(tiny_model, version=1) as learner:
         await engine.publish(learner)
-        server._label = label
+        server._label = engine.fleet.routes.label_prefix + label
         with pytest.raises(EngineError, match="weight versions"):
             await engine.generate([1])
 

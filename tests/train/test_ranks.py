@@ -13,6 +13,7 @@ from harness.models.hardware import Hardware
 from harness.train import trainer
 from harness.train.rank import Rank
 from harness.train.sharding import MAIN
+from tests.families import FAMILIES, make_family
 from tests.forking import Forked, finished
 from tests.support import config, make_tiny_model, weights
 from tests.train.test_trainer import ROWS, row
@@ -24,16 +25,22 @@ BATCHES = {
     "5 micro-batches against 1": [row([9] * 41), *(row([i] * 9, advantage=i - 2.5) for i in range(5))],
     "one sample in all": ROWS[:1],
 }
-SETTINGS = {"full": {}, "lora": {"lora": {"rank": 3}, "kl_coef": 0.1, "activation_checkpointing": True}}
+LORA = {"lora": {"rank": 3}, "kl_coef": 0.1, "activation_checkpointing": True}
+SETTINGS = {"full": {}, "lora": LORA, "Qwen3-MoE": LORA, "Gemma 3 with vision": {}, "Qwen3.5": {"kl_coef": 0.1}}
+"""One that is named after a family has a model of that family."""
 
 
 def make_rank(model, name):
-    args = config(model=model, trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]})
+    args = config(
+        model=f"{model}-{name}" if name in FAMILIES else model,
+        trainer={"lr": 1e-3, "micro_batch_tokens": 8, **SETTINGS[name]},
+    )
     return Rank(args, Hardware("cpu", "float32"))
 
 
 def step(rank):
-    rank.trainer.backward(ROWS, 0)
+    # The long row reaches every expert. Of one that is never chosen, Adam would magnify the rounding errors.
+    rank.trainer.backward([*ROWS, row(list(range(60)))], 0)
     rank.trainer.clip_gradient()
     rank.trainer.update()
 
@@ -42,7 +49,10 @@ def gradients(rank):
     found = {}
     for name, rows in BATCHES.items():
         report = rank.trainer.backward(rows, 0)
-        found[name] = report, {key: MAIN.whole(p.grad) for key, p in rank.trainer.trainable.items()}
+        found[name] = (
+            report,
+            {key: MAIN.whole(p.grad) for key, p in rank.trainer.trainable.items() if p.grad is not None},
+        )
         rank.trainer.optimizer.zero_grad()
     return found
 
@@ -67,7 +77,7 @@ def one_of_two(number, folder, model):
         lambda tokens, _: losses.TokenLosses(tokens.advantages + 0 * tokens.logprobs)
     )
     uneven = [row([1, 2, 3, 4], [0, 0, 0, 1], advantage=4), row([5, 6, 7, 8], advantage=0)]
-    assert [len(share) for share in trainer.plan(uneven, 8, 2, share=True)] == [1, 1]
+    assert [len(share) for share in trainer.plan(uneven, 8, 2)] == [1, 1]
     (folder / "mean.json").write_text(json.dumps(make_rank(model, "full").trainer.backward(uneven, 0)))
     dist.destroy_process_group()
 
@@ -76,6 +86,8 @@ def one_of_two(number, folder, model):
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     model = make_tiny_model(folder / "model", tie_word_embeddings=True)
+    for name in SETTINGS.keys() & FAMILIES:
+        make_family(f"{model}-{name}", name)
     with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
         finished(first)
         finished(second)
@@ -103,9 +115,9 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, tmp_path, name):
     step(rank)
     rank.save(tmp_path, 2)
     torch.testing.assert_close(weights(tmp_path), weights(folder / f"{name}-2"), atol=1e-5, rtol=0)
-    assert not torch.allclose(
-        *(weights(f)["model.layers.0.mlp.up_proj.weight"] for f in (tmp_path, folder / f"{name}-1")),
-        atol=1e-4,
+    earlier = weights(folder / f"{name}-1")
+    assert (
+        max((tensor - earlier[key]).abs().max() for key, tensor in weights(tmp_path).items() if "up_proj" in key) > 1e-4
     )
 
 

@@ -16,8 +16,9 @@ from harness.errors import UsageError
 from harness.models.hardware import Hardware
 from harness.models.loading import load_model
 from harness.train import attention, scorer
-from harness.train.packing import pack, plan
+from harness.train.packing import Packing, pack, plan
 from harness.train.trainer import Trainer
+from tests.families import make_family
 from tests.support import config, make_tiny_model, open_learner, weights
 
 
@@ -71,9 +72,9 @@ def plain_logprobs(model, each):
     return logprobs.gather(1, tokens[1:, None])[:, 0][trained]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3"])
+@pytest.fixture(scope="module", params=["Llama 3", "Qwen3", "Gemma 3", "gpt-oss", "Qwen3.5"])
 def pair(request, tmp_path_factory):
-    model = make_tiny_model(tmp_path_factory.mktemp("model"), request.param)
+    model = make_family(tmp_path_factory.mktemp("model"), request.param)
     with mock.patch.object(attention, "CPU_QUERIES", 7):  # So that small trees are chunked too.
         yield make_trainer(model, clip_low=1, clip_high=1e9), load_model(model, torch.float32)
 
@@ -83,9 +84,9 @@ def pair(request, tmp_path_factory):
 def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget):
     trainer, plain = pair
     trainer.budget = budget
-    assert trainer.shares_prefixes
-    for batch in plan(rows, budget, 1, share=True)[0]:
-        tree = pack(batch)
+    assert trainer.packing is not Packing.NONE
+    for batch in plan(rows, budget, 1, trainer.packing)[0]:
+        tree = pack(batch, trainer.packing)
         assert len(tree.tokens) <= budget or len(batch) == 1
         expected = torch.cat([plain_logprobs(plain, each) for each in batch])
         torch.testing.assert_close(trainer.score(tree, trainer.scorer)[0], expected, atol=1e-4, rtol=0)
@@ -99,24 +100,29 @@ def test_a_tree_gives_the_logprobs_and_gradients_of_its_rows(pair, rows, budget)
 
 
 def test_a_shared_token_is_packed_once():
-    [[batch]] = plan([row([*range(50), i, i]) for i in range(8)], 100, 1, share=True)
+    [[batch]] = plan([row([*range(50), i, i]) for i in range(8)], 100, 1)
     assert len(pack(batch).tokens) == 50 + 8
 
 
 def test_ranks_are_balanced_by_tokens():
     rows = [row([i] * (n + 1)) for i, n in enumerate([40, 10, 10, 10, 10])]
-    assert [sum(len(pack(batch).tokens) for batch in share) for share in plan(rows, 1000, 2, share=True)] == [
+    assert [sum(len(pack(batch).tokens) for batch in share) for share in plan(rows, 1000, 2)] == [
         40,
         40,
     ]
 
 
-@given(st.lists(st.tuples(st.integers(0, 400), st.integers(1, 200)), min_size=1, max_size=5))
-def test_the_block_mask_is_the_dense_mask(shapes):
+@given(
+    st.lists(st.tuples(st.integers(0, 400), st.integers(1, 200)), min_size=1, max_size=5),
+    st.none() | st.integers(1, 500),
+)
+def test_the_block_mask_is_the_dense_mask(shapes, window):
     rows = [row([0] * (1 + shared) + [i + 1] * own) for i, (shared, own) in enumerate(shapes)]
-    ends = torch.from_numpy(pack(plan(rows, 10**6, 1, share=True)[0][0]).ends)
+    tree = pack(plan(rows, 10**6, 1)[0][0])
+    ends = torch.from_numpy(tree.ends)
+    positions = torch.from_numpy(np.pad(tree.positions, (0, -len(ends) % attention.BLOCK)))
     ends = torch.cat([ends, torch.arange(len(ends), len(ends) + -len(ends) % attention.BLOCK) + 1])
-    blocks, size = attention.block_mask(ends), attention.BLOCK
+    blocks, size = attention.block_mask(ends, positions, window), attention.BLOCK
     fine = create_mask(blocks.mask_mod, 1, 1, len(ends), len(ends), device="cpu")[0, 0]
     rebuilt = torch.zeros_like(fine)
     for q in range(len(ends) // size):
@@ -128,43 +134,26 @@ def test_the_block_mask_is_the_dense_mask(shapes):
                 cell = slice(q * size, (q + 1) * size), slice(k * size, (k + 1) * size)
                 rebuilt[cell] = whole or fine[cell]
     index = torch.arange(len(ends))
-    assert torch.equal(rebuilt, (index <= index[:, None]) & (index[:, None] < ends))
+    is_near = positions[:, None] - positions < (window or len(ends))
+    assert torch.equal(rebuilt, (index <= index[:, None]) & (index[:, None] < ends) & is_near)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_flex_path_gives_the_same_logprobs_as_far_as_a_cpu_can_show(tiny_model, monkeypatch):
+def test_the_flex_path_gives_the_same_logprobs_as_far_as_a_cpu_can_show(pair, monkeypatch):
     """Forward only, and not compiled."""
-    trainer = make_trainer(tiny_model)
-    tree = pack(plan([row([*range(150), i, i, i]) for i in range(5)], 999, 1, share=True)[0][0])
+    trainer, _ = pair
+    tree = pack(plan([row([*range(150), i, i, i]) for i in range(5)], 999, 1)[0][0], trainer.packing)
     with torch.no_grad():
         expected = trainer.score(tree, trainer.scorer)
         monkeypatch.setattr(attention, "_compiled_flex", lambda: attention.flex_attention)
-        trainer.scorer.uses_flex = True
+        monkeypatch.setattr(trainer.scorer, "attention", attention.flex_tree_attention)
+        monkeypatch.setattr(trainer.scorer, "padded_to", 4 * attention.BLOCK)
         torch.testing.assert_close(trainer.score(tree, trainer.scorer), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("mistral", {"sliding_window": 2}),
-        ("gemma2", {"sliding_window": 2, "final_logit_softcapping": 1.0}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("mamba", {}),
-        ("bloom", {}),
-    ],
-)
-def test_a_model_for_which_a_mask_is_not_enough_trains_row_by_row(tmp_path, caplog, kind, options):
-    model = make_tiny_model(tmp_path, kind, **options)
-    trainer, plain = make_trainer(model), load_model(model, torch.float32)
-    assert "row by row" in caplog.text
-    with torch.no_grad():
-        gap = torch.cat([(plain_logprobs(plain, each) + 5.5).abs() for each in ROWS]).mean().item()
-    assert trainer.backward(ROWS, 0)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
 
 
 def test_chunks_and_checkpointing_change_nothing(tiny_model, monkeypatch):
     _, expected = gradient(make_trainer(tiny_model), ROWS)
-    monkeypatch.setattr(scorer, "LOGITS_PER_CHUNK", 2 * 265)
+    monkeypatch.setitem(scorer.LOGITS_PER_CHUNK, "cpu", 2 * 265)
     trainer, sizes = make_trainer(tiny_model, activation_checkpointing=True), []
     trainer.model.lm_head.register_forward_hook(lambda _, hidden, logits: sizes.append(len(logits)))
     torch.testing.assert_close(gradient(trainer, ROWS)[1], expected)
@@ -178,7 +167,7 @@ async def test_a_row_as_long_as_the_context_trains(tiny_model):
 
 def test_logits_2_and_0_at_temperature_half(tiny_model, monkeypatch):
     trainer = make_trainer(tiny_model)
-    monkeypatch.setattr(scorer, "logits_of", lambda model, hidden: torch.tensor([[2.0, 0.0]]))
+    monkeypatch.setattr(scorer, "logits_of", lambda *_: torch.tensor([[2.0, 0.0]]))
     logprobs, _ = trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)
     assert logprobs.item() == pytest.approx(-0.01815, abs=1e-5)
 

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from harness.models.loading import TreeAttention, tree_inputs
+from harness.models.trees import Layer, TreeAttention, tree_inputs
 
 PREFILL_TOKENS = 512
 """Prompt tokens in one forward pass."""
@@ -93,10 +93,8 @@ class TreeDecoder:
         used = visible.shape[1]
         masks: dict[int, torch.Tensor] = {}
 
-        def attend(
-            module: torch.nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-        ) -> torch.Tensor:
-            cached = self._layers.setdefault(module, [key[0, :, :0], value[0, :, :0]])
+        def attend(layer: Layer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+            cached = self._layers.setdefault(layer.module, [key[0, :, :0], value[0, :, :0]])
             for which, new in enumerate((key[0], value[0])):
                 if (held := cached[which].shape[1]) < used:
                     room = new.new_empty(new.shape[0], used * 3 // 2 + 256 - held, new.shape[2])
@@ -108,7 +106,7 @@ class TreeDecoder:
                 masks[sharing] = torch.where(visible, 0.0, -torch.inf).to(query.dtype).repeat(sharing, 1)
             folded = query.reshape(1, key.shape[1], -1, query.shape[3])
             keys, values = (held[None, :, :used] for held in cached)
-            output = scaled_dot_product_attention(folded, keys, values, masks[sharing], scale=scale)
+            output = scaled_dot_product_attention(folded, keys, values, masks[sharing], scale=layer.scale)
             return output.reshape(*query.shape[:3], -1)
 
         return attend

@@ -16,7 +16,8 @@ from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError, describe
 from harness.models.files import eos_token_ids, load_tokenizer
 from harness.models.hardware import Hardware
-from harness.models.loading import enable_trees, load_model
+from harness.models.loading import load_model
+from harness.models.trees import enable_trees, has_only_causal_attention
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ class EmbeddedEngine(Engine):
         self.context_length = min(limit, args.engine.context_length or limit)
         self._max_batch = args.engine.max_batch_size
         self._decoder: TreeDecoder | PlainDecoder = TreeDecoder(self._model, self._max_batch // 2)
-        if reason := enable_trees(self._model):
+        reason = enable_trees(self._model) if has_only_causal_attention(self._model) else "its attention is not plain"
+        if reason:
             log.warning("the embedded engine decodes this model one sequence at a time, as %s", reason)
             self._decoder = PlainDecoder(self._model)
         self._requests: list[_Request] = []

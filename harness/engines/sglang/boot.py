@@ -53,6 +53,20 @@ def fill_cpu_gaps() -> None:
         return torch.from_numpy(np.stack(rows))
 
 
+def pin_nothing() -> None:
+    """Adapters and routed experts ask for pinned memory, which needs CUDA."""
+    import torch
+
+    def unpinned(make: Callable[..., object]) -> Callable[..., object]:
+        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
+
+    for factory in ("empty", "tensor", "zeros"):
+        setattr(torch, factory, unpinned(getattr(torch, factory)))
+    setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)  # noqa: B010
+    runtime = types.SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda *_: 0)
+    vars(torch.cuda)["cudart"] = lambda: runtime
+
+
 def die_with_harness(scratch: str) -> None:
     """Standard input closes when the harness ends, even by SIGKILL."""
     while os.read(0, 1):
@@ -61,16 +75,19 @@ def die_with_harness(scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-if __name__ == "__main__":
+def main() -> None:
     threading.Thread(target=die_with_harness, args=(os.environ["HARNESS_SCRATCH"],), daemon=True).start()
     # Keys come by variable, because any user can read a command line.
     for flag in ("admin-api-key", "api-key"):
         if key := os.environ.pop("HARNESS_" + flag.upper().replace("-", "_"), ""):
             sys.argv.append(f"--{flag}={key}")
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
 
 if os.environ.get("SGLANG_USE_CPU_ENGINE"):
     gc.set_threshold(100_000)  # Each of its three processes then imports SGLang sooner.
     fill_cpu_gaps()
+    pin_nothing()
 
 if __name__ == "__main__":
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    main()

@@ -5,15 +5,18 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+from harness.aio import clean_up
 from harness.config.schema import Config
 from harness.engines.protocol import WeightSource
 from harness.engines.sglang.fleet import Fleet
 from harness.engines.sglang.http import Keys, ServerError
+from harness.engines.sglang.labels import Labels
 from harness.engines.sglang.launcher import LocalProcess, Process
+from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER, check_flags, takes_turns, training_flags
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
 from harness.errors import UsageError, first_error
@@ -36,18 +39,30 @@ class SGLangEngine(Router):
         self._cleanup = AsyncExitStack()
 
     @classmethod
-    async def start(cls, args: Config, folder: Path | None, *, training: bool, spawn: Spawn | None = None) -> Self:
+    async def start(
+        cls,
+        args: Config,
+        folder: Path | None,
+        *,
+        training: bool,
+        spawn: Spawn | None = None,
+        gpu_share: float = SHARE_BESIDE_TRAINER,
+    ) -> Self:
+        """`gpu_share` is for the server on whose GPU the trainer will be."""
         engine = cls(args)
         try:
             folder = folder or Path(engine._cleanup.enter_context(tempfile.TemporaryDirectory()))
             engine._cleanup.callback(shutil.rmtree, folder / "weights", ignore_errors=True)
+            labels = Labels(folder if training and args.engine.urls else None)
             if args.engine.urls:
-                servers = await engine._connect(training)
+                servers = await engine._connect()
+                for server in servers if training else ():
+                    await engine._claim(server, labels)
             else:
                 logs = folder / "logs"
-                processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training)
+                processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training, gpu_share)
                 servers = await engine._launch(processes)
-            engine.fleet = Fleet(args, servers, folder)
+            engine.fleet = Fleet(args, servers, folder, labels, training=training)
             engine._cleanup.push_async_callback(engine.fleet.close)
             engine.dtype = engine.fleet.dtype
             await engine.fleet.listen(engine.set_routes)
@@ -56,7 +71,7 @@ class SGLangEngine(Router):
             raise
         return engine
 
-    async def _connect(self, training: bool) -> list[Server]:
+    async def _connect(self) -> list[Server]:
         config = self._args.engine
         try:
             urls = [worker for url in config.urls for worker in await find_workers(self._http, url.rstrip("/"))]
@@ -65,25 +80,30 @@ class SGLangEngine(Router):
         except ServerError as error:
             hint = f"; set ${config.api_key_var} to its --api-key" if error.status in (401, 403) else ""
             raise UsageError(f"engine.urls: {error}{hint}") from None
-        try:
-            # Aborting a request that does not exist is the one control call that changes nothing.
-            for server in servers if training else ():
-                await server.control("/abort_request", rid=secrets.token_hex(16))
-        except ServerError as error:
-            raise UsageError(
-                f"training needs the server's --admin-api-key in ${config.admin_key_var}: {error}"
-            ) from None
         return servers
 
-    def _local(self, logs: Path, training: bool) -> list[Process]:
+    async def _claim(self, server: Server, labels: Labels) -> None:
+        check_flags(self._args, server.url, server.info)
+        try:
+            await labels.claim(server)
+        except ServerError as error:
+            variable = self._args.engine.admin_key_var
+            is_locked = error.status in (401, 403)
+            cause = f"training needs the server's --admin-api-key in ${variable}" if is_locked else "engine.urls"
+            raise UsageError(f"{cause}: {error}") from None
+        self._cleanup.push_async_callback(lambda: clean_up([labels.release(server)]))
+
+    def _local(self, logs: Path, training: bool, gpu_share: float) -> list[Process]:
         args = self._args
         hardware = Hardware.for_server(args)
         processes: list[Process] = []
         for i in range(args.engine.servers):
-            flags: dict[str, Any] = {"base_gpu_id": i * args.engine.args.get("tp_size", 1)}
-            if training and i == 0:  # The trainer shares the first GPU.
-                flags["mem_fraction_static"] = 0.35
-            processes.append(LocalProcess(args, hardware, logs / f"sglang-{i}.log", self.keys, cuda_flags=flags))
+            flags: dict[str, Any] = training_flags(args, hardware.device) if training else {}
+            if hardware.device == "cuda":
+                flags["base_gpu_id"] = i * args.engine.args.get("tp_size", 1)
+                if training and i == 0:  # The trainer shares the first GPU.
+                    flags["mem_fraction_static"] = gpu_share
+            processes.append(LocalProcess(args, hardware, logs / f"sglang-{i}.log", self.keys, flags=flags))
         return processes
 
     async def _launch(self, processes: list[Process]) -> list[Server]:
@@ -106,6 +126,11 @@ class SGLangEngine(Router):
 
     async def round_trip(self, weights: WeightSource) -> None:
         await self.fleet.round_trip(weights)
+
+    def standing_aside(self, weights: WeightSource) -> AbstractAsyncContextManager[None]:
+        if not takes_turns(self._args):
+            return nullcontext()
+        return self.fleet.released(self.fleet.servers if self._args.engine.urls else self.fleet.servers[:1], weights)
 
     async def close(self) -> None:
         await self._cleanup.aclose()

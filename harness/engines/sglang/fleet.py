@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 from harness.aio import cancel, clean_up
 from harness.config.schema import Config
 from harness.engines.protocol import WeightSource
+from harness.engines.sglang.adapters import AdapterTransfer
+from harness.engines.sglang.broadcast import BroadcastTransfer
 from harness.engines.sglang.http import ServerError
+from harness.engines.sglang.labels import Labels
+from harness.engines.sglang.needs import takes_turns, weight_transfer
 from harness.engines.sglang.router import Routes
-from harness.engines.sglang.server import Server, Standing
+from harness.engines.sglang.server import STRAGGLER_S, Server, Standing, on_each
 from harness.engines.sglang.transfer import Transfer, Update
 from harness.errors import EngineError, describe
 
@@ -23,25 +27,29 @@ MISSED_CHECKS = 2
 MAX_RESTARTS_IN_A_ROW = 3
 REFUSAL_RETRY_S = 5
 
+_TRANSFERS = {"disk": Transfer, "broadcast": BroadcastTransfer, "adapter": AdapterTransfer}
+
 Listener = Callable[[Routes], Awaitable[None]]
 
 
 class Fleet:
-    def __init__(self, args: Config, servers: list[Server], folder: Path) -> None:
+    def __init__(self, args: Config, servers: list[Server], folder: Path, labels: Labels, *, training: bool) -> None:
         self.servers = servers
         self._config = args.engine
         dtypes = {server.dtype(args.model) for server in servers}
         if len(dtypes) > 1:
             raise EngineError(f"the servers differ in dtype: {sorted(dtypes)}")
         self.dtype = dtypes.pop()
-        self._transfer = Transfer(folder / "weights", self.dtype)
-        # Only a cluster's own servers are sure to have GPUs apart from the trainer's, as a broadcast needs.
-        automatic = "broadcast" if args.cluster and not args.engine.urls else "disk"
-        self._broadcasts = args.engine.weight_transfer.replace("auto", automatic) == "broadcast"
+        self._labels = labels
+        self._transfer = _TRANSFERS[weight_transfer(args) if training else "disk"](args, folder / "weights", self.dtype)
+        self._wants_routing = training and args.trainer.routing_replay
         self._update: Update | None = None
         """What the servers in the pool hold, or are being sent. None while their weights are not ours to manage."""
         self._updating = False
-        self._control = asyncio.Lock()  # Held while any server's weights are changed.
+        self._control = asyncio.Lock()  # Held while any server's weights are changed or released.
+        self._turn = asyncio.Lock() if training and takes_turns(args) else nullcontext()
+        """Held by whoever may fill the GPU that servers and trainer share."""
+        self._resending: set[asyncio.Timeout] = set()
         self._listeners: list[Listener] = []
         self._watchers = [asyncio.create_task(self._watch(server)) for server in servers]
 
@@ -51,6 +59,9 @@ class Fleet:
         return Routes(
             urls=tuple(server.url for server in self.servers if server.standing is Standing.SERVING),
             version=self._update.version if self._update else None,
+            label_prefix=self._labels.prefix,
+            adapter=self._update.adapter if self._update else None,
+            wants_routing=self._wants_routing,
             updating=self._updating,
             abandoned=all(server.standing is Standing.ABANDONED for server in self.servers),
             context_length=min(limit, self._config.context_length or limit),
@@ -64,69 +75,73 @@ class Fleet:
     async def _announce(self) -> None:
         await asyncio.gather(*(listener(self.routes) for listener in self._listeners))
 
+    def _update_of(self, weights: WeightSource) -> Update:
+        return Update(weights, weights.version, f"{self._labels.prefix}{weights.version}")
+
     async def adopt(self, weights: WeightSource) -> None:
         """Fresh servers of ours hold version 0 already. Others hold whatever they were left with."""
+        await self._transfer.check(weights, self.servers)
         if weights.version or not all(server.process for server in self.servers):
             return await self.publish(weights)
-        self._update = Update(weights, 0)
+        self._update = self._update_of(weights)
         await self._announce()
 
     async def publish(self, weights: WeightSource) -> None:
-        update = Update(weights, weights.version)
-        async with self._control:
+        update = self._update_of(weights)
+        async with self._taking_control():
             servers = [server for server in self.servers if server.is_up]
-            # The slow parts come first, while the servers still generate.
-            if not self._broadcasts:
-                await self._transfer.save(update)
-            errors = []
-            if self._config.verify_weights:
-                errors += await self._on_each(servers[:1], partial(self._transfer.expect, update))
+            errors = await on_each(servers, self._labels.check) if self._labels.prefix else []
+            servers = [server for server in servers if server.is_up]  # Another run's server is left alone.
+            errors += await self._transfer.prepare(update, servers)
             self._update = update
-            self._updating = True
-            try:
-                await self._announce()
-                errors += await self._switch(servers, update)
-            except BaseException:
-                # Servers that are not ours outlive the run, and must not stay paused.
-                await clean_up(server.control("/continue_generation") for server in servers)
-                raise
-            finally:
-                self._updating = False
-                await self._announce()
+            async with self._without_traffic(servers):
+                errors += await self._transfer.switch(update, servers)
+                for server in servers:
+                    if server.is_up:
+                        server.standing = Standing.SERVING
+                await self._announce()  # Takes requests off a server that failed, before it goes on with them.
+                errors += await on_each(servers, Server.go_on)
         await self._wait_for_any(update, errors)
 
-    async def _switch(self, servers: list[Server], update: Update) -> list[ServerError]:
-        """Pause, send, prove, continue."""
-        errors = await self._on_each(servers, lambda server: server.control("/pause_generation", mode="retract"))
-        if not (self._broadcasts and await self._try_broadcast(servers, update)):
-            await self._transfer.save(update)  # Once, and not by each server's request at the same time.
-            errors += await self._on_each(servers, partial(self._transfer.from_disk, update))
-        if self._config.verify_weights:
-            errors += await self._on_each(servers, partial(self._transfer.prove, update))
-        for server in servers:
-            if server.is_up:
-                server.standing = Standing.SERVING
-        await self._announce()  # Takes requests off a server that failed, before it goes on with them.
-        return errors + await self._on_each(servers, lambda server: server.control("/continue_generation"))
+    @asynccontextmanager
+    async def released(self, servers: list[Server], weights: WeightSource) -> AsyncIterator[None]:
+        """Meanwhile, the trainer has the GPU memory of `servers`."""
+        async with self._turn, self._taking_control(), self._without_traffic(servers):
+            await on_each(servers, Server.release_memory)
+            yield
+            await weights.free_memory()
+            await on_each(servers, Server.go_on)
 
-    async def _try_broadcast(self, servers: list[Server], update: Update) -> bool:
-        paused = [server for server in servers if server.is_up]
-        if not paused:
-            return False
+    @asynccontextmanager
+    async def _taking_control(self) -> AsyncIterator[None]:
+        """Servers that are being sent the old version get only a little longer for that."""
+        for scope in self._resending:
+            if scope.when() is None:
+                scope.reschedule(asyncio.get_running_loop().time() + STRAGGLER_S)
+        async with self._control:
+            yield
+
+    @asynccontextmanager
+    async def _without_traffic(self, servers: list[Server]) -> AsyncIterator[None]:
+        self._updating = True
         try:
-            await self._transfer.broadcast(update, paused)
-        except RuntimeError as error:  # A server's refusal, or torch's.
-            log.warning("broadcast failed, so this update goes by disk: %s", describe(error))
-            return False
-        return True
+            await self._announce()
+            yield
+        except BaseException:
+            # Servers that are not ours outlive the run, and must not stay paused.
+            await clean_up(server.go_on() for server in servers)
+            raise
+        finally:
+            self._updating = False
+            await self._announce()
 
     async def round_trip(self, weights: WeightSource) -> None:
         """Only if every server is proved to hold `weights` already, and keeping the label that it has."""
+        await self._transfer.check(weights, self.servers)
         labels = [await server.label() for server in self.servers]
-        if self._config.verify_weights:
-            held = Update(weights, weights.version)
-            for server in self.servers:
-                await self._transfer.prove(held, server)
+        held = self._update_of(weights)
+        for server in self.servers:
+            await self._transfer.prove(held, server)
         try:
             await self.publish(weights)
             if lost := [server.url for server in self.servers if not server.is_up]:
@@ -134,30 +149,16 @@ class Fleet:
         finally:
             self._update = None
             for server, label in zip(self.servers, labels, strict=True):
-                await server.control("/update_weight_version", new_version=label, abort_all_requests=False)
+                await server.relabel(label)
             await self._announce()
-
-    async def _on_each(self, servers: list[Server], act: Callable[[Server], Awaitable[object]]) -> list[ServerError]:
-        """A server for which `act` fails gets no traffic until its watcher has mended it."""
-        errors = []
-
-        async def attempt(server: Server) -> None:
-            try:
-                await act(server)
-            except ServerError as error:
-                server.standing = Standing.OUT
-                errors.append(error)
-                log.warning("a server is out of the pool: %s", error)
-
-        await asyncio.gather(*(attempt(server) for server in servers if server.is_up))
-        return errors
 
     async def _wait_for_any(self, update: Update, errors: list[ServerError]) -> None:
         """A server that is down may come back. One that refused the update gets only a few more tries."""
         refused = errors and all(error.status for error in errors)
         deadline = time.monotonic() + (REFUSAL_RETRY_S if refused else self._config.startup_timeout_s)
         while not self.routes.urls:
-            if time.monotonic() > deadline or self.routes.abandoned:
+            is_being_sent = self._control.locked()
+            if (time.monotonic() > deadline and not is_being_sent) or self.routes.abandoned:
                 why = errors[0] if errors else "all are down"
                 raise EngineError(f"no server holds version {update.version}: {why}")
             await asyncio.sleep(0.1)
@@ -170,7 +171,7 @@ class Fleet:
             await asyncio.sleep(HEALTH_INTERVAL_S * 2 ** min(failed_mends, 5))
             try:
                 if server.standing is Standing.OUT:
-                    await self._mend(server)
+                    await self._mend(server, restart=failed_mends > 0)
                     failed_mends = 0
                 elif server.standing is Standing.SERVING and not self._control.locked():
                     missed_checks = 0 if await self._is_healthy(server) else missed_checks + 1
@@ -193,27 +194,34 @@ class Fleet:
             label = await server.label()
         except ServerError:
             return False
-        return self._update is None or label == str(self._update.version)
+        return self._update is None or label == self._update.label
 
-    async def _mend(self, server: Server) -> None:
-        if server.process and (await server.process.failure() or not await server.answers()):
+    async def _mend(self, server: Server, *, restart: bool) -> None:
+        if server.process and (restart or await server.process.failure() or not await server.answers()):
             log.warning("restarting the server at %s", server.url)
-            await server.launch()
+            async with self._turn:
+                await server.launch()
         await server.inspect()
-        async with self._control:
-            if update := self._update:
-                self._transfer.leave_group()
+        if self._update:
+            await self._labels.check(server)
+            # Outside the lock, so that a server which hangs holds up no update.
+            async with self._turn, asyncio.timeout(STRAGGLER_S):
                 await server.control("/abort_request", abort_all=True)
-                await server.control("/continue_generation")
-                if not await self._transfer.can_resend(update):
-                    server.standing = Standing.BEHIND
-                    return
-                await self._transfer.from_disk(update, server)
-                if self._config.verify_weights:
-                    await self._transfer.prove(update, server)
-            server.standing = Standing.SERVING
-            await self._announce()
-        log.info("%s is back in the pool, at version %d", server.url, update.version if update else 0)
+                await server.go_on()
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._resending.add(scope)
+                async with self._control:
+                    is_current = not self._update or await self._transfer.resend(self._update, server)
+                    server.standing = Standing.SERVING if is_current else Standing.BEHIND
+        except TimeoutError:
+            server.standing = Standing.BEHIND
+        finally:
+            self._resending.remove(scope)
+        await self._announce()
+        if server.standing is Standing.SERVING:
+            log.info("%s is back in the pool, at version %d", server.url, self.routes.version or 0)
 
     async def close(self) -> None:
         await cancel(self._watchers)
+        await self._transfer.close()

@@ -2,13 +2,16 @@
 
 import fcntl
 import hashlib
+import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from harness.errors import RunError, UsageError
+from harness.models import cuda_report
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ def install(device: str, folder: Path | None = None) -> Path:
             return python
         log.info("installing SGLang %s for %s in %s; this takes minutes, once", VERSION, device, folder)
         for command in (
-            [sys.executable, "-m", "venv", str(folder)],
+            [_base_python(), "-m", "venv", str(folder)],
             [str(python), "-m", "pip", "install", *packages],
         ):
             done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
@@ -49,6 +52,15 @@ def install(device: str, folder: Path | None = None) -> Path:
     return python
 
 
+def _base_python() -> str:
+    """Some of SGLang's pins have no wheels for Python 3.13 and later."""
+    if sys.version_info < (3, 13):
+        return sys.executable
+    if found := shutil.which("python3.12") or shutil.which("python3.11"):
+        return found
+    raise UsageError("SGLang needs python3.12 or python3.11 on the PATH; or name an environment in engine.python")
+
+
 def find_python(given: Path | None, device: str) -> Path:
     if given is None:
         return install(device)
@@ -56,3 +68,10 @@ def find_python(given: Path | None, device: str) -> Path:
     if not python.is_file():
         raise UsageError(f"engine.python: {python} does not exist")
     return python
+
+
+def cuda_report_of(python: Path) -> cuda_report.CudaReport:
+    done = subprocess.run([python, "-I", cuda_report.__file__], capture_output=True, text=True, timeout=600)
+    if done.returncode:
+        raise RunError(f"{python} cannot import torch: {done.stderr.strip()[-300:]}")
+    return cuda_report.CudaReport(*json.loads(done.stdout.splitlines()[-1]))

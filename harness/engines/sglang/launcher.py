@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from harness.aio import in_thread
 from harness.config.schema import Config
 from harness.engines.sglang.http import Keys
-from harness.engines.sglang.install import find_python
+from harness.engines.sglang.install import cuda_report_of, find_python
+from harness.models.cuda_report import CudaReport
 from harness.models.hardware import Hardware
 
 _CPU_FLAGS = {
@@ -23,6 +24,7 @@ _CPU_FLAGS = {
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
     "disable_overlap_schedule": True,
+    "lora_backend": "torch_native",
     "max_total_tokens": 16384,
     "sleep_on_idle": True,  # Otherwise it spins a core.
 }
@@ -37,6 +39,9 @@ class Process(Protocol):
     async def failure(self) -> str | None:
         """Why it ended, or None while it runs."""
 
+    async def cuda_report(self) -> CudaReport:
+        """Of the environment that it runs in."""
+
     async def stop(self) -> None: ...
 
 
@@ -49,14 +54,14 @@ class LocalProcess:
         keys: Keys,
         *,
         host: str = "127.0.0.1",
-        cuda_flags: dict[str, Any] | None = None,
+        flags: dict[str, Any] | None = None,
     ) -> None:
         self._args = args
         self._hardware = hardware
         self._log = log
         self._keys = {"HARNESS_ADMIN_API_KEY": keys.admin, "HARNESS_API_KEY": keys.api}
         self._host = host
-        self._cuda_flags = cuda_flags or {}
+        self._flags = flags or {}
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch = ""
 
@@ -72,7 +77,8 @@ class LocalProcess:
             "dtype": self._hardware.dtype,
             "weight_version": "0",
             "log_level_http": "warning",
-            **(_CPU_FLAGS if device == "cpu" else self._cuda_flags),
+            **(_CPU_FLAGS if device == "cpu" else {}),
+            **self._flags,
             **args.engine.args,
         }
         with socket.create_server((flags["host"], 0)) as probe:
@@ -102,9 +108,15 @@ class LocalProcess:
         }
         if host == "127.0.0.1":
             env |= {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host}
+        if self._flags.get("enable_memory_saver"):
+            env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         if device == "cpu":
             env |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
         return env
+
+    async def cuda_report(self) -> CudaReport:
+        python = await in_thread(find_python, self._args.engine.python, self._hardware.device)
+        return await in_thread(cuda_report_of, python)
 
     async def failure(self) -> str | None:
         if self._process and self._process.poll() is None:

@@ -15,7 +15,9 @@ from typing import Any
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling
 from harness.engines.sglang.http import Http, Keys, ServerError
+from harness.engines.sglang.routed_experts import RoutedExperts
 from harness.errors import EngineError
+from harness.state import ROUTED_EXPERTS
 
 _AFFINITIES_KEPT = 65_536
 _SUSPECT_S = 2.0
@@ -28,6 +30,10 @@ class Routes:
     urls: tuple[str, ...] = ()
     version: int | None = None
     """None if the harness does not manage the servers' weights."""
+    label_prefix: str = ""
+    """What stands before the version in the servers' labels."""
+    adapter: str | None = None
+    wants_routing: bool = False
     updating: bool = False
     abandoned: bool = False
     """No server will come back."""
@@ -40,6 +46,7 @@ class Router(Engine):
     def __init__(self, args: Config, keys: Keys) -> None:
         super().__init__(args)
         self._config = args.engine
+        self._routed_experts = RoutedExperts(args.model) if args.trainer.routing_replay else None
         self._http = Http(keys)
         self._routes = Routes()
         self._open = asyncio.Event()  # Set while a request need not wait for a server.
@@ -69,10 +76,11 @@ class Router(Engine):
         while len(reply.tokens) < sampling.max_tokens:
             url = await self._place(affinity)
             sampled = len(reply.tokens)
+            version = self.version
             try:
                 if await self._request(url, tokens + reply.tokens if sampled else tokens, sampling, reply):
                     break
-                if len(reply.tokens) == sampled:
+                if len(reply.tokens) == sampled and version == self.version:  # An update aborts without a fault.
                     raise ServerError(f"{url} aborted the request")
             except ServerError as error:
                 failures += 1
@@ -107,7 +115,7 @@ class Router(Engine):
     async def _request(self, url: str, tokens: list[int], sampling: Sampling, reply: Generation) -> bool:
         """Add to `reply`. Returns whether it is finished."""
         budget = sampling.max_tokens - len(reply.tokens)
-        oldest = self.version
+        asked = self._routes
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
         body = {
             "rid": rid,
@@ -115,6 +123,10 @@ class Router(Engine):
             "sampling_params": _wire(sampling, budget),
             "return_logprob": True,
         }
+        if asked.adapter:
+            body["lora_path"] = asked.adapter
+        if asked.wants_routing:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.streams_from}
         self._in_flight[url] += 1
         try:
             async with self.clock.timeout(self._config.request_timeout_s) as scope:
@@ -132,11 +144,11 @@ class Router(Engine):
         finally:
             self._in_flight[url] -= 1
         try:
-            return self._read(answer, budget, oldest, reply)
+            return self._read(answer, body, asked, reply)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
 
-    def _read(self, answer: Any, budget: int, oldest: int, reply: Generation) -> bool:
+    def _read(self, answer: Any, body: dict[str, Any], asked: Routes, reply: Generation) -> bool:
         """Nothing reaches `reply` unless the whole answer adds up."""
         meta = answer["meta_info"]
         reason = meta["finish_reason"]["type"]
@@ -145,21 +157,37 @@ class Router(Engine):
         tokens = [entry[1] for entry in entries]
         if reason not in ("stop", "length", "abort") or not (tokens or reason == "abort"):
             raise ValueError(f"{len(tokens)} tokens ended with {reason}")
-        if len(tokens) > budget or tokens != answer.get("output_ids", tokens):
+        if len(tokens) > body["sampling_params"]["max_new_tokens"] or tokens != answer.get("output_ids", tokens):
             raise ValueError("its ids do not match its logprobs or the budget")
         if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
             raise ValueError("an id or a logprob is out of range")
         versions = [0] * len(tokens)
-        if self._routes.version is not None and tokens:
-            spans = meta["weight_versions"]
-            versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
-            if len(versions) != len(tokens) or not oldest <= min(versions) <= max(versions) <= self.version:
-                raise ValueError(f"weight versions {spans}, while the run is at {self.version}")
+        if asked.version is not None and tokens:
+            versions = self._versions(meta["weight_versions"], len(tokens), asked)
+        if self._routed_experts and asked.wants_routing and tokens:
+            count = len(body["input_ids"]) + len(tokens) - body["routed_experts_start_len"]
+            # The request that goes on after an abort asks for them all again.
+            encoded = None if reason == "abort" else meta["routed_experts"] or ""
+            reply.streams[ROUTED_EXPERTS] = self._routed_experts.stream(encoded, count)
         reply.tokens += tokens
         reply.logprobs += logprobs
         reply.versions += versions
         reply.finish_reason = "stop" if reason == "stop" else "length"
         return reason != "abort"
+
+    def _versions(self, spans: list[dict[str, Any]], count: int, asked: Routes) -> list[int]:
+        """`asked` are the routes from when the request was sent."""
+        oldest = asked.version or 0
+        prefix = asked.label_prefix
+        versions = []
+        for span in spans:
+            if not span["version"].startswith(prefix):
+                raise ValueError(f"weight versions {spans}, which are not this run's")
+            versions += [int(span["version"].removeprefix(prefix))] * (span["end"] - span["start"])
+        if len(versions) != count or not oldest <= min(versions) <= max(versions) <= self.version:
+            raise ValueError(f"weight versions {spans}, while the run is at {self.version}")
+        # A request keeps the adapter that it named, whatever the server is called meanwhile.
+        return [oldest] * count if self._routes.adapter else versions
 
     def _abort(self, url: str, rid: str) -> None:
         """A server takes seconds to notice a closed connection, so tell it. If that fails, it still will."""

@@ -1,13 +1,21 @@
 """One SGLang server, as the harness controls it."""
 
 import asyncio
+import logging
 import time
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
 from typing import Any
 
+from harness.aio import cancel
 from harness.engines.sglang.http import Http, ServerError
 from harness.engines.sglang.launcher import Process
 from harness.models.files import model_config
+
+log = logging.getLogger(__name__)
+
+STRAGGLER_S = 20
+"""How long healthy servers wait for one that hangs."""
 
 
 class Standing(Enum):
@@ -27,6 +35,7 @@ class Server:
         self.process = process
         self.standing = Standing.SERVING
         self.info: dict[str, Any] = {}
+        self._has_released_memory = False
         self._http = http
         self._timeout_s = timeout_s
 
@@ -44,6 +53,7 @@ class Server:
 
     async def launch(self) -> None:
         assert self.process
+        self._has_released_memory = False
         self.url = await self.process.start()
         deadline = time.monotonic() + self._timeout_s
         while not await self.answers():
@@ -72,6 +82,25 @@ class Server:
         """The weight version that it says it serves."""
         return str((await self._http.call(self.url, "/model_info", seconds=10))["weight_version"])
 
+    async def relabel(self, label: str, *, abort: bool = False) -> None:
+        await self.control("/update_weight_version", new_version=label, abort_all_requests=abort)
+
+    async def pause(self) -> None:
+        """Running requests are held, and lose their KV cache."""
+        await self.control("/pause_generation", mode="retract")
+
+    async def release_memory(self) -> None:
+        await self.pause()
+        self._has_released_memory = True  # Before the call, which may fail halfway. Resuming too much is harmless.
+        await self.control("/release_memory_occupation")
+
+    async def go_on(self) -> None:
+        """After `pause` or `release_memory`, or after neither."""
+        if self._has_released_memory:
+            await self.control("/resume_memory_occupation")
+            self._has_released_memory = False
+        await self.control("/continue_generation")
+
     async def control(self, route: str, **body: Any) -> Any:
         return await self._http.call(self.url, route, body, admin=True, seconds=self._timeout_s)
 
@@ -80,6 +109,31 @@ class Server:
         ranks = (await self.control("/weights_checker", action="raw_checksum", names=names))["ranks"]
         ranks.sort(key=lambda rank: rank["parallelism_info"][0]["tp_rank"])
         return {name: [rank["checksums"][name] for rank in ranks] for name in ranks[0]["checksums"]}
+
+
+async def on_each(servers: list[Server], act: Callable[[Server], Awaitable[object]]) -> list[ServerError]:
+    """On those that are up. One that fails, or lags far behind the first, gets no traffic until it is mended."""
+    started = time.monotonic()
+    tasks = {asyncio.ensure_future(act(server)): server for server in servers if server.is_up}
+    pending = set(tasks)
+    try:
+        while pending and all(task.exception() for task in tasks if task.done()):
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if pending:
+            _, pending = await asyncio.wait(pending, timeout=STRAGGLER_S + time.monotonic() - started)
+    finally:
+        await cancel(pending)
+    errors = []
+    for task, server in tasks.items():
+        try:
+            if task in pending:
+                raise ServerError(f"{server.url} did not answer, long after another server had")
+            task.result()
+        except ServerError as error:
+            server.standing = Standing.OUT
+            errors.append(error)
+            log.warning("a server is out of the pool: %s", error)
+    return errors
 
 
 async def find_workers(http: Http, url: str) -> list[str]:

@@ -1,17 +1,18 @@
-"""Gets the learner's weights onto servers, and proves that they arrived."""
+"""Gets the learner's weights onto servers by disk, and proves that they arrived. Other ways build on this one."""
 
 import asyncio
 import shutil
-import uuid
 from dataclasses import dataclass, field
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
-from harness.aio import clean_up
+from harness.config.schema import Config
 from harness.engines.protocol import WeightSource
 from harness.engines.sglang.http import ServerError
-from harness.engines.sglang.server import Server
+from harness.engines.sglang.server import Server, on_each
 from harness.errors import RunError, UsageError
+from harness.models.wire import Checksums
 
 
 @dataclass
@@ -20,100 +21,77 @@ class Update:
 
     weights: WeightSource
     version: int
+    label: str
+    adapter: str | None = None
+    """The name by which requests ask for it, if it travels as an adapter."""
     saved: Path | None = None
-    checksums: dict[int, dict[str, list[str]]] = field(default_factory=dict)
+    checksums: dict[int, Checksums] = field(default_factory=dict)
     """By a server's number of ranks."""
 
 
-@dataclass(frozen=True)
-class _Group:
-    name: str
-    urls: list[str]
-
-
 class Transfer:
-    """Sends one update at a time, in the servers' own dtype."""
+    """Sends one update at a time, in the servers' own dtype. A method for many servers returns their errors."""
 
-    def __init__(self, folder: Path, dtype: str) -> None:
-        self._folder = folder
+    def __init__(self, args: Config, folder: Path, dtype: str) -> None:
+        self._config = args.engine
+        self._folder = folder.absolute()
         self._dtype = dtype
         self._served_names: list[str] | None = None
-        self._group: _Group | None = None
 
-    async def can_resend(self, update: Update) -> bool:
-        """Whether this version can still be had: the learner may be a step further."""
+    async def check(self, weights: WeightSource, servers: list[Server]) -> None:
+        """Before the first step, for what would make every update fail."""
+
+    async def prepare(self, update: Update, servers: list[Server]) -> list[ServerError]:
+        """The slow parts, while the servers still generate."""
+        await self._save(update)
+        return await on_each(servers[:1], partial(self._expect, update))
+
+    async def switch(self, update: Update, servers: list[Server]) -> list[ServerError]:
+        """It may leave the servers paused."""
+        errors = await on_each(servers, Server.pause)
+        errors += await self._send(update, servers)
+        return errors + await on_each(servers, partial(self.prove, update))
+
+    async def resend(self, update: Update, server: Server) -> bool:
+        """To one idle server. False if this version cannot be had any more, as the learner is a step further."""
         try:
-            await self.save(update)
+            await self._save(update)
         except RunError:
             if update.weights.version == update.version:
                 raise
-        return update.saved is not None
+            return False
+        await self._load(update, server)
+        await self.prove(update, server)
+        return True
 
-    async def save(self, update: Update) -> Path:
+    async def close(self) -> None:
+        pass
+
+    async def _send(self, update: Update, servers: list[Server]) -> list[ServerError]:
+        await self._save(update)
+        return await on_each(servers, partial(self._load, update))
+
+    async def _save(self, update: Update) -> None:
         if update.saved is None:
             # Off the event loop: deleting a model takes seconds on a network file system.
             await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
-            path = (self._folder / f"version-{update.version}").absolute()
+            path = self._folder / f"version-{update.version}"
             await update.weights.save_model(path, self._dtype, update.version)
             update.saved = path
-        return update.saved
 
-    async def from_disk(self, update: Update, server: Server) -> None:
-        path = await self.save(update)
-        await server.control("/update_weights_from_disk", model_path=str(path), weight_version=str(update.version))
+    async def _load(self, update: Update, server: Server) -> None:
+        await server.control("/update_weights_from_disk", model_path=str(update.saved), weight_version=update.label)
 
-    async def broadcast(self, update: Update, servers: list[Server]) -> None:
-        group = self._group
-        self._group = None  # A group that fails halfway is of no further use.
-        if group is None or group.urls != [server.url for server in servers]:
-            group = await self._form_group(update.weights, servers)
-        try:
-            await asyncio.gather(*(server.control("/begin_weight_update") for server in servers))
-            await self._send_buckets(update, servers, group)
-        except BaseException:
-            await clean_up(server.control("/end_weight_update") for server in servers)
-            raise
-        await asyncio.gather(*(server.control("/end_weight_update") for server in servers))
-        self._group = group
-
-    async def _send_buckets(self, update: Update, servers: list[Server], group: _Group) -> None:
-        buckets = await update.weights.buckets(self._dtype)
-        for bucket in buckets:
-            body = {
-                "names": list(bucket),
-                "shapes": list(bucket.values()),
-                "dtypes": [self._dtype] * len(bucket),
-                "group_name": group.name,
-                "weight_version": str(update.version),
-                "flush_cache": bucket is buckets[-1],
-            }
-            receiving = [server.control("/update_weights_from_distributed", **body) for server in servers]
-            await asyncio.gather(update.weights.broadcast(list(bucket), self._dtype), *receiving)
-
-    async def _form_group(self, weights: WeightSource, servers: list[Server]) -> _Group:
-        """The learner is rank 0, and each server's ranks follow."""
-        name = f"harness-{uuid.uuid4().hex}"
-        ranks = [server.info["tp_size"] for server in servers]
-        size = 1 + sum(ranks)
-        host, port, backend = await weights.host_group(servers[0].url, servers[0].info["device"])
-        body = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
-        joining = [
-            server.control("/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(ranks[:i]))
-            for i, server in enumerate(servers)
-        ]
-        await asyncio.gather(weights.join_group(name, size), *joining)
-        return _Group(name, [server.url for server in servers])
-
-    def leave_group(self) -> None:
-        self._group = None
-
-    async def expect(self, update: Update, server: Server) -> dict[str, list[str]]:
+    async def _expect(self, update: Update, server: Server) -> Checksums:
         """The checksums that `server` has once it holds `update`."""
+        if not self._config.verify_weights:
+            return {}
         if self._served_names is None:
             self._served_names = list(await server.checksums(None))
         ranks = server.info["tp_size"]
         if ranks not in update.checksums:
-            expected = await update.weights.checksums(self._served_names, self._dtype, ranks, update.version)
+            version = None if update.adapter else update.version
+            expected = await update.weights.checksums(self._served_names, self._dtype, ranks, version)
             if not expected:
                 raise UsageError("no tensor of this model can be compared; set engine.verify_weights = false")
             update.checksums[ranks] = expected
@@ -121,10 +99,15 @@ class Transfer:
 
     async def prove(self, update: Update, server: Server) -> None:
         """SGLang reports success for tensors that it ignored, so compare bytes: one bf16 step shows."""
-        expected = await self.expect(update, server)
+        if not (expected := await self._expect(update, server)):
+            return
         held = await server.checksums(list(expected))
-        if wrong := [name for name in expected if held.get(name) != expected[name]]:
+        if wrong := [name for name, allowed in expected.items() if not _matches(held.get(name), allowed)]:
             raise ServerError(
                 f"{server.url} holds other weights: {len(wrong)} of {len(expected)} checksums differ ({wrong[0]})",
                 HTTPStatus.CONFLICT,
             )
+
+
+def _matches(held: list[str] | None, allowed: list[set[str]]) -> bool:
+    return held is not None and len(held) == len(allowed) and all(map(set.__contains__, allowed, held))

@@ -1,0 +1,105 @@
+"""The conformance suite, with SGLang's CPU build."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+from e2e import conformance
+from e2e.conformance import ADAPTER_TARGETS, LORA, MIXTURES, ONLY_LOADED_ON_A_CPU, Bench
+from harness.algorithms.batch import Batch
+from harness.engines.sglang import fleet
+from harness.errors import EngineError
+from harness.train.export import Exporter
+from tests.families import FAMILIES, make_family
+from tests.quick_sglang import forking_python
+from tests.train.test_trainer import ROWS
+
+pytestmark = pytest.mark.slow
+
+WITH_VISION = {"skip_server_warmup": True, "mm_attention_backend": "sdpa"}
+FLAGS = {
+    "Qwen3.5": WITH_VISION,
+    "Gemma 3 with vision": WITH_VISION,
+    "gpt-oss": {"skip_server_warmup": True, "attention_backend": "intel_amx"},
+}
+
+
+@pytest.fixture(scope="module")
+def bench():
+    with forking_python() as python:
+        yield Bench("cpu", "float32", 1e-4, python)
+
+
+@pytest.fixture(autouse=True)
+def no_warnings(caplog, request):
+    """A fall-back, a server that had to be mended and a tensor that the proof cannot cover are all warned of."""
+    yield
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("harness")]
+    warnings = [record.message for record in ours if record.levelno >= logging.WARNING]
+    assert not warnings or "left_out" in request.fixturenames, warnings
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def served(request, bench, tmp_path_factory):
+    family = request.param
+    model = make_family(tmp_path_factory.mktemp("model"), family)
+    with replace(bench, flags=FLAGS.get(family, {})).server(model, tmp_path_factory.mktemp("server")) as url:
+        yield family, model, url
+
+
+@pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.parametrize("transfer", ["disk", "broadcast"])
+async def test_a_family_trains(bench, served, admin_key, tmp_path, transfer, lora):
+    family, model, url = served
+    settings = bench.settings(model, {"urls": [url], "weight_transfer": transfer}, lora=lora)
+    await conformance.check_training(bench, family, settings, tmp_path, samples=family not in ONLY_LOADED_ON_A_CPU)
+
+
+@pytest.mark.parametrize("served", ["Qwen3-MoE"], indirect=True)
+@pytest.mark.parametrize(
+    ("left_out", "served_as"),
+    [
+        ("model.layers.1.mlp.experts.3.up_proj.weight", "layers.1.mlp.experts.w13_weight"),
+        ("model.layers.0.mlp.gate.weight", "layers.0.mlp.gate.weight"),
+        ("model.embed_tokens.weight", "embed_tokens"),
+        ("model.layers.0.self_attn.k_norm.weight", "layers.0.self_attn.k_norm"),
+        ("lm_head.weight", "lm_head"),
+    ],
+)
+async def test_the_proof_finds_one_tensor_left_out(
+    bench, served, admin_key, tmp_path, monkeypatch, left_out, served_as
+):
+    _, model, url = served
+    buckets = Exporter.buckets
+
+    def all_but_one(*args):
+        return [{name: spec for name, spec in bucket.items() if name != left_out} for bucket in buckets(*args)]
+
+    monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 60)  # Or the server would be mended.
+    monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 0)
+    settings = bench.settings(model, {"urls": [url], "weight_transfer": "broadcast"})
+    async with conformance.open_pair(settings, tmp_path) as (engine, learner):
+        await learner.step(Batch(step=1, samples=[], rows=ROWS))
+        monkeypatch.setattr(Exporter, "buckets", all_but_one)
+        with pytest.raises(EngineError, match=rf"holds other weights: 1 of \d+ checksums differ \(.*{served_as}"):
+            await engine.publish(learner)
+
+
+@pytest.mark.parametrize("family", ADAPTER_TARGETS)
+async def test_only_the_adapter_is_sent(bench, tmp_path, family):
+    model = make_family(tmp_path / "model", family)
+    settings = bench.settings(model, lora=LORA | {"target_modules": ADAPTER_TARGETS[family]})
+    await conformance.check_training(bench, family, settings, tmp_path)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+async def test_the_trainer_uses_the_experts_that_the_engine_chose(bench, tmp_path, family):
+    await conformance.check_routing_replay(bench, make_family(tmp_path / "model", family), tmp_path)
+
+
+async def test_a_server_and_the_trainer_take_turns(bench, tiny_model, tmp_path):
+    async def is_held(engine):
+        assert engine.fleet.routes.updating and engine.fleet.servers[0]._has_released_memory
+
+    await conformance.check_turns(bench, tiny_model, tmp_path, is_held)

@@ -1,0 +1,12 @@
+"""What a trainer and an engine tell each other about weights."""
+
+from typing import NamedTuple
+
+
+class TensorSpec(NamedTuple):
+    shape: list[int]
+    dtype: str
+
+
+Checksums = dict[str, list[set[str]]]
+"""For each of a server's tensors and each of its ranks, the SHA-256 of every form in which it may rightly be held."""

@@ -1,0 +1,85 @@
+"""A low-rank adapter on the trainer's model."""
+
+import copy
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+
+from harness.config.schema import Config
+from harness.errors import UsageError, describe
+from harness.train.sharding import MAIN, Channel
+
+
+def hash_of_base(model: PreTrainedModel) -> str:
+    """Checkpoints store it, so that a resume can refuse to put their adapter on another model."""
+    heads = torch.cat([MAIN.whole(parameter).flatten()[:4096].to("cpu", copy=True) for parameter in model.parameters()])
+    return hashlib.sha256(heads.numpy().data).hexdigest()
+
+
+class Adapter:
+    def __init__(self, model: PreTrainedModel, args: Config) -> None:
+        """Changes `model` in place."""
+        import peft
+
+        lora = args.trainer.lora
+        torch.manual_seed(args.seed)  # Every rank must start from the same adapter.
+        config = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            target_modules=lora.target_modules or "all-linear",
+            task_type="CAUSAL_LM",
+        )
+        is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        try:
+            self._config = peft.get_peft_model(model, config).eval().peft_config["default"]
+        except ValueError as error:
+            raise UsageError(f"trainer.lora: {describe(error)}") from None
+        self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+        if is_tied and {model.get_input_embeddings(), model.get_output_embeddings()} & set(self._layers.values()):
+            raise UsageError("trainer.lora.target_modules names a tied embedding, whose adapter could not be merged")
+        self._layers_of: dict[str, list[str]] = defaultdict(list)
+        for name, layer in self._layers.items():
+            self._layers_of[f"{plain_name(name)}.{getattr(layer, 'parameter_name', 'weight')}"].append(name)
+
+    def merged(self, name: str, state: dict[str, torch.Tensor], weight: torch.Tensor, channel: Channel) -> torch.Tensor:
+        """The base model's `weight`, which it calls `name`, with the change that the adapter in `state` makes."""
+        for owner in self._layers_of.get(name, ()):
+            # peft knows each kind of layer's formula, but not our shards, so it gets a layer with whole factors.
+            layer = copy.copy(self._layers[owner])
+            for side in "AB":
+                if (factor := state.get(f"{owner}.lora_{side}.default.weight")) is not None:
+                    vars(layer)[f"lora_{side}"] = {"default": SimpleNamespace(weight=channel.whole(factor))}
+                else:
+                    factor = state[f"{owner}.lora_embedding_{side}.default"]
+                    vars(layer)[f"lora_embedding_{side}"] = {"default": channel.whole(factor)}
+            weight = weight + layer.get_delta_weight("default").to(weight.device)
+        return weight
+
+    def save(self, folder: Path, factors: dict[str, torch.Tensor]) -> None:
+        """As peft saves one."""
+        self._config.save_pretrained(folder)
+        named = {"base_model.model." + name.replace(".default", ""): tensor for name, tensor in factors.items()}
+        save_file(named, folder / "adapter_model.safetensors")
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """By the layers' own switch: peft's context manager also changes which weights need gradients."""
+        for layer in self._layers.values():
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer in self._layers.values():
+                layer._disable_adapters = False
+
+
+def plain_name(name: str) -> str:
+    """What a model without an adapter calls it."""
+    return name.replace(".base_layer", "")

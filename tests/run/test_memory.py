@@ -1,0 +1,185 @@
+"""The memory plan, and what `harness check` says of a GPU node. The node's programs are stand-ins."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import load_config
+from harness.engines.sglang.needs import takes_turns
+from harness.errors import RunError, UsageError
+from harness.jobs import node
+from harness.jobs.memory import plan_memory
+from harness.models.cuda_report import CudaReport
+from harness.models.gpus import Gpu, visible_gpus
+from harness.models.hardware import Hardware
+from harness.train import memory
+from harness.train.trainer import Trainer
+from tests.families import make_family
+from tests.shapes import shape_of
+from tests.support import config, make_tiny_model, probe, run_command
+from tests.train.test_trainer import row
+
+RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.toml"))
+CUDA = Hardware("cuda", "bfloat16")
+
+
+def card(name, mib):
+    return Gpu(name=name, driver="580.95.05", total=mib * 2**20, free=(mib - 600) * 2**20)
+
+
+H100 = card("NVIDIA H100 80GB HBM3", 81_559)
+H200 = card("NVIDIA H200", 143_771)
+
+
+@pytest.fixture
+def program(tmp_path_factory, monkeypatch):
+    """Puts a program that prints `text` on the PATH."""
+    folder = tmp_path_factory.mktemp("bin")
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    for variable in ("CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CXX"):
+        monkeypatch.delenv(variable, raising=False)
+
+    def write(name, text):
+        (folder / name).write_text(f"#!/bin/sh\ncat <<'END'\n{text}\nEND\n")
+        (folder / name).chmod(0o700)
+
+    write(
+        "nvidia-smi", "0, GPU-aa, NVIDIA H200, 580.95.05, 143771, 143171\n1, GPU-bb, NVIDIA H200, 580.95.05, 143771, 9"
+    )
+    write("c++", "c++ (Debian) 12.2.0")
+    write("nvcc", "Cuda compilation tools, release 13.0, V13.0.88")
+    return write
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_a_recipe_fits_its_card_as_it_is(recipe, tmp_path):
+    args = load_config(recipe, model=shape_of(tomllib.loads(recipe.read_text())["model"], tmp_path), device="cuda")
+    plan = plan_memory(args, CUDA, H100 if recipe.stem == "one-gpu" else H200)
+    assert not plan.is_fitted and not plan.risk
+    assert f"| `{recipe.name}` |" in (lines := (recipe.parents[1] / "docs/gpus.md").read_text())
+    assert (
+        f"| {plan.state / 1e9:.0f} GB | {plan.peak / 1e9:.0f} GB |"
+        in lines.split(f"| `{recipe.name}` |")[1].split("\n")[0]
+    )
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma 3", "Qwen3-MoE"])
+@pytest.mark.parametrize("settings", [{}, {"activation_checkpointing": True, "lora": {"rank": 4}, "kl_coef": 0.1}])
+def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family, settings):
+    """The CPU's attention has masks, which are no part of a GPU's plan."""
+    args = config(model=make_family(tmp_path, family), trainer={"micro_batch_tokens": 512, **settings})
+    hardware = Hardware("cpu", "bfloat16")
+    planned = plan_memory(args, hardware, None).peak
+    trainer = Trainer(args, hardware)
+    trainer.scorer.attention = lambda *_: memory._fused_attention
+    weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for _ in range(2):
+            trainer.backward([row([first] * 513) for first in (1, 2)], 0)
+            trainer.update()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    real = (
+        torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
+    )
+    assert planned == pytest.approx(weights + int(real), rel=0.1)
+
+
+@pytest.mark.slow
+def test_an_8b_model_at_the_defaults_is_refused_on_one_h200_before_it_loads(tmp_path, program, capsys):
+    settings = {"model": shape_of("Qwen/Qwen3-8B", tmp_path / "model"), "env": probe(), "device": "cuda"}
+    assert run_command("train", tmp_path, settings) == 2
+    assert "needs at least 131.1 GB on each GPU" in capsys.readouterr().err
+
+
+def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
+    model = shape_of("Qwen/Qwen3-0.6B", tmp_path, num_hidden_layers=4, vocab_size=265)
+    args = config(model=model, engine={"context_length": 16_384})
+
+    def fitted(mib):
+        plan = plan_memory(args, CUDA, card("small card", mib))
+        trainer = plan.trainer_args(args).trainer
+        assert plan.peak <= plan.room
+        return trainer.activation_checkpointing, trainer.micro_batch_tokens, bool(plan.risk)
+
+    assert [fitted(mib) for mib in (16_000, 7000, 3200)] == [
+        (False, 16_384, False),
+        (True, 16_384, False),
+        (True, 8192, True),
+    ]
+    with pytest.raises(UsageError, match="needs at least"):
+        fitted(2000)
+
+
+def test_a_server_gets_most_of_a_gpu_only_if_it_takes_turns(tmp_path):
+    model = shape_of("Qwen/Qwen3-0.6B", tmp_path, num_hidden_layers=1)
+    turns, beside = (config(model=model, device="cuda", engine={"type": "sglang"}, max_staleness=n) for n in (0, 1))
+    assert takes_turns(turns) and not takes_turns(beside)
+    plans = [plan_memory(args, CUDA, H100) for args in (turns, beside)]
+    assert [plan.server_share for plan in plans] == [0.8, 0.35]
+    assert [round(plan.room / H100.total, 1) for plan in plans] == [0.9, 0.5]
+    with pytest.raises(UsageError, match="mem_fraction_static must be below"):
+        plan_memory(
+            config(model=model, device="cuda", engine={"type": "sglang", "args": {"mem_fraction_static": 0.9}}),
+            CUDA,
+            H100,
+        )
+
+
+def test_tracing_leaves_the_process_as_it_was(tmp_path):
+    args = config(
+        model=make_tiny_model(tmp_path),
+        trainer={"lora": {"rank": 2}},
+        engine={"type": "sglang"},
+        cluster={"trainer_ranks": 2},
+    )
+    before = torch.get_rng_state()
+    plan_memory(args, CUDA, H200)
+    assert torch.equal(before, torch.get_rng_state()) and not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(("chosen", "free"), [(None, [143_171, 9]), ("1,0", [9, 143_171]), ("GPU-bb", [9]), ("", [])])
+def test_only_visible_gpus_count(program, monkeypatch, chosen, free):
+    if chosen is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
+    assert [gpu.free / 2**20 for gpu in visible_gpus()] == free
+
+
+@pytest.fixture
+def cuda_node(program, tiny_model, monkeypatch):
+    def make(trainers_nccl="2.30.7"):
+        program("python", '["2.15.0", "13.2", "2.30.7"]')
+        monkeypatch.setattr(node, "cuda_report", lambda: CudaReport("2.14.1", "13.0", trainers_nccl))
+        python = Path(os.environ["PATH"].split(os.pathsep)[0], "python")
+        return node.Node(config(model=tiny_model, engine={"type": "sglang", "python": python}, cluster={}))
+
+    return make
+
+
+def test_a_sound_node_is_described(cuda_node):
+    sound = cuda_node()
+    assert "SGLang has torch 2.15.0, CUDA 13.2, NCCL 2.30.7" in sound.versions()
+    assert sound.driver() == "580.95.05, with 2 x NVIDIA H200; free of 151 GB: 150, 0"
+    assert sound.compiler() == "c++ (Debian) 12.2.0; nvcc 13.0"
+    assert sound.network() == "NCCL uses lo, with NCCL_CUMEM_ENABLE=0 NCCL_NVLS_ENABLE=0"
+
+
+def test_each_fault_of_a_node_is_named(cuda_node, program, monkeypatch):
+    faulty = cuda_node(trainers_nccl="2.29.7")
+    program("nvidia-smi", "0, GPU-aa, NVIDIA H200, 570.1, 143771, 143171")
+    program("nvcc", "release 12.4")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "no-such")
+    faults = {"versions": "one NCCL", "driver": "needs 580", "compiler": "for CUDA 12.4", "network": "no-such"}
+    for name, message in faults.items():
+        with pytest.raises(RunError, match=message):
+            getattr(faulty, name)()
+
+
+def test_check_prints_the_node_and_the_plan(program, tiny_model, tmp_path, capsys):
+    run_command("check", tmp_path, {"model": tiny_model, "env": probe(), "device": "cuda"})
+    lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
+    assert lines.keys() >= {"versions", "driver", "compiler", "network"}
+    assert lines["memory"].startswith("ok") and "peaks at" in lines["memory"] and "NVIDIA H200" in lines["memory"]
