@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Beside a GPU, torch must be one whose NCCL is SGLang's.
+PACKAGE := $(if $(shell command -v nvidia-smi),-e '.[cuda]',-e . torch==2.13.0)
 # One test process per core, each with one thread.
 PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
@@ -43,7 +45,7 @@ programs:
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -c constraints.txt -e .
+	$(VENV)/bin/pip install -q -c constraints.txt $(PACKAGE)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base

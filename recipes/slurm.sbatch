@@ -1,29 +1,57 @@
 #!/bin/bash
-# sbatch recipes/slurm.sbatch RUN_FOLDER, with the project's environment active and the folder on a shared disk.
-# Never run under Slurm yet. Ray listens on the nodes' network, so use it only where that network is trusted.
+# sbatch recipes/slurm.sbatch RUN_FOLDER [--KEY VALUE ...], with the project's environment active and the folder on a
+# shared disk. $RECIPE chooses another recipe. The job listens on the nodes' network, which must be trusted.
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
 set -u
 export RAY_USAGE_STATS_ENABLED=0
+# Ray does not start without a token. This one lives as long as the job, and srun hands it to the other nodes.
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+folder=${1:?give the run folder}
+shift
 
-head=$(hostname)
-ray start --head --port 6379 --include-dashboard=false
-srun --nodes $((SLURM_NNODES - 1)) --ntasks-per-node 1 --exclude "$head" ray start --address "$head:6379" --block &
+# Only the warning before the time limit leads to a requeue. After a pre-emption, Slurm requeues by itself.
+ending=
+job=
+stop() {
+    ending=${ending:-$1}
+    [[ $job ]] && kill -TERM "$job" 2>/dev/null
+}
+trap 'stop time-limit' USR1
+trap 'stop cancelled' TERM
+trap 'stop ray-failed' USR2
 
-harness train recipes/multi-node.toml --cluster.address "$head:6379" --output-dir "$1" --resume &
-job=$!
-trap 'kill -USR1 $job' USR1 TERM
-# A trapped signal ends the first wait early.
-wait $job
-status=$?
-if ((status > 128)); then
+head=$(hostname):6379
+ray start --head --port 6379 --include-dashboard=false || exit
+if ((SLURM_JOB_NUM_NODES > 1)); then
+    others=$((SLURM_JOB_NUM_NODES - 1))
+    {
+        srun --nodes $others --ntasks $others --exclude "$SLURMD_NODENAME" --cpu-bind none --kill-on-bad-exit \
+            ray start --address "$head" --block
+        kill -USR2 $$ 2>/dev/null
+    } &
+fi
+
+status=75
+if [[ ! $ending ]]; then
+    harness train "${RECIPE:-recipes/multi-node.toml}" --cluster.address "$head" --output-dir "$folder" --resume "$@" &
+    job=$!
+    # A trapped signal ends a wait early.
+    while kill -0 $job 2>/dev/null; do wait $job; done
     wait $job
     status=$?
 fi
-((status == 75)) && scontrol requeue "$SLURM_JOB_ID"
+if [[ $ending == ray-failed ]] && ((status != 0)); then
+    echo "error: Ray failed on another node; its message is above" >&2
+    exit 1
+fi
+# A signal that comes before Python has started gives 143.
+[[ $ending == time-limit ]] && ((status == 75 || status == 143)) && scontrol requeue "$SLURM_JOB_ID"
 exit $status

@@ -114,11 +114,11 @@ def weights(folder):
     return load_file(Path(folder, "model.safetensors"))
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, interval=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(interval)
     return result
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.activity import Wait
 from harness.cluster.actors import RankActor, ServerActor, WorkerActor
@@ -124,17 +126,16 @@ class RayServer:
 class RayRanks:
     """The learner's `Ranks`."""
 
-    def __init__(self, cluster: ClusterConfig) -> None:
+    def __init__(self, cluster: ClusterConfig, places: PlacementGroup) -> None:
         self._cluster = cluster
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_rank)(RankActor)
-        self._actors = [kind.remote() for _ in range(cluster.trainer_ranks)]
+        self._actors = [
+            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(places, rank)).remote()
+            for rank in range(cluster.trainer_ranks)
+        ]
 
     async def start(self, args: Config, hardware: Hardware) -> None:
-        try:
-            async with asyncio.timeout(args.engine.startup_timeout_s):
-                host, port = await _first_of_all([actor.listen.remote(self._cluster) for actor in self._actors])
-        except TimeoutError:
-            raise RunError("Ray found no free GPUs for the trainer ranks") from None
+        host, port = await _first_of_all([actor.listen.remote(self._cluster) for actor in self._actors])
         ranks = len(self._actors)
         await _first_of_all(
             [actor.start.remote(args, hardware, rank, ranks, host, port) for rank, actor in enumerate(self._actors)]

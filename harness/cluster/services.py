@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.aio import in_thread
 from harness.cluster.handles import RayRanks, RayServer, RayWorker
@@ -31,6 +33,7 @@ NODES_JOIN_S = 120
 
 class ClusterServices:
     _engine: SGLangEngine
+    _rank_places: PlacementGroup | None = None
 
     def __init__(self, args: Config, cluster: ClusterConfig, stack: AsyncExitStack) -> None:
         """Joins the cluster, or starts one on this machine."""
@@ -70,18 +73,28 @@ class ClusterServices:
             "on CPUs, set gpus_per_server and gpus_per_rank to 0"
         )
 
+    async def _reserve_ranks(self) -> PlacementGroup:
+        """Before any server can take a GPU between them: ranks talk the most, so they go on the fewest nodes."""
+        if self._rank_places:
+            return self._rank_places
+        await self._check_gpus(training=True)
+        gpus = self._cluster.gpus_per_rank
+        bundles = [{"GPU": gpus} if gpus else {"CPU": 0.01}] * self._cluster.trainer_ranks
+        self._rank_places = ray.util.placement_group(bundles, "PACK" if gpus else "SPREAD")
+        if not await in_thread(self._rank_places.wait, self._args.engine.startup_timeout_s):
+            raise RunError("Ray found no free GPUs for the trainer ranks")
+        return self._rank_places
+
     async def trainer_gpu(self) -> Gpu | None:
         if not self._cluster.address:
             return next(iter(await in_thread(visible_gpus)), None)
-        await self._check_gpus(training=True)
-        try:
-            async with asyncio.timeout(self._args.engine.startup_timeout_s):
-                return next(iter(await ray.remote(num_cpus=0, num_gpus=1)(visible_gpus).remote()), None)
-        except TimeoutError:
-            raise RunError("Ray found no free GPUs for the trainer ranks") from None
+        place = PlacementGroupSchedulingStrategy(await self._reserve_ranks(), 0)
+        return next(
+            iter(await ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=place)(visible_gpus).remote()), None
+        )
 
     async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
-        await self._check_gpus(training=training)
+        await (self._reserve_ranks() if training else self._check_gpus(training=False))
 
         def spawn(logs: Path, keys: Keys) -> list[Process]:
             numbers = range(self._cluster.servers)
@@ -105,6 +118,6 @@ class ClusterServices:
 
     async def learner(self, args: Config) -> Learner:
         hardware = Hardware.for_actor(args, self._cluster.gpus_per_rank)
-        ranks = RayRanks(self._cluster)
+        ranks = RayRanks(self._cluster, await self._reserve_ranks())
         await ranks.start(args, hardware)
         return Learner(ranks, hardware.dtype)

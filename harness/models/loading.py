@@ -1,6 +1,7 @@
 """Makes a causal LM: from its files, as one rank's shards, or from its config alone."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,8 @@ from transformers import PreTrainedModel
 from harness.errors import UsageError, describe
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
+
+warnings.filterwarnings("ignore", "DTensor random operators")  # Of values that loading replaces.
 
 
 def load_model(name: str, dtype: torch.dtype, mesh: DeviceMesh | None = None) -> PreTrainedModel:
