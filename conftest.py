@@ -84,6 +84,14 @@ def sglang_url(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
+def no_warnings(caplog):
+    """A fall-back, a server that had to be mended and a tensor that the proof cannot cover are all warned of."""
+    yield
+    ours = [record for record in caplog.get_records("call") if record.name.startswith("harness")]
+    assert [record.message for record in ours if record.levelno >= logging.WARNING] == []
+
+
+@pytest.fixture
 def admin_key(monkeypatch):
     monkeypatch.setenv("SGLANG_ADMIN_API_KEY", ADMIN_KEY)
     return ADMIN_KEY

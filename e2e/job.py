@@ -13,7 +13,7 @@ from tests.support import metrics, probe, write_recipe
 STEPS, GROUPS, SIZE = 4, 2, 8
 
 
-def run_main_job(recipe, loop, folder, tolerance):
+def run_main_job(recipe, loop, folder, tolerance, lr=1e-4):
     """The default rollout function, real SGLang and the training loop, on two turns whose reward any model varies."""
     env = probe(
         {"reward": "parity", "setup": "true"},
@@ -31,7 +31,7 @@ def run_main_job(recipe, loop, folder, tolerance):
     settings |= {
         "max_staleness": 0,
         "sampling": {"max_tokens": 24},
-        "trainer": recipe.get("trainer", {}) | {"lr": 1e-4},
+        "trainer": recipe.get("trainer", {}) | {"lr": lr},
     }
     # The hook only looks: it notes where the job's processes listen.
     settings |= {"rollout_all_samples_process_path": "plain_rollouts.log_listeners", "custom": {"log": folder / "ips"}}

@@ -54,12 +54,13 @@ PROCESSORS = {
 }
 
 
-def make_family(folder, family):
+def make_family(folder, family, **shape):
     """No two of its tensors are alike, so that one which is left out or swapped changes the logprobs."""
     import torch
     import transformers
 
     kind, options = FAMILIES[family]
+    options = options | shape
     if kind in VISION_TOWERS:
         shutil.copytree(stub_model(), folder, dirs_exist_ok=True)
         torch.manual_seed(0)

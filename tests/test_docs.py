@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from e2e import conformance
 from harness import load_config, read_rollouts
 from harness.cli import main
 from tests.forking import Forked, finished
@@ -65,3 +66,7 @@ def test_every_flag_and_link_exists():
     for page in PAGES:
         for link in re.findall(r"\]\((?!https://)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_the_table_of_models_is_the_conformance_suites():
+    assert conformance.table() in (ROOT / "docs/models.md").read_text()

@@ -1,6 +1,6 @@
 """`python -m e2e.bench NAME [--tiny]` prints one JSON object as its last line.
 
-Each side runs in a process of its own. `--tiny` runs only ours, at a size that measures nothing.
+Each side runs in a process of its own. `--tiny` runs ours at a size that measures nothing.
 """
 
 import argparse
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "overlap": "overlap:compare",
     "tree": "tree:compare",
     "step": "step:compare",
+    "gpu": "gpu:compare",
     "scale": "scale:compare",
     "store": "store:report",
     "throughput": "throughput:compare",

@@ -1,6 +1,5 @@
 """The conformance suite, with SGLang's CPU build."""
 
-import logging
 from dataclasses import replace
 
 import pytest
@@ -31,15 +30,6 @@ def bench():
         yield Bench("cpu", "float32", 1e-4, python)
 
 
-@pytest.fixture(autouse=True)
-def no_warnings(caplog, request):
-    """A fall-back, a server that had to be mended and a tensor that the proof cannot cover are all warned of."""
-    yield
-    ours = [record for record in caplog.get_records("call") if record.name.startswith("harness")]
-    warnings = [record.message for record in ours if record.levelno >= logging.WARNING]
-    assert not warnings or "left_out" in request.fixturenames, warnings
-
-
 @pytest.fixture(scope="module", params=FAMILIES)
 def served(request, bench, tmp_path_factory):
     family = request.param
@@ -48,6 +38,7 @@ def served(request, bench, tmp_path_factory):
         yield family, model, url
 
 
+@pytest.mark.usefixtures("no_warnings")
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "lora"])
 @pytest.mark.parametrize("transfer", ["disk", "broadcast"])
 async def test_a_family_trains(bench, served, admin_key, tmp_path, transfer, lora):
@@ -86,6 +77,7 @@ async def test_the_proof_finds_one_tensor_left_out(
             await engine.publish(learner)
 
 
+@pytest.mark.usefixtures("no_warnings")
 @pytest.mark.parametrize("family", ADAPTER_TARGETS)
 async def test_only_the_adapter_is_sent(bench, tmp_path, family):
     model = make_family(tmp_path / "model", family)
@@ -93,12 +85,13 @@ async def test_only_the_adapter_is_sent(bench, tmp_path, family):
     await conformance.check_training(bench, family, settings, tmp_path)
 
 
+@pytest.mark.usefixtures("no_warnings")
 @pytest.mark.parametrize("family", MIXTURES)
 async def test_the_trainer_uses_the_experts_that_the_engine_chose(bench, tmp_path, family):
     await conformance.check_routing_replay(bench, make_family(tmp_path / "model", family), tmp_path)
 
 
-async def test_a_server_and_the_trainer_take_turns(bench, tiny_model, tmp_path):
+async def test_a_server_and_the_trainer_take_turns(bench, tiny_model, tmp_path, no_warnings):
     async def is_held(engine):
         assert engine.fleet.routes.updating and engine.fleet.servers[0]._has_released_memory
 

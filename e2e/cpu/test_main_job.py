@@ -1,6 +1,7 @@
 import pytest
 
 from e2e.job import run_main_job
+from tests.families import make_family
 
 CLUSTER = {"rollout_workers": 2, "trainer_ranks": 2, "gpus_per_server": 0, "gpus_per_rank": 0}
 
@@ -10,7 +11,9 @@ def test_the_localhost_loop_on_a_running_server(tiny_model, sglang_url, admin_ke
 
 
 @pytest.mark.needs("bwrap")
-def test_the_sandbox_loop_on_ray_with_two_workers_two_ranks_and_gloo_broadcast(tiny_model, tmp_path):
-    run_main_job({"model": tiny_model, "engine": {"type": "sglang"}, "cluster": CLUSTER}, "sandbox", tmp_path, 1e-3)
+def test_a_mixture_in_the_sandbox_loop_on_ray_with_two_workers_two_ranks_and_gloo_broadcast(tmp_path):
+    model = make_family(tmp_path / "model", "Qwen3-MoE")
+    recipe = {"model": model, "engine": {"type": "sglang"}, "trainer": {"routing_replay": True}, "cluster": CLUSTER}
+    run_main_job(recipe, "sandbox", tmp_path, 1e-3)
     log = (tmp_path / "run/logs/sglang-0.log").read_text()
     assert "backend=gloo" in log and "from disk" not in log

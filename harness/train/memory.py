@@ -1,5 +1,6 @@
 """A rank's memory during a step, found by running the real trainer on tensors that hold no data."""
 
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,14 +31,13 @@ from harness.train.scorer import LOGITS_PER_CHUNK
 from harness.train.trainer import Trainer
 
 
-class Allocations(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made under it and are still alive. torch's MemTracker needs minutes."""
+class _Allocations(TorchDispatchMode):
+    """Counts the bytes of live fake tensors. torch's MemTracker takes neither frozen weights nor a second pass."""
 
-    def __init__(self, kind: type[Tensor] = FakeTensor) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.now = 0
         self.peak = 0
-        self._kind = kind
         self._sizes: dict[int, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,7 +45,7 @@ class Allocations(TorchDispatchMode):
             return NotImplemented  # It comes back as operations on the shards.
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):
-            if isinstance(tensor, self._kind) and tensor.device.type != "meta":
+            if isinstance(tensor, FakeTensor) and tensor.device.type != "meta":
                 self._count(tensor.untyped_storage())
         return result
 
@@ -78,6 +78,13 @@ def _fused_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) ->
     return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
 
 
+def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) -> tuple[Tensor, None]:
+    """Like the CUDA kernel, it holds a state for every 64 tokens. transformers' own loop takes minutes to trace."""
+    query, key = (each.repeat_interleave(value.shape[2] // each.shape[2], 2) for each in (query, key))
+    states = key[:, ::64, :, :, None] * value[:, ::64, :, None, :]  # [1, chunks, heads, key dim, value dim]
+    return (query * key).sum(-1, keepdim=True) * value * states.square().sum(), None
+
+
 class _FakeTrainer(Trainer):
     def _make_mesh(self) -> dist.DeviceMesh:
         with _disable_current_modes():
@@ -100,7 +107,7 @@ class _FakeTrainer(Trainer):
 class Tracer:
     """All sizes are in bytes, for one rank."""
 
-    def __init__(self, args: Config, hardware: Hardware, allocations: Allocations) -> None:
+    def __init__(self, args: Config, hardware: Hardware, allocations: _Allocations) -> None:
         self._allocations = allocations
         # Compiling only lowers the peak. A replayed route takes the place of the router's own.
         config = args.trainer.model_copy(update={"compile": False, "routing_replay": False})
@@ -125,7 +132,9 @@ class Tracer:
         branch = Branch([0] * (tokens + 1), [0] + [1] * tokens, [0.0] * (tokens + 1))
         tree = pack([Row(branch, dict.fromkeys((ADVANTAGES, TEMPERATURES), np.ones((), np.float32)))])
         self._allocations.peak = 0
-        self._trainer.forward(tree, 0, recompute=recompute)["loss"].sum().backward()
+        family = sys.modules[type(self._trainer.model).__module__]
+        with mock.patch.object(family, "torch_chunk_gated_delta_rule", _fused_delta_rule, create=True):
+            self._trainer.forward(tree, 0, recompute=recompute)["loss"].sum().backward()
         return self._allocations.peak
 
 
@@ -141,7 +150,7 @@ def tracing(args: Config, hardware: Hardware, ranks: int) -> Iterator[Tracer]:
             stack.callback(dist.destroy_process_group)
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        allocations = Allocations()
+        allocations = _Allocations()
         stack.enter_context(allocations.counting())
         # peft moves its layers to where they are already, which torch cannot do with fake ones.
         with mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):

@@ -17,12 +17,13 @@ from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
 from harness.train import memory
 from harness.train.trainer import Trainer
-from tests.families import make_family
+from tests.families import FAMILIES, make_family
 from tests.shapes import shape_of
 from tests.support import config, make_tiny_model, probe, run_command
 from tests.train.test_trainer import row
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.toml"))
+DOCS = Path(__file__).parents[2] / "docs/gpus.md"
 CUDA = Hardware("cuda", "bfloat16")
 
 
@@ -60,11 +61,9 @@ def test_a_recipe_fits_its_card_as_it_is(recipe, tmp_path):
     args = load_config(recipe, model=shape_of(tomllib.loads(recipe.read_text())["model"], tmp_path), device="cuda")
     plan = plan_memory(args, CUDA, H100 if recipe.stem == "one-gpu" else H200)
     assert not plan.is_fitted and not plan.risk
-    assert f"| `{recipe.name}` |" in (lines := (recipe.parents[1] / "docs/gpus.md").read_text())
-    assert (
-        f"| {plan.state / 1e9:.0f} GB | {plan.peak / 1e9:.0f} GB |"
-        in lines.split(f"| `{recipe.name}` |")[1].split("\n")[0]
-    )
+    [documented] = [line for line in DOCS.read_text().splitlines() if line.startswith(f"| `{recipe.name}` |")]
+    figures = (plan.state, max(plan.peak, plan.peak_of_longest_row), plan.room)
+    assert documented.endswith("".join(f"| {size / 1e9:.0f} GB " for size in figures) + "|")
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "Gemma 3", "Qwen3-MoE"])
@@ -86,6 +85,13 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
         torch.tensor([event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]).cumsum(0).max()
     )
     assert planned == pytest.approx(weights + int(real), rel=0.1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_can_be_traced(tmp_path, family):
+    args = config(model=make_family(tmp_path, family))
+    with memory.tracing(args, CUDA, 2) as tracer:
+        assert tracer.with_gradients < tracer.peak(4096, recompute=True) < tracer.peak(4096, recompute=False)
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ async def step(learner, rows):
 
 def gradient(trainer, rows):
     report = trainer.backward(rows, 0)
-    flat = torch.cat([p.grad.flatten() for p in trainer.trainable.values()])
+    flat = torch.cat([p.grad.flatten() for p in trainer.trainable.values() if p.grad is not None])
     trainer.optimizer.zero_grad()
     return report, flat
 

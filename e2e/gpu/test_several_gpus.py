@@ -1,0 +1,27 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from e2e.gpu.shapes import make_gpu_family
+from e2e.job import run_main_job
+
+pytestmark = pytest.mark.gpus(2)
+
+
+@pytest.mark.parametrize("loop", ["localhost", pytest.param("sandbox", marks=pytest.mark.needs("bwrap"))])
+def test_the_2xh200_job(loop, tmp_path):
+    recipe = tomllib.loads((Path(__file__).parents[2] / "recipes/2xh200.toml").read_text())
+    run_main_job(recipe, loop, tmp_path, tolerance=5e-2)
+
+
+@pytest.mark.gpus(3)
+def test_a_mixture_on_two_ranks_with_routing_replay(tmp_path):
+    """Shards loaded onto GPUs, FSDP over NCCL, and a broadcast beside it."""
+    recipe = {
+        "model": make_gpu_family(tmp_path / "model", "Qwen3-MoE"),
+        "engine": {"type": "sglang", "weight_transfer": "broadcast"},
+        "trainer": {"routing_replay": True},
+        "cluster": {"trainer_ranks": 2},
+    }
+    run_main_job(recipe, "localhost", tmp_path, tolerance=5e-2, lr=1e-2)
