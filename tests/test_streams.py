@@ -17,7 +17,7 @@ from harness.algorithms.streams import Stream
 from harness.engines.protocol import Generation
 from harness.errors import RunError
 from harness.state import set_stream
-from harness.train.packing import filler, pack, plan
+from harness.train.packing import Packing, filler, pack, plan
 from tests.run.test_training import train
 from tests.support import config, metrics, probe, run_command, sample, weights
 from tests.train.test_trainer import forests, gradient, make_trainer, row
@@ -29,7 +29,7 @@ def test_packing_keeps_a_stream_with_its_tokens(rows):
         tokens = np.asarray(each.branch.tokens)
         return Row(each.branch, {**each.streams, "pairs": np.stack([tokens, np.arange(len(tokens))], 1)})
 
-    for batch in plan(list(map(described, rows)), 30, 1, share=True)[0]:
+    for batch in plan(list(map(described, rows)), 30, 1, Packing.TREES)[0]:
         tree = pack(batch)
         assert tree.streams["pairs"].tolist() == np.stack([tree.targets, tree.positions[tree.sources] + 1], 1).tolist()
         assert tree.input_streams["pairs"].tolist() == np.stack([tree.tokens, tree.positions], 1).tolist()

@@ -56,11 +56,13 @@ async def side(url, staleness, steps):
     from harness.jobs import services, setup
     from harness.jobs import train as training
 
-    async def slow_learner(self):
+    async def slow_learner(self, args):
         started.append(time.monotonic())
         return SlowLearner()
 
-    started, services.LocalServices.learner, setup.check_model = [], slow_learner, lambda model: None
+    started = []
+    services.LocalServices.learner = slow_learner
+    setup.check_trainable_model = lambda model: None
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "steps": steps,

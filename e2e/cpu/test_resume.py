@@ -27,7 +27,7 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
         ),  # Depends on the weights.
         admin_key=admin_key,
         seconds_per_token=0.02,
-        fault=lambda request: served.append((server._label, server._sums)),
+        fault=lambda request: served.append((server._label.rpartition("/")[2], server._sums)),
     )
     with server:
         settings = scripted | {
@@ -57,7 +57,8 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
         finished(training(tmp_path / "recipe.toml", run))
 
     def untimed(folder):
-        return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in metrics(folder)]
+        timed = ("time/", "train/tokens_per_s")
+        return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in metrics(folder)]
 
     assert list(read_rollouts(run)) == list(read_rollouts(tmp_path / "run"))
     assert untimed(run) == untimed(tmp_path / "run") and len(untimed(run)) == 11
