@@ -16,6 +16,7 @@ from tests.train.test_trainer import ROWS
 
 pytestmark = pytest.mark.slow
 
+FEWEST_OF_EACH_FUSION = ["q_proj", "v_proj", "gate_proj"]
 WITH_VISION = {"skip_server_warmup": True, "mm_attention_backend": "sdpa"}
 FLAGS = {
     "Qwen3.5": WITH_VISION,
@@ -78,10 +79,10 @@ async def test_the_proof_finds_one_tensor_left_out(
 
 
 @pytest.mark.usefixtures("no_warnings")
-@pytest.mark.parametrize("family", ADAPTER_TARGETS)
-async def test_only_the_adapter_is_sent(bench, tmp_path, family):
+@pytest.mark.parametrize(("family", "targets"), [*ADAPTER_TARGETS.items(), ("Qwen3", FEWEST_OF_EACH_FUSION)], ids=str)
+async def test_only_the_adapter_is_sent(bench, tmp_path, family, targets):
     model = make_family(tmp_path / "model", family)
-    settings = bench.settings(model, lora=LORA | {"target_modules": ADAPTER_TARGETS[family]})
+    settings = bench.settings(model, lora=LORA | {"target_modules": targets})
     await conformance.check_training(bench, family, settings, tmp_path)
 
 

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+BROADCAST_TIMEOUT_S = 120
+"""For the servers to join, and for each bucket."""
+
 
 class TensorSpec(NamedTuple):
     shape: list[int]

@@ -103,6 +103,8 @@ class ScriptedServer:
         return app
 
     async def _info(self, request: web.Request) -> web.Response:
+        if request.match_info["route"] == "ready" and not self._unpaused.is_set():
+            return web.Response(status=503)
         return _json(
             {
                 "weight_version": self._label,

@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from harness.aio import start_thread
 from harness.errors import RunError
+from harness.models.wire import BROADCAST_TIMEOUT_S
 
 T = TypeVar("T")
 
-TIMEOUT = timedelta(minutes=2)
-"""For the servers to join, and for each bucket."""
+TIMEOUT = timedelta(seconds=BROADCAST_TIMEOUT_S)
 
 
 class Broadcaster:

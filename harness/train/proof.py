@@ -16,6 +16,8 @@ from harness.train.trainer import Trainer
 log = logging.getLogger(__name__)
 
 PROOF_BYTES = 2**28
+_ALWAYS_PROVED_UP_TO = 2**20
+"""Elements. That takes in norms, biases and routers."""
 _WIDENED_BELOW = 2**22
 """Elements. A server may keep a tensor this small in float32, whatever it was sent."""
 _UNTRAINED = re.compile("vision|visual|multi_modal")
@@ -33,7 +35,10 @@ class Proof:
         self._has_warned = False
 
     def checksums(self, served: list[str], dtype: str, ranks: int, turn: int, *, merged: bool = True) -> Checksums:
-        """Of each kind of tensor at least one, and about PROOF_BYTES where that allows: other layers at each `turn`."""
+        """Every small tensor. Of the others, one of each kind or about PROOF_BYTES, from other layers at each `turn`.
+
+        Turn 1, the first with changed weights, has them all: what an update leaves out, it leaves out every time.
+        """
         sizes = {name: math.prod(spec.shape) for name, spec in self._exporter.specs(dtype).items()}
         ours = {name for name in sizes if not _UNTRAINED.search(name)}
         known = Layouts(ours, ranks=ranks, kv_heads=self._kv_heads)
@@ -43,10 +48,14 @@ class Proof:
             self._warn_of(ours - covered)
 
         stride = math.ceil(sum(map(sizes.__getitem__, covered)) * getattr(torch, dtype).itemsize / PROOF_BYTES)
+        chosen = []
         kinds = defaultdict(list)
-        for name in layouts:
-            kinds[_kind(name)].append(name)
-        chosen = [name for names in kinds.values() for name in names[turn % min(stride, len(names)) :: stride]]
+        for name, layout in layouts.items():
+            if turn == 1 or sum(map(sizes.__getitem__, layout.parts)) <= _ALWAYS_PROVED_UP_TO:
+                chosen.append(name)
+            else:
+                kinds[_kind(name)].append(name)
+        chosen += [name for names in kinds.values() for name in names[turn % min(stride, len(names)) :: stride]]
         return {name: self._expected(layouts[name], dtype, merged) for name in chosen}
 
     def _expected(self, layout: Layout, dtype: str, merged: bool) -> list[set[str]]:

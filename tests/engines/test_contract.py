@@ -141,6 +141,10 @@ async def test_the_wire_conventions_that_we_lean_on(engine, urls):
     assert await status("/generate", {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 5000}}) == 400
     assert await status("/pause_generation", {"mode": "retract"}) == 401
     assert await status("/update_weights_from_disk", {"model_path": "/"}, admin=True) == 400
+    server = engine.fleet.servers[0]
+    await server.pause()
+    assert await status("/ready", None) == 503 and await server.answers()
+    await server.go_on()
     body = {
         "rid": "r",
         "input_ids": PROMPT,

@@ -181,6 +181,18 @@ async def test_checksums_tell_two_bfloat16_versions_one_step_apart(tiny_model):
     ]
 
 
+async def test_a_large_model_is_proved_whole_once_and_then_in_parts_with_every_small_tensor(tiny_model, monkeypatch):
+    monkeypatch.setattr("harness.train.proof.PROOF_BYTES", 1)
+    monkeypatch.setattr("harness.train.proof._ALWAYS_PROVED_UP_TO", 500)
+    norms = {f"model.layers.{layer}.input_layernorm.weight" for layer in (0, 1)}
+    large = [f"model.layers.{layer}.mlp.down_proj.weight" for layer in (0, 1)]
+    proved = []
+    async with open_learner(tiny_model) as weights:
+        for weights._version in (1, 2, 3):
+            proved.append(set(await weights.checksums([*norms, *large], "float32", 1, weights.version)))
+    assert proved == [{*norms, *large}, {*norms, large[0]}, {*norms, large[1]}]
+
+
 async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model, monkeypatch):
     monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 0.2)
     server = Server(tiny_model)

@@ -1,6 +1,7 @@
 """Updates under faults, beside another run, in turns and as adapters, against scripted servers."""
 
 import asyncio
+import contextlib
 import json
 import socket
 import subprocess
@@ -12,16 +13,19 @@ from aiohttp import web
 from harness.algorithms.batch import Batch
 from harness.engines.sglang import fleet
 from harness.engines.sglang.engine import SGLangEngine
+from harness.engines.sglang.needs import weight_transfer
 from harness.engines.start import open_engine
 from harness.errors import EngineError, RunError, UsageError
 from harness.models.cuda_report import CudaReport
+from harness.train.broadcast import Broadcaster
 from harness.train.trainer import Trainer
 from tests.engines.test_contract import PROMPT
+from tests.engines.test_fallback import BROADCAST
 from tests.engines.test_pool import Server, until
 from tests.support import ADMIN_KEY, config, open_learner, probe, run_command
 from tests.train.test_trainer import ROWS
 
-GRANTED = ("memory_occupation", "lora_adapter", "weights_update_group")
+GRANTED = ("memory_occupation", "lora_adapter", "weights_update_group", "_weight_update", "from_distributed")
 
 
 class Recording(Server):
@@ -48,8 +52,59 @@ class Recording(Server):
         return web.json_response({}) if route.endswith(GRANTED) else await super()._control(request)
 
 
+class Process:
+    """Passes a scripted server off as one that the harness started."""
+
+    def __init__(self, server, start_s=0):
+        self.server = server
+        self.start_s = start_s
+        self.events = []
+
+    async def start(self):
+        await asyncio.sleep(self.start_s)
+        self.events.append("start")
+        self.server._loop.call_soon_threadsafe(self.server._unpaused.set)
+        return self.server.url
+
+    async def failure(self):
+        return "it was stopped" if self.events[-1] == "stop" else None
+
+    async def cuda_report(self):
+        return CudaReport("2.15.0", "13.2", "2.30.7")
+
+    async def stop(self):
+        self.events.append("stop")
+
+
+@pytest.fixture
+def launched(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 0.02)
+    monkeypatch.setattr("secrets.token_hex", lambda size: ADMIN_KEY)
+
+    @contextlib.asynccontextmanager
+    async def launch(process, cluster=None, **settings):
+        args = config(model=tiny_model, engine={"type": "sglang", **settings}, cluster=cluster)
+        with process.server:
+            engine = await SGLangEngine.start(args, tmp_path, training=True, spawn=lambda *_: [process])
+            try:
+                yield engine
+            finally:
+                await engine.close()
+
+    return launch
+
+
 async def hang():
     await asyncio.Event().wait()
+
+
+def refuse(times, status=503):
+    answers = (web.Response(status=status) for _ in range(times))
+
+    async def answer():
+        return next(answers, None)
+
+    return answer
 
 
 async def test_one_503_and_a_slow_second_load_do_not_end_the_run(pool, tiny_model, monkeypatch):
@@ -63,6 +118,36 @@ async def test_one_503_and_a_slow_second_load_do_not_end_the_run(pool, tiny_mode
     async with pool(server) as engine, open_learner(tiny_model, version=1) as learner:
         await engine.publish(learner)
         assert (await engine.generate([1])).versions[0] == 1
+
+
+@pytest.mark.parametrize(("refusals", "starts"), [(1, 1), (2, 2)])
+async def test_our_only_server_is_restarted_only_if_it_refuses_again_and_is_waited_for(
+    launched, tiny_model, monkeypatch, refusals, starts
+):
+    monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 1)
+    process = Process(Recording(tiny_model, {"update_weights_from_disk": refuse(refusals)}))
+    async with launched(process) as engine, open_learner(tiny_model, version=1) as learner:
+        process.start_s = 1.2
+        await engine.publish(learner)
+        assert (await engine.generate([1])).versions[0] == 1
+        assert process.events == ["start"] * starts
+
+
+@pytest.mark.parametrize("route", BROADCAST)
+@pytest.mark.parametrize("fault", ["busy", "silent"])
+async def test_in_a_broadcast_a_busy_server_is_asked_again_and_a_silent_one_meets_a_deadline(
+    pool, tiny_model, monkeypatch, caplog, route, fault
+):
+    monkeypatch.setattr(Broadcaster, "join", lambda *_: None)  # As over NCCL, it does not wait for the servers.
+    monkeypatch.setattr(Broadcaster, "send", lambda *_: None)
+    monkeypatch.setattr("harness.aio.CLEAN_UP_S", 0.1)
+    if fault == "silent":
+        monkeypatch.setattr("harness.engines.sglang.broadcast.BROADCAST_TIMEOUT_S", 0.3)
+    servers = [Recording(tiny_model, {route: hang if fault == "silent" else refuse(1)}), Recording(tiny_model)]
+    async with pool(*servers, weight_transfer="broadcast") as engine, open_learner(tiny_model, version=1) as learner:
+        await asyncio.wait_for(engine.publish(learner), 60)
+        assert len(engine.fleet.routes.urls) == 2
+    assert ("goes by disk" in caplog.text) == (fault == "silent")
 
 
 @pytest.mark.parametrize("route", ["pause_generation", "update_weights_from_disk", "continue_generation"])
@@ -93,35 +178,21 @@ async def test_a_server_that_never_joins_the_group_meets_a_deadline(pool, tiny_m
 
 
 @pytest.mark.parametrize("transfer", ["auto", "broadcast"])
-async def test_two_nccls_are_found_before_the_first_step(tiny_model, tmp_path, monkeypatch, caplog, transfer):
-    class Process:
-        async def start(self):
-            return server.url
-
-        async def cuda_report(self):
-            return CudaReport("2.15.0", "13.2", "2.30.7")
-
-        async def stop(self):
-            pass
-
+async def test_two_nccls_are_found_before_the_first_step(launched, tiny_model, monkeypatch, caplog, transfer):
     monkeypatch.setattr("harness.train.learner.cuda_report", lambda: CudaReport("2.13.0", "13.0", "2.29.7"))
-    monkeypatch.setattr("secrets.token_hex", lambda size: ADMIN_KEY)
-    args = config(model=tiny_model, engine={"type": "sglang", "weight_transfer": transfer}, cluster={})
-    found = r"loads NCCL 2.29.7 \(torch 2.13.0\) and SGLang loads 2.30.7"
-    with Recording(tiny_model, info={"device": "cuda"}) as server:
-        engine = await SGLangEngine.start(args, tmp_path, training=True, spawn=lambda *_: [Process()])
-        try:
-            async with open_learner(tiny_model) as learner:
-                if transfer == "broadcast":
-                    with pytest.raises(UsageError, match=found):
-                        await engine.adopt(learner)
-                    return
+    server = Recording(tiny_model, info={"device": "cuda"})
+    async with (
+        launched(Process(server), cluster={}, weight_transfer=transfer) as engine,
+        open_learner(tiny_model) as learner,
+    ):
+        if transfer == "broadcast":
+            with pytest.raises(UsageError, match=r"loads NCCL 2.29.7 \(torch 2.13.0\) and SGLang loads 2.30.7"):
                 await engine.adopt(learner)
-                assert "weights go by disk" in caplog.text and "2.29.7" in caplog.text
-                learner._version = 1
-                await engine.publish(learner)
-        finally:
-            await engine.close()
+            return
+        await engine.adopt(learner)
+        assert "weights go by disk" in caplog.text and "2.29.7" in caplog.text
+        learner._version = 1
+        await engine.publish(learner)
     assert "update_weights_from_disk" in server.routes and "init_weights_update_group" not in server.routes
 
 
@@ -182,6 +253,19 @@ def test_a_job_in_turns_steps_only_while_the_server_has_no_memory(tiny_model, ad
     assert " ".join(server.routes).count(f"{turn} pause_generation update_weights_from_disk") == 2
 
 
+@pytest.mark.parametrize(("refusals", "events"), [(1, ["start"]), (2, ["start", "stop"])])
+async def test_a_server_that_keeps_its_memory_is_asked_again_and_then_stopped(launched, tiny_model, refusals, events):
+    process = Process(Recording(tiny_model, {"release_memory_occupation": refuse(refusals, 400)}))
+    async with launched(process, release_memory=True) as engine, open_learner(tiny_model) as learner:
+        await engine.adopt(learner)
+        async with engine.standing_aside(learner):
+            await asyncio.sleep(0.1)  # Its watcher must not start it during the step.
+            assert process.server.routes.count("release_memory_occupation") == 2 and process.events == events
+        learner._version = 1
+        await engine.publish(learner)
+        assert (await engine.generate([1])).versions[0] == 1
+
+
 async def test_a_step_that_fails_leaves_the_server_its_memory(pool, tiny_model):
     server = Recording(tiny_model)
     async with pool(server, release_memory=True) as engine, open_learner(tiny_model) as learner:
@@ -210,6 +294,16 @@ def test_what_cannot_be_honoured_is_refused(tiny_model, admin_key, tmp_path, cap
         engine = settings["engine"] | {"urls": [server.url]}
         assert run_command("train", tmp_path, settings | {"model": tiny_model, "env": probe(), "engine": engine}) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "targets", [["up_proj", "down_proj"], ["v_proj", "o_proj"], ["k_proj", "v_proj"], ["q_proj", "k_proj"]]
+)
+def test_an_adapter_that_sglang_would_apply_in_part_goes_merged(tiny_model, targets):
+    settings = {"model": tiny_model, "trainer": {"lora": {"rank": 2, "target_modules": targets}}}
+    assert weight_transfer(config(**settings, engine={"type": "sglang"})) == "disk"
+    with pytest.raises(UsageError, match=r"has \w+_proj without \w+_proj"):
+        weight_transfer(config(**settings, engine={"type": "sglang", "weight_transfer": "adapter"}))
 
 
 async def test_a_request_crosses_adapters_and_each_token_has_the_version_that_sampled_it(

@@ -6,6 +6,10 @@ import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import tenacity
 
 from harness.aio import cancel, clean_up
 from harness.engines.protocol import WeightSource
@@ -14,6 +18,7 @@ from harness.engines.sglang.needs import nccl_variables
 from harness.engines.sglang.server import Server, on_each
 from harness.engines.sglang.transfer import Transfer, Update
 from harness.errors import UsageError, describe
+from harness.models.wire import BROADCAST_TIMEOUT_S
 
 log = logging.getLogger(__name__)
 
@@ -85,12 +90,12 @@ class BroadcastTransfer(Transfer):
             await self._destroy_group()
             group = await self._form_group(update.weights, servers)
         try:
-            await _together(*(server.control("/begin_weight_update") for server in servers))
+            await _together(*(_ask(server, "/begin_weight_update") for server in servers))
             await self._send_buckets(update, group)
         except BaseException:
             await clean_up(server.control("/end_weight_update") for server in servers)
             raise
-        await _together(*(server.control("/end_weight_update") for server in servers))
+        await _together(*(_ask(server, "/end_weight_update") for server in servers))
 
     async def _send_buckets(self, update: Update, group: _Group) -> None:
         buckets = await update.weights.buckets(self._dtype)
@@ -103,7 +108,7 @@ class BroadcastTransfer(Transfer):
                 "weight_version": update.label,
                 "flush_cache": bucket is buckets[-1],
             }
-            receiving = [server.control("/update_weights_from_distributed", **body) for server in group.servers]
+            receiving = [_ask(server, "/update_weights_from_distributed", **body) for server in group.servers]
             await _together(update.weights.broadcast(list(bucket), self._dtype), *receiving)
 
     async def _form_group(self, weights: WeightSource, servers: list[Server]) -> _Group:
@@ -116,7 +121,7 @@ class BroadcastTransfer(Transfer):
         host, port, backend = await weights.host_group(servers[0].url, servers[0].info["device"])
         body = {"master_address": host, "master_port": port, "world_size": size, "backend": backend}
         joining = [
-            server.control("/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(ranks[:i]))
+            _ask(server, "/init_weights_update_group", **body, group_name=name, rank_offset=1 + sum(ranks[:i]))
             for i, server in enumerate(servers)
         ]
         await _together(weights.join_group(name, size), *joining)
@@ -132,6 +137,24 @@ class BroadcastTransfer(Transfer):
             await clean_up(
                 each.control("/destroy_weights_update_group", group_name=group.name) for each in group.servers
             )
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, ServerError) and error.status == HTTPStatus.SERVICE_UNAVAILABLE
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_busy),
+    wait=tenacity.wait_exponential(0.25),
+    stop=tenacity.stop_after_attempt(5),
+    reraise=True,
+)
+async def _ask(server: Server, route: str, **body: Any) -> None:
+    """The others wait for `server` inside the group, so a busy one is asked again, and a silent one has a deadline."""
+    try:
+        await asyncio.wait_for(server.control(route, **body), BROADCAST_TIMEOUT_S)
+    except TimeoutError:
+        raise ServerError(f"{server.url}{route} did not answer in {BROADCAST_TIMEOUT_S:g} s") from None
 
 
 async def _together(*work: Awaitable[object]) -> None:

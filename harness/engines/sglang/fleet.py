@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 from harness.aio import cancel, clean_up
@@ -49,6 +49,7 @@ class Fleet:
         self._control = asyncio.Lock()  # Held while any server's weights are changed or released.
         self._turn = asyncio.Lock() if training and takes_turns(args) else nullcontext()
         """Held by whoever may fill the GPU that servers and trainer share."""
+        self._mending: set[Server] = set()
         self._resending: set[asyncio.Timeout] = set()
         self._listeners: list[Listener] = []
         self._watchers = [asyncio.create_task(self._watch(server)) for server in servers]
@@ -108,9 +109,15 @@ class Fleet:
         """Meanwhile, the trainer has the GPU memory of `servers`."""
         async with self._turn, self._taking_control(), self._without_traffic(servers):
             await on_each(servers, Server.release_memory)
+            sick = [server for server in servers if server.process and not server.is_up]
+            for server in sick:
+                await server.release_memory_or_stop()
             yield
             await weights.free_memory()
             await on_each(servers, Server.go_on)
+            for server in sick:  # Its watcher may be about to send it weights.
+                with suppress(ServerError, TimeoutError):
+                    await asyncio.wait_for(server.go_on(), STRAGGLER_S)
 
     @asynccontextmanager
     async def _taking_control(self) -> AsyncIterator[None]:
@@ -157,8 +164,7 @@ class Fleet:
         refused = errors and all(error.status for error in errors)
         deadline = time.monotonic() + (REFUSAL_RETRY_S if refused else self._config.startup_timeout_s)
         while not self.routes.urls:
-            is_being_sent = self._control.locked()
-            if (time.monotonic() > deadline and not is_being_sent) or self.routes.abandoned:
+            if (time.monotonic() > deadline and not self._mending) or self.routes.abandoned:
                 why = errors[0] if errors else "all are down"
                 raise EngineError(f"no server holds version {update.version}: {why}")
             await asyncio.sleep(0.1)
@@ -171,6 +177,7 @@ class Fleet:
             await asyncio.sleep(HEALTH_INTERVAL_S * 2 ** min(failed_mends, 5))
             try:
                 if server.standing is Standing.OUT:
+                    self._mending.add(server)
                     await self._mend(server, restart=failed_mends > 0)
                     failed_mends = 0
                 elif server.standing is Standing.SERVING and not self._control.locked():
@@ -188,6 +195,8 @@ class Fleet:
                     server.standing = Standing.ABANDONED
                     await server.process.stop()
                     return await self._announce()
+            finally:
+                self._mending.discard(server)
 
     async def _is_healthy(self, server: Server) -> bool:
         try:

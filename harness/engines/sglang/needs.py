@@ -16,6 +16,8 @@ _ADAPTER_FAMILIES = ("llama", "qwen3", "qwen3_moe", "gemma3_text", "glm4")
 """Those whose adapters the conformance suite has seen SGLang apply. Of others, it may skip layers without a word."""
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 _MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
+_FUSED_WITH = {"q_proj": "v_proj", "k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+"""SGLang applies the adapter of each of these only together with its partner's."""
 
 
 def weight_transfer(args: Config) -> Literal["disk", "broadcast", "adapter"]:
@@ -46,8 +48,12 @@ def _why_no_adapter(args: Config) -> str | None:
     if "text_config" in config or config["model_type"] not in _ADAPTER_FAMILIES:
         return "SGLang is not known to apply this family's adapters"
     served = _ATTENTION if expert_count(args.model) else _ATTENTION | _MLP
-    if not _targets(args) <= served:
+    targets = _targets(args)
+    if not targets <= served:
         return f"trainer.lora.target_modules must be among {', '.join(sorted(served))}"
+    for name, partner in _FUSED_WITH.items():
+        if name in targets and partner not in targets:
+            return f"trainer.lora.target_modules has {name} without {partner}"
     return None
 
 
@@ -70,6 +76,7 @@ def training_flags(args: Config, device: str) -> dict[str, Any]:
     if weight_transfer(args) == "adapter":
         flags |= {"enable_lora": True, "max_lora_rank": args.trainer.lora.rank}
         flags["lora_target_modules"] = sorted(_targets(args))  # With "all", some families do not start.
+        flags["lora_strict_loading"] = True  # Or it skips what it has no place for.
         flags["max_loras_per_batch"] = 2  # Each takes memory, and only the last two versions are ever asked for.
     if device == "cuda" and takes_turns(args):
         flags |= {"enable_memory_saver": True, "enable_weights_cpu_backup": True}

@@ -56,7 +56,7 @@ class Server:
         self._has_released_memory = False
         self.url = await self.process.start()
         deadline = time.monotonic() + self._timeout_s
-        while not await self.answers():
+        while not await self._answers("/ready"):  # /health would generate a token.
             if why := await self.process.failure():
                 raise ServerError(f"SGLang did not start: {why}")
             if time.monotonic() > deadline:
@@ -65,9 +65,12 @@ class Server:
         await self.inspect()
 
     async def answers(self) -> bool:
-        """By /ready, because /health generates a token and does not answer during a pause."""
+        """Also during a pause, in which it is not /ready."""
+        return await self._answers("/model_info")
+
+    async def _answers(self, route: str) -> bool:
         try:
-            await self._http.call(self.url, "/ready", seconds=10)
+            await self._http.call(self.url, route, seconds=10)
         except ServerError:
             return False
         return True
@@ -93,6 +96,15 @@ class Server:
         await self.pause()
         self._has_released_memory = True  # Before the call, which may fail halfway. Resuming too much is harmless.
         await self.control("/release_memory_occupation")
+
+    async def release_memory_or_stop(self) -> None:
+        assert self.process
+        try:
+            async with asyncio.timeout(STRAGGLER_S):
+                await self.release_memory()
+        except (ServerError, TimeoutError):
+            log.warning("stopping the server at %s, which keeps memory that the trainer needs", self.url)
+            await self.process.stop()
 
     async def go_on(self) -> None:
         """After `pause` or `release_memory`, or after neither."""
