@@ -20,7 +20,7 @@ from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
 from harness.jobs.tasks import content
 from harness.models.files import check_trainable_model, context_limit
-from harness.models.hardware import Hardware
+from harness.models.hardware import Hardware, detect_device
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource
@@ -190,6 +190,9 @@ class Preflight:
     async def _engine(self) -> str:
         if not self._fits:
             raise Skipped("needs memory")
+        runs_here = not self._args.cluster and not self._args.engine.urls
+        if runs_here and self._args.device == "cuda" and await in_thread(detect_device) != "cuda":
+            raise Skipped("needs a GPU")
         await self._setup.start_engine()
         return f"{self._args.engine.type}, with a context of {self._setup.engine.context_length}"
 

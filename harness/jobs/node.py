@@ -13,6 +13,7 @@ from harness.engines.sglang.needs import nccl_variables, weight_transfer
 from harness.errors import RunError
 from harness.models.cuda_report import CudaReport, cuda_report
 from harness.models.gpus import visible_gpus
+from harness.models.hardware import detect_device
 
 _OLDEST_DRIVER = {"12": 525, "13": 580}
 """For each major version of CUDA."""
@@ -26,7 +27,8 @@ class Node:
     def versions(self) -> str:
         engine = self._args.engine
         self._reports = {"the trainer": cuda_report()}
-        if engine.type == "sglang" and not engine.urls:
+        # A machine with no GPU is spared the install of several gigabytes.
+        if engine.type == "sglang" and not engine.urls and (engine.python or detect_device() == "cuda"):
             self._reports["SGLang"] = cuda_report_of(find_python(engine.python, "cuda"))
         seen = "; ".join(f"{who} has torch {r.torch}, CUDA {r.cuda}, NCCL {r.nccl}" for who, r in self._reports.items())
         if not all(report.cuda for report in self._reports.values()):

@@ -189,3 +189,12 @@ def test_check_prints_the_node_and_the_plan(program, tiny_model, tmp_path, capsy
     lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
     assert lines.keys() >= {"versions", "driver", "compiler", "network"}
     assert lines["memory"].startswith("ok") and "peaks at" in lines["memory"] and "NVIDIA H200" in lines["memory"]
+
+
+def test_a_machine_without_a_gpu_gets_the_plan_and_installs_nothing(program, tiny_model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("harness.engines.sglang.install.install", None)
+    settings = {"model": tiny_model, "env": probe(), "device": "cuda", "engine": {"type": "sglang"}}
+    run_command("check", tmp_path, settings)
+    lines = {line.split()[1]: line for line in capsys.readouterr().out.splitlines()}
+    assert [lines[name].split()[0] for name in ("driver", "memory", "engine")] == ["FAIL", "ok", "skip"]
