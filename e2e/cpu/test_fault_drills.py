@@ -11,7 +11,8 @@ from harness.testing import ScriptedServer, trained_text
 from tests.support import metrics, probe, run_command, wait_until
 
 
-@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("count", [1, 2])
 def test_a_real_server_is_killed_in_mid_run(tiny_model, tmp_path, hook, caplog, monkeypatch, count):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     logs = tmp_path / "run/logs"

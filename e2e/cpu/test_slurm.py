@@ -116,6 +116,7 @@ def test_ray_failing_on_one_node_ends_it_with_that_error(cluster, tmp_path, node
     assert job.outcome() == ("FAILED", 0, "1:0") and f"no space left on {node}" in job.log
 
 
+@pytest.mark.long
 def test_a_job_trains_across_two_nodes(cluster, tiny_model, tmp_path):
     """Real Ray, SGLang and FSDP, with weights by broadcast."""
     settings = {
