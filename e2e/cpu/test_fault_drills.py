@@ -52,6 +52,7 @@ def test_a_real_server_is_killed_in_mid_run(tiny_model, tmp_path, hook, caplog, 
     assert ["Prefill batch" in log.read_text() for log in logs.iterdir()] == [True] * count
 
 
+@pytest.mark.long
 def test_a_fifth_of_5000_requests_meet_faults(scripted, admin_key, tmp_path):
     rng, injected = random.Random(0), Counter()
 

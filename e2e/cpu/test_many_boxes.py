@@ -37,6 +37,7 @@ async def test_256_boxes_run_at_once():
     assert [sample.reward for sample in group] == [1] * 256 and alive[0] == 256
 
 
+@pytest.mark.long
 async def test_2000_rollouts_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
