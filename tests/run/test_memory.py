@@ -1,5 +1,6 @@
 """The memory plan, and what `harness check` says of a GPU node. The node's programs are stand-ins."""
 
+import gc
 import os
 import tomllib
 from pathlib import Path
@@ -76,6 +77,7 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
     trainer = Trainer(args, hardware)
     trainer.scorer.attention = lambda *_: memory._fused_attention
     weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
+    gc.collect()  # An earlier test's tensors, freed during the profile, would be taken off the peak.
     with torch.profiler.profile(profile_memory=True) as profile:
         for _ in range(2):
             trainer.backward([row([first] * 513) for first in (1, 2)], 0)
