@@ -22,7 +22,15 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a failure under lines about each save.
 
 PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium", "slurmd": "slurmd slurmctld slurm-client iproute2"}
-LONGEST_FIRST = ("e2e/", "tests/adapter/", "tests/train/", "tests/run/", "tests/loops/", "tests/bundled/")
+LONGEST_FIRST = (
+    "e2e/",
+    "tests/workers/",
+    "tests/adapter/",
+    "tests/train/",
+    "tests/run/",
+    "tests/loops/",
+    "tests/bundled/",
+)
 
 
 def pytest_configure(config):

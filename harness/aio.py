@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import inspect
 import threading
 import time
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 CLEAN_UP_S = 3
+BREATH_S = 0.002
+_SLICES = 50
 
 
 async def in_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-    return await asyncio.wrap_future(start_thread(fn, *args, **kwargs))
+    return await asyncio.get_running_loop().run_in_executor(OWN_THREADS, functools.partial(fn, *args, **kwargs))
 
 
 def start_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
@@ -36,18 +39,26 @@ def start_thread(fn: Callable[..., T], *args: Any, **kwargs: Any) -> concurrent.
     return future
 
 
+class _OwnThreads(concurrent.futures.Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        return start_thread(fn, *args, **kwargs)
+
+
+OWN_THREADS = _OwnThreads()
+
+
 def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+async def cancel(tasks: Iterable[asyncio.Future[Any]], seconds: float = 30) -> None:
     """Cancel `tasks`, and give them a bounded time to clean up."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
     if tasks:
-        await asyncio.wait(tasks, timeout=30)
+        await asyncio.wait(tasks, timeout=seconds)
 
 
 async def clean_up(work: Iterable[Awaitable[object]]) -> None:
@@ -65,21 +76,54 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         raise
 
 
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """For a long loop that never waits: it lets the event loop run every few milliseconds."""
+    since = time.monotonic()
+    for item in items:
+        yield item
+        if time.monotonic() - since > BREATH_S:
+            await asyncio.sleep(0)
+            since = time.monotonic()
+
+
+@asynccontextmanager
+async def patient_timeout(seconds: float) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but on any event loop a stall costs no more than a fiftieth of the time."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(slices_left: int) -> None:
+        nonlocal timer
+        if slices_left:
+            timer = loop.call_later(seconds / _SLICES, tick, slices_left - 1)
+        else:
+            scope.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as scope:
+        timer = loop.call_later(seconds / _SLICES, tick, _SLICES - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
 class WorkClock:
-    """A clock that stands still during weight updates, so that they count toward no deadline."""
+    """The event loop's clock, less the time of weight updates, which count toward no deadline."""
 
     def __init__(self) -> None:
         self._paused_s = 0.0
         self._paused_at: float | None = None
 
-    def now(self) -> float:
-        return (time.monotonic() if self._paused_at is None else self._paused_at) - self._paused_s
+    def now(self, loop: asyncio.AbstractEventLoop | None = None) -> float:
+        """Another thread than the event loop's must name it."""
+        paused_at = self._paused_at
+        return ((loop or asyncio.get_running_loop()).time() if paused_at is None else paused_at) - self._paused_s
 
     def set_paused(self, paused: bool) -> None:
         if paused and self._paused_at is None:
-            self._paused_at = time.monotonic()
+            self._paused_at = asyncio.get_running_loop().time()
         elif not paused and self._paused_at is not None:
-            self._paused_s += time.monotonic() - self._paused_at
+            self._paused_s += asyncio.get_running_loop().time() - self._paused_at
             self._paused_at = None
 
     @asynccontextmanager

@@ -1,6 +1,11 @@
 """Errors that a user reads as a line or two, with no traceback."""
 
+import traceback
+from collections.abc import Sequence
+
 from harness.redaction import scrub
+
+STACK_FRAMES = 8
 
 
 class UsageError(ValueError):
@@ -28,3 +33,8 @@ def first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+def format_stack(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost frames, the last of them last, as in a traceback."""
+    return "".join(traceback.format_list(frames[-STACK_FRAMES:])).rstrip()

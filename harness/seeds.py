@@ -20,9 +20,13 @@ def seed_globals(*parts: object) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def _seed_cpu_generators(seed: int) -> None:
+def seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def _seed_cpu_generators(seed: int) -> None:
+    seed_python_and_numpy(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
 

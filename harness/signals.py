@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 EXIT_STOPPED = 75
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stopped(Exception):
@@ -24,7 +24,7 @@ def _exit_now(*_: object) -> None:
 @contextmanager
 def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in (_SIGNALS if main else ())}
+    before = {number: signal.signal(number, handler) for number in (STOP_SIGNALS if main else ())}
     try:
         yield
     finally:

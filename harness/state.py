@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,10 @@ Mode = Literal["train", "eval"]
 Metrics = dict[str, float]
 
 # A rollout's fate is the first of these that applies.
-FATES = ("cancelled", "failed", "evaluated", "orphaned", "stale", "filtered", "masked", "tied", "trained")
+FATES = ("cancelled", "skipped", "failed", "evaluated", "orphaned", "stale", "filtered", "masked", "tied", "trained")
+
+SKIPPED = "skipped"
+"""The cause of an aborted sample whose environment chose not to play the task."""
 
 VERSION_AT_DISPATCH = -1
 """Stands for the version at which a group was started, until the manager fills that in."""
@@ -22,7 +25,7 @@ VERSION_AT_DISPATCH = -1
 ROUTED_EXPERTS = "routed_experts"
 """The stream [tokens, layers, top_k] of the experts that an engine chose: each one's number plus 1, or 0 if unknown."""
 
-_NO_STREAMS: Mapping[str, np.ndarray] = MappingProxyType({})
+_NO_STREAMS: Mapping[str, Any] = MappingProxyType({})
 
 
 class Status(StrEnum):
@@ -32,7 +35,7 @@ class Status(StrEnum):
     FAILED = "failed"
     """No reward can be trusted."""
     ABORTED = "aborted"
-    """Cancelled by the harness."""
+    """Cancelled by the harness, or skipped by the environment."""
 
 
 def _compact(typecode: str, values: Any) -> array:
@@ -40,6 +43,10 @@ def _compact(typecode: str, values: Any) -> array:
     if isinstance(values, array):
         return values[:] if values.typecode == typecode else array(typecode, values.tolist())
     return array(typecode, values.tolist() if hasattr(values, "tolist") else values)
+
+
+class _Folded(Protocol):
+    def unfold(self, name: str) -> array: ...
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -52,6 +59,8 @@ class Branch:
     versions: array
     streams = _NO_STREAMS
     """Further per-token arrays, by name; see `set_stream`. No dataclass field, as those are public."""
+    _folded = cast(_Folded | None, None)
+    """Stands for the fields that it lacks; see `harness.folding`."""
 
     def __init__(
         self,
@@ -71,37 +80,39 @@ class Branch:
         if self.loss_mask.tobytes().strip(b"\0\1"):
             raise ValueError("a Branch's loss_mask holds only 0 and 1")
 
+    def __getattr__(self, name: str) -> array:
+        if self._folded is None or name not in Branch.__dataclass_fields__:
+            raise AttributeError(f"'Branch' object has no attribute {name!r}")
+        return vars(self).setdefault(name, self._folded.unfold(name))
+
+    def _peek(self, name: str) -> array:
+        return self._folded.unfold(name) if self._folded and name not in vars(self) else getattr(self, name)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Branch):
             return NotImplemented
         return (
-            all(getattr(self, each.name) == getattr(other, each.name) for each in fields(Branch))
+            all(self._peek(each.name) == other._peek(each.name) for each in fields(Branch))
             and self.streams.keys() == other.streams.keys()
             and all(np.array_equal(values, other.streams[name]) for name, values in self.streams.items())
         )
 
     def __repr__(self) -> str:
-        return f"Branch({len(self.tokens)} tokens, {self.loss_mask.count(1)} trained)"
+        return f"Branch({len(self._peek('tokens'))} tokens, {self._peek('loss_mask').count(1)} trained)"
 
 
 def set_stream(branch: Branch, name: str, values: ArrayLike) -> None:
     """Give `branch` an array of numbers, [tokens, ...]. Float64 becomes float32, as logprobs are."""
     stream = np.asarray(values)
-    if stream.dtype.kind not in "biuf" or stream.shape[:1] != (len(branch.tokens),):
+    length = len(branch._peek("tokens"))
+    if stream.dtype.kind not in "biuf" or stream.shape[:1] != (length,):
         raise ValueError(
-            f"the stream {name!r} needs a number or an array for each of {len(branch.tokens)} tokens, "
+            f"the stream {name!r} needs a number or an array for each of {length} tokens, "
             f"prompt included; got {stream.dtype} in the shape {stream.shape}"
         )
     if stream.dtype == np.float64:
         stream = stream.astype(np.float32)
     branch.streams = {**branch.streams, name: stream}  # A new dict, which shallow copies of the branch do not share.
-
-
-def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    """Of the prefix that two token sequences have in common."""
-    shorter = min(len(a), len(b))
-    differences = np.flatnonzero(a[:shorter] != b[:shorter])
-    return int(differences[0]) if len(differences) else shorter
 
 
 @dataclass(kw_only=True)
@@ -163,6 +174,10 @@ def by_group(samples: Iterable[RolloutState]) -> list[list[RolloutState]]:
     for sample in samples:
         found.setdefault(sample.group_index, []).append(sample)
     return list(found.values())
+
+
+def is_skipped(sample: RolloutState) -> bool:
+    return sample.status == Status.ABORTED and sample.cause == SKIPPED
 
 
 def fail(sample: RolloutState, cause: str, error: str | None) -> None:

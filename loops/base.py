@@ -46,7 +46,7 @@ class BaseLoop:
         self._groups += 1
         group = await self._runner.run_group(
             task,
-            n=n or self._args.n_samples_per_prompt,
+            numbers=range(n or self._args.n_samples_per_prompt),
             mode=mode,
             engine=self._engine,
             seed=derive_seed(self._args.seed, index),

@@ -1,10 +1,13 @@
 """Verifiers' subprocess runtime, with a working folder that is made only if an environment uses it."""
 
+import os
 import tempfile
 from pathlib import Path
 
 import verifiers.v1 as vf
 from verifiers.v1.runtimes import SubprocessRuntime
+
+from harness.scratch import scratch_prefix
 
 
 class HostRuntime(SubprocessRuntime):
@@ -13,7 +16,7 @@ class HostRuntime(SubprocessRuntime):
     @property
     def workdir(self) -> Path:
         if self._folder is None:
-            self._folder = Path(tempfile.mkdtemp(prefix="harness-rollout-"))
+            self._folder = Path(tempfile.mkdtemp(prefix=scratch_prefix(os.getpid())))
         return self._folder
 
     @workdir.setter

@@ -1,12 +1,12 @@
 """Every use of Verifiers' private names. `tests/adapter/test_patches.py` fails when what they lean on changes.
 
-Three of its functions are wrapped. Outside our episodes, and for its own runtimes, they act as before.
+Some of its functions are wrapped. Outside our episodes, and for its own runtimes, they act as before.
 """
 
 import asyncio
 import copy
 import importlib
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol, cast
@@ -17,8 +17,10 @@ from openai import AsyncOpenAI
 from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.session import RolloutSession
+from verifiers.v1.utils.decorators import invoke
 
 from harness.adapter.endpoints import RETRIES
+from harness.tenant import Contained
 
 ToolServers = AbstractAsyncContextManager[dict[str, str]]
 """Running tool servers, whose URLs it gives by name."""
@@ -34,6 +36,8 @@ class EpisodeCalls(Protocol):
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
 
     def close_run(self) -> None: ...
+
+    def seed_globals(self) -> None: ...
 
     def serve_tools(self, stock: ServeTools, own: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> ToolServers: ...
 
@@ -67,6 +71,21 @@ def _judge_client(stock: Callable[[vf.BaseClientConfig], AsyncOpenAI], config: v
     return client
 
 
+async def _invoke(stock: Callable[..., Awaitable[object]], *args: Any) -> object:
+    """Calls a task's set-up or reward. A reward has an asyncio task of its own, whose `SystemExit` ends the loop."""
+    if (episode := current_episode.get()) is None:
+        return await stock(*args)
+    episode.seed_globals()
+    with Contained():
+        return await stock(*args)
+
+
+async def _invoke_all(stock: object, fns: list[Callable[..., Any]], available: dict[Any, Any]) -> list[object]:
+    return await asyncio.gather(*(_invoke(invoke, fn, available) for fn in fns))
+
+
+_wrap("verifiers.v1.rollout", "invoke", _invoke)
+_wrap("verifiers.v1.task", "invoke_all", _invoke_all)
 _wrap("verifiers.v1.runtimes", "_runtime_cls", _runtime_class)
 _wrap("verifiers.v1.rollout", "serve_tools", _serve_tools)
 _wrap("verifiers.v1.judge", "build_async_openai", _judge_client)

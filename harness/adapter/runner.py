@@ -1,6 +1,7 @@
 """Plays groups of episodes of one Verifiers environment against an engine."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -16,7 +17,7 @@ from harness.adapter.client import Fault
 from harness.adapter.environment import blaming, resolve
 from harness.adapter.episode import Episode
 from harness.adapter.placement import Placement
-from harness.adapter.samples import to_samples
+from harness.adapter.samples import stage_reached, to_samples
 from harness.adapter.seats import arrange
 from harness.config.schema import Config, EnvConfig
 from harness.config.verifiers_tables import check_client
@@ -24,15 +25,18 @@ from harness.engines.protocol import Engine
 from harness.errors import UsageError, describe
 from harness.models.chat_format import chat_format
 from harness.redaction import remember_secrets
-from harness.rollout.scoring import check_rewards, scrub_errors
+from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.seeds import TaskRandomness, derive_seed
-from harness.state import Mode, RolloutGroup, RolloutState
+from harness.state import Mode, RolloutGroup, RolloutState, is_skipped
+from harness.tenant import Escaped, Overdue, Tenant
 
 
 class EpisodeRunner:
     """Building one checks all that can be checked without starting anything."""
 
     def __init__(self, args: Config, env: EnvConfig, placement: Placement) -> None:
+        self.seeds_globals = False
+        """Set by a job, whose process it is."""
         self._args = args
         self._config = env
         self._placement = placement
@@ -124,17 +128,24 @@ class EpisodeRunner:
             await resources.aclose()
 
     async def run_group(
-        self, task: vf.Task, *, n: int, mode: Mode, engine: Engine, seed: int, admission: asyncio.Semaphore
+        self,
+        task: vf.Task,
+        *,
+        numbers: Iterable[int],
+        mode: Mode,
+        engine: Engine,
+        seed: int,
+        admission: asyncio.Semaphore,
     ) -> RolloutGroup:
-        """`n` episodes of `task`, each of which first takes a place in `admission`."""
+        """The episodes of `task` that have these `numbers`. Each first takes a place in `admission`."""
         if not self._resources:
             await self.start()
         async with asyncio.TaskGroup() as playing:
-            episodes = [playing.create_task(self._play(task, engine, mode, seed, i, admission)) for i in range(n)]
+            episodes = [playing.create_task(self._play(task, engine, mode, seed, i, admission)) for i in numbers]
         samples = [sample for episode in episodes for sample in episode.result()]
-        check_rewards(samples, self._args.reward_key)
-        scrub_errors(samples)
-        kept = self._placement.keep(samples, mode)
+        check_rewards(samples, self._args)
+        tidy_errors(samples)
+        kept = self._placement.keep([sample for sample in samples if mode == "eval" or not is_skipped(sample)], mode)
         kept_ids = set(map(id, kept))
         return RolloutGroup(kept, dropped=[sample for sample in samples if id(sample) not in kept_ids])
 
@@ -157,6 +168,7 @@ class EpisodeRunner:
                     seed=derive_seed(group_seed, number),
                     affinity=group_seed,
                     activity=activity,
+                    seeds_globals=self.seeds_globals,
                 )
                 fault = await self._run_slot(slot, episode)
         samples = to_samples(self._env, slot, episode, fault, self._args.sampling.temperature)
@@ -167,15 +179,18 @@ class EpisodeRunner:
 
     async def _run_slot(self, slot: RunSlot, episode: Episode) -> Fault | None:
         """The deadline starts here, once the episode is admitted."""
-        seconds = self._args.rollout_timeout_s
-        token = patches.current_episode.set(episode)
+
+        async def play() -> None:
+            patches.current_episode.set(episode)  # In the tenant's own context.
+            episode.seed_globals()
+            await self._env.run_slot(slot, self._context)
+
         try:
-            async with episode.engine.clock.timeout(seconds):
-                await self._env.run_slot(slot, self._context)
-        except TimeoutError:
-            return Fault("deadline", f"not finished in {seconds:g} s")
+            await Tenant(episode.engine.clock, self._args.rollout_timeout_s).run(play)
+        except Overdue as overdue:
+            return Fault("deadline", str(overdue))
+        except Escaped as error:
+            return Fault(stage_reached(slot), describe(error))
         except Exception as error:
             return Fault("environment", describe(error))
-        finally:
-            patches.current_episode.reset(token)
         return None

@@ -7,7 +7,7 @@ from verifiers.v1.env import RunSlot
 
 from harness.adapter.client import CONTEXT_FULL, EngineClient, Fault
 from harness.adapter.episode import Episode
-from harness.state import RolloutState, Status, fail
+from harness.state import SKIPPED, RolloutState, Status, fail
 
 SANDBOX_LIMIT = "sandbox_limit"
 _LIMITS = (
@@ -19,6 +19,9 @@ _LIMITS = (
     "compaction_failed",
     CONTEXT_FULL,
 )
+_NOT_THE_TASKS = (*_LIMITS, "agent_completed", "user_closed", None)
+"""Stop conditions."""
+_RAN_NO_AGENT = ".run() ran no agent"
 _CAUSES = {
     "SandboxError": "sandbox",
     "ToolsetError": "tool",
@@ -42,6 +45,8 @@ def to_samples(
         if trace.agent.trainable and episode.seats[trace.agent.name].plays_the_model
     ]
     if fault is None and slot.episode:
+        if _was_skipped(slot.episode, samples):
+            return [RolloutState(status=Status.ABORTED, cause=SKIPPED)]
         fault = _first_fault(env, slot.episode, clients)
     if not samples:
         samples = [RolloutState()]
@@ -50,6 +55,23 @@ def to_samples(
         for sample in samples:
             fail(sample, fault.cause, fault.message)
     return samples
+
+
+def _was_skipped(episode: vf.Episode, samples: list[RolloutState]) -> bool:
+    """Verifiers has no word for it: `run` returns without the model, or the task stops before the first turn."""
+    if not episode.traces:  # Verifiers takes this for an error.
+        return bool(episode.last_error and _RAN_NO_AGENT in episode.last_error.message)
+    if not episode.ok or any(trace.is_timeout for trace in episode.traces):
+        return False
+    return all(not sample.metadata["turns"] and sample.metadata["stop"] not in _NOT_THE_TASKS for sample in samples)
+
+
+def stage_reached(slot: RunSlot) -> str:
+    """As the cause of a fault that Verifiers did not see."""
+    timing = slot.traces[-1].timing if slot.traces else None
+    if timing and timing.finalize.start:
+        return "grader"
+    return "agent" if timing and timing.agent.start else "environment"
 
 
 def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) -> RolloutState:

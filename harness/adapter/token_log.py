@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.engines.protocol import Generation
+from harness.folding import Folder, is_start_of, token_count, token_ids
 from harness.state import Branch, set_stream
 
 
@@ -18,15 +19,18 @@ class Span:
     end: int
 
     def prompt(self) -> list[int]:
-        return self.branch.tokens[: self.start].tolist()
+        return token_ids(self.branch)[: self.start].tolist()
 
     def reply(self) -> list[int]:
-        return self.branch.tokens[self.start : self.end].tolist()
+        return token_ids(self.branch)[self.start : self.end].tolist()
 
 
 class TokenLog:
     def __init__(self) -> None:
         self.branches: list[Branch] = []
+        self._growing: Branch | None = None
+        """The others are folded."""
+        self._folder = Folder()
 
     def record(self, prompt: list[int], reply: Generation) -> Span:
         """Extend the branch that `prompt` continues id for id, or else begin another."""
@@ -45,18 +49,21 @@ class TokenLog:
 
     def streams_known(self, prompt: list[int]) -> int:
         """How many of `prompt`'s first tokens have their streams already. A branch's last has not been read yet."""
-        for branch in reversed(self.branches):
-            if branch.streams and branch.tokens.tolist() == prompt[: len(branch.tokens)]:
-                return len(branch.tokens) - 1
+        if with_streams := [branch for branch in reversed(self.branches) if branch.streams]:
+            raw = array("i", prompt).tobytes()
+            return next((token_count(branch) - 1 for branch in with_streams if is_start_of(branch, raw)), 0)
         return 0
 
     def _continued_by(self, ids: array) -> Branch:
         raw = ids.tobytes()
-        for branch in reversed(self.branches):
-            if raw.startswith(branch.tokens.tobytes()):
-                return branch
-        self.branches.append(Branch([], [], []))
-        return self.branches[-1]
+        branch = next((branch for branch in reversed(self.branches) if is_start_of(branch, raw)), None)
+        if branch is None:
+            branch = Branch([], [], [])
+            self.branches.append(branch)
+        if self._growing is not None and self._growing is not branch:
+            self._folder.fold(self._growing)
+        self._growing = branch
+        return branch
 
 
 def _extend_streams(branch: Branch, reply: Generation) -> None:

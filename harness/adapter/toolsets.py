@@ -17,6 +17,7 @@ from verifiers.v1.utils.decorators import discover_decorated
 from harness.adapter import patches
 from harness.aio import in_thread
 from harness.redaction import scrub
+from harness.tenant import Contained, Errand, Escaped
 
 T = TypeVar("T")
 Content = str | list[dict[str, Any]]
@@ -73,13 +74,22 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
     home = _LoopThread() if blocks else None
 
     async def at_home(work: Coroutine[Any, Any, T]) -> T:
-        return await (home.run(work) if home else work)
+        try:
+            return await (home.run(_contained(work)) if home else _contained(work))
+        except Escaped as error:
+            raise vf.ToolsetError(f"{type(toolset).__name__}: {error}") from error
 
     def bind(method: Callable[..., Any]) -> Tool:
         spec, described = _describe(toolset, method)
         threaded = task is None and not inspect.iscoroutinefunction(method)
         fn = functools.partial(in_thread, method) if threaded else method
-        return Tool(spec, lambda trace, arguments: at_home(_call(toolset, described, fn, trace, arguments)))
+
+        async def call(trace: vf.Trace, arguments: dict[str, Any]) -> Content:
+            if episode := patches.current_episode.get():
+                episode.seed_globals()
+            return await at_home(_call(toolset, described, fn, trace, arguments))
+
+        return Tool(spec, call)
 
     try:
         await at_home(toolset.setup())
@@ -91,6 +101,11 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
             home.finish(patches.close_toolset(toolset))
         else:
             await patches.close_toolset(toolset)
+
+
+async def _contained(work: Coroutine[Any, Any, T]) -> T:
+    with Contained():
+        return await work
 
 
 async def _call(
@@ -119,7 +134,13 @@ class _LoopThread:
         self._loop.close()
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        errand = Errand()
+
+        async def there() -> T:
+            with errand:
+                return await work
+
+        return await errand.follow(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(there(), self._loop)))
 
     def finish(self, last: Coroutine[Any, Any, None]) -> None:
         """Not awaited: a tool that hangs must not hold up the end of its rollout."""

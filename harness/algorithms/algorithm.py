@@ -10,6 +10,7 @@ from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, kl
 from harness.algorithms.streams import ADVANTAGES, TEMPERATURES, Stream
 from harness.config.schema import Config
 from harness.errors import RunError
+from harness.folding import tail
 from harness.state import ROUTED_EXPERTS, RolloutState, Status, by_group, episodes
 
 
@@ -56,9 +57,10 @@ class Algorithm:
         """One for each branch with a trained token."""
         temperature = sample.metadata.get("sampling_temperature", temperature)
         for branch in sample.branches:
-            if 1 not in branch.loss_mask:
+            start, loss_mask, _, _ = tail(branch)
+            if 1 not in loss_mask:
                 continue
-            if branch.loss_mask[0]:
+            if start == 0 and loss_mask[0]:
                 raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
             if sample.advantage is None:
                 raise ValueError(f"sample {sample.index} has no advantage")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from harness.errors import RunError
+from harness.folding import token_count
 from harness.state import Branch, RolloutState, set_stream
 
 # Every row has these two.
@@ -33,6 +34,6 @@ class Stream:
                 raise RunError(f"sample {sample.index} lacks the stream {self.name!r}, which training needs")
             set_stream(branch, self.name, self.make(group, sample, branch))
         values = branch.streams[self.name]
-        if len(values) != len(branch.tokens):
+        if len(values) != token_count(branch):
             raise RunError(f"the tokens of sample {sample.index} were changed, and its stream {self.name!r} was not")
         return values

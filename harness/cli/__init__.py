@@ -1,17 +1,18 @@
 """The `harness` command. Each subcommand imports what it needs, so that help and config errors are instant."""
 
 import argparse
-import asyncio
 import os
 import resource
 import sys
 from collections.abc import Coroutine, Sequence
 from pathlib import Path
 
+from harness import eventloop
 from harness.cli import terminal
 from harness.config.load import BUNDLED, load_config, read_recipe
 from harness.config.verifiers_eval import translate
 from harness.errors import RunError
+from harness.logs import logging_to_stderr
 from harness.signals import exiting_at_once
 
 _RECIPE_COMMANDS = {
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit codes: 0 done, 1 the run failed, 2 bad input, 75 stopped by a signal and ready to resume."""
     words = list(sys.argv[1:] if argv is None else argv)
     _prepare_process()
-    with terminal.logging_to_stderr(), exiting_at_once():
+    with logging_to_stderr(), exiting_at_once():
         try:
             _dispatch(words)
         except Exception as error:
@@ -70,7 +71,7 @@ def _dispatch(words: list[str]) -> None:
         rest = words[2:] if serves else words[1:]
         recipe = rest.pop(0) if rest and not rest[0].startswith("--") else None
         try:
-            return asyncio.run(_job(words[0], recipe, rest))
+            return eventloop.run(_job(words[0], recipe, rest))
         except SystemExit as error:  # Only a finished job may exit with 0.
             raise RunError(f"an environment or a hook called sys.exit({error.code!r})") from None
     options = _parser().parse_args(words)

@@ -1,29 +1,24 @@
 """What runs in Ray's processes: the same worker, server and trainer rank that run without a cluster."""
 
-import asyncio
-import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import ray
 
-from harness.activity import Wait
 from harness.aio import in_thread
 from harness.collector import loading_for_good
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import LocalProcess
 from harness.engines.sglang.needs import training_flags
-from harness.engines.sglang.router import Router, Routes
 from harness.models.hardware import Hardware
-from harness.redaction import remember_secrets
-from harness.rollout.workers import Assignment
-from harness.state import RolloutState
-from harness.workers.local import RolloutWorker
+from harness.workers.child import ChildWorker
+from harness.workers.death import Death, WorkerDied
+from harness.workers.watchdog import Limits
 
 if TYPE_CHECKING:
     from harness.train.rank import Rank
@@ -38,26 +33,29 @@ def _own_address(cluster: ClusterConfig) -> str:
     return ray.util.get_node_ip_address() if cluster.address else "127.0.0.1"
 
 
-class WorkerActor:
-    async def start(self, args: Config, keys: Keys) -> None:
-        logging.getLogger("verifiers").setLevel(logging.CRITICAL)
-        remember_secrets(args.model_dump())
-        with loading_for_good():
-            self._worker = RolloutWorker(args)
-        self._router = Router(args, keys)
-        self._worker.engine = self._router
+class HostActor:
+    """Has workers on its node, by number. They are its child processes, as they would be the job's."""
 
-    async def set_routes(self, routes: Routes) -> None:
-        await self._router.set_routes(routes)
+    def __init__(self) -> None:
+        self._workers: dict[int, ChildWorker] = {}
 
-    async def run(self, assignment: Assignment) -> list[RolloutState]:
-        return await self._worker.run(assignment)
+    async def start(self, number: int, limits: Limits) -> None:
+        self._workers[number] = ChildWorker(limits)
+        await self._workers[number].start()
 
-    async def waits(self) -> list[Wait]:
-        return await self._worker.waits()
+    async def call(self, number: int, method: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> T:
+        if number not in self._workers:  # Ray has restarted this actor.
+            raise WorkerDied
+        return await self._workers[number].call(method, *args)
 
-    async def close(self) -> None:
-        await asyncio.gather(self._worker.close(), self._router.close())
+    async def ended(self, number: int) -> Death:
+        if number not in self._workers:
+            raise WorkerDied
+        return await self._workers[number].ended()
+
+    async def kill(self, number: int) -> None:
+        if worker := self._workers.pop(number, None):
+            await worker.kill()
 
 
 class ServerActor(LocalProcess):

@@ -1,30 +1,30 @@
 """The job's side of each Ray actor, behind the protocol that its local twin has. Ray's errors end here."""
 
 import asyncio
+import contextlib
+import itertools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from harness.activity import Wait
-from harness.cluster.actors import RankActor, ServerActor, WorkerActor
+from harness.cluster.actors import HostActor, RankActor, ServerActor
 from harness.config.schema import ClusterConfig, Config
-from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.http import Keys
-from harness.engines.sglang.router import Routes
 from harness.errors import RunError, UsageError
 from harness.models.cuda_report import CudaReport
 from harness.models.hardware import Hardware
-from harness.rollout.workers import Assignment
-from harness.state import RolloutState
-from harness.workers.supervisor import WorkerDied
+from harness.workers.death import Death, WorkerDied
+from harness.workers.watchdog import Limits
 
 if TYPE_CHECKING:
     from harness.train.rank import Rank
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 ANSWER_TIMEOUT_S = 120
@@ -39,64 +39,63 @@ async def _result(reference: Awaitable[T]) -> T:
     try:
         return await reference
     except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UsageError | RunError | OSError):
+        if isinstance(error.cause, UsageError | RunError | OSError | WorkerDied):
             raise error.cause from None
         raise
 
 
-class RayWorker:
-    """A `RemoteWorker`."""
+class RayHosts:
+    """The actors that have the workers. A new worker goes to the one that has the fewest."""
 
-    def __init__(self, args: Config, engine: SGLangEngine) -> None:
-        self._args = args
-        self._engine = engine
-        self._actor = ray.remote(num_cpus=0, max_concurrency=100_000, scheduling_strategy="SPREAD")(
-            WorkerActor
-        ).remote()
-        self._is_dead = False
+    def __init__(self, count: int, limits: Limits) -> None:
+        kind = ray.remote(num_cpus=0, max_concurrency=100_000, max_restarts=-1, scheduling_strategy="SPREAD")(HostActor)
+        self._workers: dict[ActorHandle, set[int]] = {kind.remote(): set() for _ in range(count)}
+        self._limits = limits
+        self._numbers = itertools.count()
+
+    def spawn(self) -> "RayWorker":
+        host = min(self._workers, key=lambda each: len(self._workers[each]))
+        return RayWorker(host, next(self._numbers), self._workers[host], self._limits)
+
+
+class RayWorker:
+    """A `RemoteWorker`. Its number is in `living` until it has ended."""
+
+    def __init__(self, host: ActorHandle, number: int, living: set[int], limits: Limits) -> None:
+        self._host = host
+        self._number = number
+        self._living = living
+        self._limits = limits
+        living.add(number)
 
     async def start(self) -> None:
-        await self._unless_dead(self._actor.start.remote(self._args, self._engine.keys))
-        await self._engine.fleet.listen(self._set_routes)
+        # Retried, so that it waits for an actor that Ray is restarting.
+        with contextlib.suppress(*_DEATHS):
+            await _result(self._host.start.options(max_task_retries=10).remote(self._number, self._limits))
 
-    async def run(self, assignment: Assignment) -> list[RolloutState]:
-        running = self._actor.run.remote(assignment)
+    async def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **_: P.kwargs) -> T:
+        calling = self._host.call.remote(self._number, method, args)
         try:
-            return await self._unless_dead(running)
+            return await _result(calling)
+        except _DEATHS:
+            await self.kill()  # If the actor was only out of reach, nothing else would end the worker.
+            raise WorkerDied from None
         except asyncio.CancelledError:
-            ray.cancel(running)
+            ray.cancel(calling)
             raise
 
-    async def waits(self) -> list[Wait]:
-        return await self._or_kill(self._actor.waits.remote()) or []
-
-    async def close(self) -> None:
-        await self._or_kill(self._actor.close.remote())
-
-    async def _set_routes(self, routes: Routes) -> None:
-        """Calls to an actor may overtake each other, so whichever ends last makes sure that it sent the latest."""
-        while not self._is_dead:
-            await self._or_kill(self._actor.set_routes.remote(routes))
-            if routes == self._engine.fleet.routes:
-                return
-            routes = self._engine.fleet.routes
-
-    async def _unless_dead(self, reference: Awaitable[T]) -> T:
+    async def ended(self) -> Death:
         try:
-            return await _result(reference)
-        except _DEATHS:
-            self._is_dead = True
-            raise WorkerDied from None
+            death = await _result(self._host.ended.remote(self._number))
+        except (*_DEATHS, WorkerDied):
+            death = Death(how="was lost with its Ray actor or node")
+        self._living.discard(self._number)
+        return death
 
-    async def _or_kill(self, reference: Awaitable[T]) -> T | None:
-        """A worker that gives no answer is ended, and so replaced."""
-        try:
-            async with asyncio.timeout(ANSWER_TIMEOUT_S):
-                return await self._unless_dead(reference)
-        except (TimeoutError, WorkerDied):
-            ray.kill(self._actor)
-            self._is_dead = True
-            return None
+    async def kill(self) -> None:
+        self._living.discard(self._number)
+        with contextlib.suppress(*_DEATHS, TimeoutError):
+            await asyncio.wait_for(_result(self._host.kill.remote(self._number)), ANSWER_TIMEOUT_S)
 
 
 class RayServer:

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import ray
@@ -13,8 +14,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.aio import in_thread
-from harness.cluster.handles import RayRanks, RayServer, RayWorker
-from harness.config.schema import ClusterConfig, Config
+from harness.cluster.handles import RayHosts, RayRanks, RayServer
+from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, ClusterConfig, Config
 from harness.engines.protocol import Engine
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.http import Keys
@@ -25,14 +26,14 @@ from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
 from harness.signals import exiting_at_once
 from harness.train.learner import Learner
-from harness.workers.local import RolloutWorker
-from harness.workers.supervisor import Supervisor
+from harness.workers.pool import Pool
+from harness.workers.service import Briefing
+from harness.workers.watchdog import Limits
 
 NODES_JOIN_S = 120
 
 
 class ClusterServices:
-    _engine: SGLangEngine
     _rank_places: PlacementGroup | None = None
 
     def __init__(self, args: Config, cluster: ClusterConfig, stack: AsyncExitStack) -> None:
@@ -102,19 +103,18 @@ class ClusterServices:
                 RayServer(self._args, self._cluster, logs / f"sglang-{i}.log", keys, training=training) for i in numbers
             ]
 
-        self._engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
-        self._stack.push_async_callback(self._engine.close)
-        return self._engine
+        engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
+        self._stack.push_async_callback(engine.close)
+        return engine
 
-    async def workers(self, worker: RolloutWorker) -> Supervisor:
-        await worker.close()  # It has done the start-up checks.
+    def pool(self, briefing: Briefing) -> Pool:
         count = self._cluster.rollout_workers
-        # A worker's rollout function sees its own share of the limit.
-        share = self._args.model_copy(update={"max_in_flight": math.ceil(self._args.max_in_flight / count)})
-        supervisor = Supervisor(lambda: RayWorker(share, self._engine), count)
-        self._stack.push_async_callback(supervisor.close)
-        await supervisor.started()
-        return supervisor
+        args = self._args
+        if args.rollout_function_path != DEFAULT_ROLLOUT_FUNCTION:  # It sees its own share of the limit.
+            args = args.model_copy(update={"max_in_flight": math.ceil(args.max_in_flight / count)})
+        # Other nodes may lack a taskset's files, so there each task is sent whole.
+        read_tasks = None if self._cluster.address else briefing.read_tasks
+        return Pool(RayHosts(count, Limits.of(args)).spawn, count, replace(briefing, args=args, read_tasks=read_tasks))
 
     async def learner(self, args: Config) -> Learner:
         hardware = Hardware.for_actor(args, self._cluster.gpus_per_rank)

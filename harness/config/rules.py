@@ -32,6 +32,22 @@ def has_held_out_tasks(args: Config) -> bool:
     return bool(args.eval.envs or (args.eval.n_tasks and not args.env))
 
 
+def is_on_a_cluster(args: Config) -> bool:
+    """An eval of a chat endpoint needs none."""
+    return args.cluster is not None and not args.client.base_url
+
+
+def worker_count(args: Config) -> int:
+    """Of the processes that play rollouts. With 0, the job's own does."""
+    if args.cluster and is_on_a_cluster(args):
+        if args.rollout_workers not in (None, args.cluster.rollout_workers):
+            raise UsageError("with [cluster], set cluster.rollout_workers and not rollout_workers")
+        return args.cluster.rollout_workers
+    if args.rollout_workers is None:
+        return int(args.rollout_function_path == DEFAULT_ROLLOUT_FUNCTION)
+    return args.rollout_workers
+
+
 def check_training(args: Config) -> None:
     check_trainable(args.sampling)
     if args.client.base_url:
@@ -79,6 +95,8 @@ def warn_of_idle_settings(args: Config) -> None:
     if not args.client.base_url:
         for key in args.client.extras:
             log.warning("client.%s has no effect without client.base_url", key)
+    if not worker_count(args):
+        idle("", args, ["worker_freeze_timeout_s", "worker_memory_mb"], "while no rollout_workers play")
     if not args.trainer.lora.rank:
         idle("trainer.lora.", args.trainer.lora, None, "while trainer.lora.rank is 0: all weights are trained")
     if not args.wandb.project:

@@ -87,7 +87,7 @@ class EngineConfig(Table):
     max_retries: int = Field(default=6, ge=0)
     """Retries of one request to SGLang."""
     startup_timeout_s: float = Field(default=900, gt=0)
-    """How long a server may take to start, or to load an update."""
+    """How long a server or a rollout worker may take to start, or a server to load an update."""
     max_batch_size: int = Field(default=64, ge=1)
     """Sequences that the embedded engine decodes together."""
 
@@ -222,7 +222,7 @@ class ClusterConfig(Table):
     address: str | None = None
     """A running Ray cluster (`auto`, `HOST:PORT`). Default: start one on this machine."""
     rollout_workers: int = Field(default=1, ge=1)
-    """Processes that run the rollout function."""
+    """Processes that run the rollout function, spread over the nodes."""
     servers: int = Field(default=1, ge=1)
     """SGLang servers to start, unless `engine.urls` names some."""
     gpus_per_server: int = Field(default=1, ge=0)
@@ -269,8 +269,15 @@ class Config(Table):
     """How many updates old a trained token may be. 0 is synchronous."""
     max_in_flight: int = Field(default=256, ge=1)
     """Episodes running at once. A custom rollout function is asked for a larger group in parts."""
+    rollout_workers: int | None = Field(default=None, ge=0)
+    """Child processes that play environments; 0 plays them in the main one, for a debugger.
+    Default: 1, or 0 for a custom rollout function. With `[cluster]`, see `cluster.rollout_workers`."""
+    worker_freeze_timeout_s: float = Field(default=120, ge=2)
+    """A worker is replaced when one rollout has blocked its event loop this long, or past its own deadline."""
+    worker_memory_mb: int | None = Field(default=None, ge=64)
+    """A worker is replaced when it has grown this much since it started. Default: a quarter of its machine's memory."""
     rollout_timeout_s: float = Field(default=1800, gt=0)
-    """An episode's wall-clock deadline, less time spent on weight updates. Past it, it fails."""
+    """An episode's deadline, less time spent on weight updates and behind other rollouts. Past it, it fails."""
     stall_warning_s: float = Field(default=120, gt=0)
     """When no group finishes for this long, say what the rollouts wait for."""
     shuffle: bool = True

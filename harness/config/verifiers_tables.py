@@ -1,6 +1,9 @@
 """The schemas of the tables that Verifiers owns. Importing this loads Verifiers; asking it loads the environment."""
 
 import contextlib
+import importlib.util
+import re
+from pathlib import Path
 from typing import Any
 
 import verifiers.v1 as vf
@@ -8,16 +11,36 @@ from verifiers.v1.utils.loaders import judge_config_type
 
 from harness.config.keys import Schema, validate
 from harness.config.schema import ClientConfig
+from harness.errors import UsageError
 from harness.seeds import TaskRandomness
 
 OUR_AGENTS = ("chat", "shell", "function", "command")
 """The ids in a seat's `harness` table that are the loops' to read, and not Verifiers'."""
 
+_OLDER_API = re.compile(rb"\b(load_environment|(SingleTurn|MultiTurn|Tool|StatefulTool)Env)\b")
+
 
 def env_schema(table: dict[str, Any], seed: int) -> type[vf.EnvConfig]:
     with TaskRandomness(seed):  # This imports the environment, whose module may shuffle its data there and then.
-        vf.taskset_config_type(table["taskset"]["id"])
-        return vf.env_config_type(table["taskset"]["id"], table.get("id", ""))
+        taskset = table["taskset"]["id"]
+        try:
+            vf.taskset_config_type(taskset)
+        except Exception:
+            _refuse_the_older_api(taskset)
+            raise
+        return vf.env_config_type(taskset, table.get("id", ""))
+
+
+def _refuse_the_older_api(taskset: str) -> None:
+    """By its source, as such a package fails in many ways, and often before it has defined anything."""
+    module = taskset.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
+    spec = importlib.util.find_spec(module) if module.isidentifier() else None
+    source = Path(spec.origin).read_bytes() if spec and spec.origin and spec.origin.endswith(".py") else b""
+    if _OLDER_API.search(source) and b"Taskset" not in source:
+        raise UsageError(
+            f"the environment {taskset!r} is written for the older Verifiers API (load_environment, SingleTurnEnv, "
+            "Rubric), which Verifiers 0.4 no longer has; see the porting table in docs/environments.md"
+        ) from None
 
 
 def narrow(schema: Schema, table: dict[str, Any]) -> Schema:

@@ -1,14 +1,21 @@
 """Stands in the engine's place where there is none: with a chat endpoint, and in a replay."""
 
 from harness.aio import WorkClock
+from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError
 
 
 class NoEngine(Engine):
-    def __init__(self) -> None:
+    context_length = 0
+
+    def __init__(self, args: Config | None = None) -> None:
         self.version = 0
         self.clock = WorkClock()
+        self._listeners = []
+
+    def twin(self) -> type["NoEngine"]:
+        return NoEngine
 
     async def generate(self, *args: object, **kwargs: object) -> Generation:
         raise EngineError("client.base_url is a chat endpoint, which takes no tokens")

@@ -1,7 +1,7 @@
 """What every engine does: tokens in; tokens, logprobs and weight versions out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,19 @@ class Generation:
     finish_reason: Literal["stop", "length"] = "length"
     streams: dict[str, np.ndarray] = field(default_factory=dict)
     """Further per-token arrays for the branch. Each ends at the last token, and may reach back into the prompt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class News:
+    """What an engine tells its twins, which stand for it in worker processes."""
+
+    version: int | None = None
+    """None if the harness does not manage its weights."""
+    updating: bool = False
+    context_length: int = 0
+
+
+Listener = Callable[[News], Awaitable[None]]
 
 
 class WeightSource(Protocol):
@@ -92,6 +105,7 @@ class Engine(ABC):
         self.clock = WorkClock()
         self._defaults = Sampling(**dict(args.sampling))
         self._vocab_size = vocab_size(args.model)
+        self._listeners: list[Listener] = []
 
     async def generate(
         self,
@@ -142,6 +156,25 @@ class Engine(ABC):
     def standing_aside(self, weights: WeightSource) -> AbstractAsyncContextManager[None]:
         """Around a step of `weights`, for an engine that lends the trainer its GPU memory."""
         return nullcontext()
+
+    def twin(self) -> Callable[[Config], "Engine"] | None:
+        """How a worker process makes its own way to this engine. With None, its requests are relayed."""
+        return None
+
+    async def listen(self, listener: Listener) -> None:
+        """`listener` is told the news now, and at each change."""
+        self._listeners.append(listener)
+        await listener(News(version=self.version, context_length=self.context_length))
+
+    async def hear(self, news: News) -> None:
+        self.version = news.version or 0
+        self.context_length = news.context_length
+        self.clock.set_paused(news.updating)
+
+    async def _announce(self, *, updating: bool) -> None:
+        news = News(version=self.version, updating=updating, context_length=self.context_length)
+        for listener in (self.hear, *self._listeners):
+            await listener(news)
 
     async def close(self) -> None:  # noqa: B027 (not every engine holds something)
         pass

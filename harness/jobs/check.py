@@ -14,6 +14,7 @@ from harness.algorithms.algorithm import Algorithm
 from harness.config.schema import Config
 from harness.errors import RunError, UsageError, describe
 from harness.filters import reward_varies
+from harness.folding import trained_count
 from harness.jobs.health import gap_limit
 from harness.jobs.node import Node
 from harness.jobs.plan import make_plan
@@ -201,7 +202,7 @@ class Preflight:
         assignments = [Assignment(draw=draw, mode="train", step=1, n=n) for draw in self._first_draws]
         self._groups = await asyncio.gather(*map(self._setup.workers.run, assignments))
         for group in self._groups:
-            check_rewards(group, self._args.reward_key)
+            check_rewards(group, self._args)
         samples = [sample for group in self._groups for sample in group]
         # A reward that is not finite is the next check's finding.
         if failed := [s for s in samples if s.status == Status.FAILED and s.cause != "non_finite_reward"]:
@@ -245,7 +246,7 @@ class Preflight:
 
     async def _gap(self, samples: list[RolloutState]) -> float:
         """On a fresh sample if none of these has tokens, so that a broken environment hides no broken server."""
-        if not any(1 in branch.loss_mask for sample in samples for branch in sample.branches):
+        if not any(trained_count(branch) for sample in samples for branch in sample.branches):
             prompt = list(range(5, 13))
             tokens = TokenLog()
             tokens.record(prompt, await self._setup.engine.generate(prompt, {"max_tokens": 16}))

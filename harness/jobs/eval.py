@@ -8,7 +8,7 @@ from harness.config.schema import Config
 from harness.errors import RunError
 from harness.jobs.job import open_job
 from harness.rollout.passk import confidence_interval, is_scored, pass_by_group
-from harness.state import RolloutState, Status
+from harness.state import RolloutState, Status, is_skipped
 
 
 async def evaluate(args: Config) -> None:
@@ -17,7 +17,7 @@ async def evaluate(args: Config) -> None:
     for env in dict.fromkeys(sample.env for sample in samples):
         print("\n".join(_report(args, str(env), [sample for sample in samples if sample.env == env])))
     if not any(map(is_scored, samples)):
-        raise RunError("every rollout failed")
+        raise RunError("every task was skipped" if all(map(is_skipped, samples)) else "every rollout failed")
 
 
 def _report(args: Config, env: str, samples: list[RolloutState]) -> Iterator[str]:
@@ -28,6 +28,8 @@ def _report(args: Config, env: str, samples: list[RolloutState]) -> Iterator[str
         yield f"  {name:<9}{fmean(estimates):.3f}  (95% interval {low:.3f} to {high:.3f})"
     if rewards := [sample.reward or 0 for sample in samples if is_scored(sample)]:
         yield f"  reward   {fmean(rewards):.3f}"
+    if skipped := sum(map(is_skipped, samples)):
+        yield f"  skipped {skipped} of {len(samples)}, which the figures leave out"
     for status in (Status.TRUNCATED, Status.FAILED):
         chosen = [sample for sample in samples if sample.status == status]
         yield f"  {status} {len(chosen)} of {len(samples)}"

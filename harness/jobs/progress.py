@@ -40,7 +40,7 @@ class Progress:
             self._live.start()
 
     def _render(self) -> Group:
-        waits = activity.summarise(activity.waits())
+        waits = activity.summary()
         status = f"step {self._done}/{self._steps}  {self.doing}" + (f"  waiting for {waits}" if waits else "")
         return Group(ProgressBar(max(self._steps, 1), self._done, width=60), Text(), Text(status))
 

@@ -7,16 +7,20 @@ from typing import Protocol
 
 from harness.aio import in_thread
 from harness.cluster import prepare_environment
+from harness.config.rules import is_on_a_cluster, worker_count
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
+from harness.engines.relay import EngineHost
 from harness.engines.sglang.needs import nccl_variables
 from harness.engines.start import open_engine
 from harness.errors import UsageError
 from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
-from harness.rollout.workers import Workers
 from harness.train.learner import Learner
-from harness.workers.local import RolloutWorker
+from harness.workers.child import ChildWorker
+from harness.workers.pool import Pool
+from harness.workers.service import Briefing
+from harness.workers.watchdog import Limits
 
 
 class Services(Protocol):
@@ -28,8 +32,8 @@ class Services(Protocol):
     async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
         """`gpu_share` is for a server on the trainer's GPU."""
 
-    async def workers(self, worker: RolloutWorker) -> Workers:
-        """`worker` itself, or others like it, on the engine that was started before."""
+    def pool(self, briefing: Briefing) -> Pool:
+        """Of worker processes, which are starting. The caller closes it."""
 
     async def learner(self, args: Config) -> Learner:
         """`args` are the job's, as fitted to the GPU."""
@@ -38,23 +42,21 @@ class Services(Protocol):
 class LocalServices:
     """One process is a cluster of one."""
 
-    _engine: Engine
-
     def __init__(self, args: Config, stack: AsyncExitStack) -> None:
         self._args = args
         self._stack = stack
+        self._host = EngineHost()
 
     async def trainer_gpu(self) -> Gpu | None:
         return next(iter(await in_thread(visible_gpus)), None)
 
     async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
         opening = open_engine(self._args, folder, training=training, gpu_share=gpu_share)
-        self._engine = await self._stack.enter_async_context(opening)
-        return self._engine
+        self._host.engine = await self._stack.enter_async_context(opening)
+        return self._host.engine
 
-    async def workers(self, worker: RolloutWorker) -> Workers:
-        worker.engine = self._engine
-        return worker
+    def pool(self, briefing: Briefing) -> Pool:
+        return Pool(lambda: ChildWorker(Limits.of(self._args), self._host), worker_count(self._args), briefing)
 
     async def learner(self, args: Config) -> Learner:
         from harness.train.rank import LocalRank  # Here, as only training needs torch.
@@ -68,7 +70,7 @@ class LocalServices:
 def open_services(args: Config, stack: AsyncExitStack) -> Services:
     if args.engine.type == "sglang":  # Servers and ranks inherit them.
         os.environ.update(nccl_variables(args.engine.args))
-    if args.cluster is None or args.client.base_url:
+    if args.cluster is None or not is_on_a_cluster(args):
         return LocalServices(args, stack)
     prepare_environment(args.cluster)
     try:

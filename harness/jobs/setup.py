@@ -7,11 +7,12 @@ Stages come in order of cost, so that bad input is refused before a model loads.
 import logging
 import tempfile
 from contextlib import AsyncExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.aio import in_thread
+from harness.config.rules import is_on_a_cluster, worker_count
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
@@ -19,7 +20,7 @@ from harness.errors import UsageError, describe
 from harness.jobs.plan import Plan
 from harness.jobs.resume import check_resume
 from harness.jobs.services import Services, open_services
-from harness.jobs.tasks import JobTasks
+from harness.jobs.tasks import JobTasks, read_in_worker
 from harness.models.files import check_trainable_model, fingerprint
 from harness.models.gpus import Gpu
 from harness.models.hardware import Hardware
@@ -29,10 +30,15 @@ from harness.rollout.source import BatchSource
 from harness.rollout.tasks import Draw, Taskset, TaskSource
 from harness.rollout.workers import Workers
 from harness.seeds import seed_globals
+from harness.state import Mode
 from harness.store.folder import RunFolder
 from harness.train.learner import Learner
-from harness.workers.admission import Admission
+from harness.workers.admission import AdmissionByCall, AdmissionByEpisode
 from harness.workers.local import RolloutWorker
+from harness.workers.nursery import running_nursery
+from harness.workers.pool import Pool
+from harness.workers.service import Briefing
+from harness.workers.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from harness.jobs.memory import MemoryPlan
@@ -58,8 +64,11 @@ class Setup:
         self.resumed_at = 0
         self._memory: MemoryPlan | None = None
         self._random_tasksets: set[str] = set()
+        self._pool: Pool | None = None
         self._args = plan.args
         self._stack = stack
+        if worker_count(plan.args) and not (plan.replay or is_on_a_cluster(plan.args)):
+            running_nursery()
         seed_globals(plan.args.seed, "tasks")
 
     async def start_all(self) -> None:
@@ -121,10 +130,20 @@ class Setup:
         self._stack.push_async_callback(self.worker.close)
 
     async def start_environments(self) -> None:
+        """In the processes that will play them."""
+        args = self._args
         if environments := self.worker.environments:
-            if self.plan.purpose != "eval":
-                await environments.start("train", self.known_tasks())
-            await environments.start("eval", self.held_out)
+            environments.check_tasks("train", self.known_tasks())
+            environments.check_tasks("eval", self.held_out)
+        played: dict[Mode, bool] = {"train": self.plan.purpose != "eval", "eval": self.plan.evaluates}
+        modes = tuple(mode for mode in played if played[mode])
+        if not worker_count(args):
+            return await self.worker.start(modes)
+        self._pool = self._services.pool(
+            Briefing(args=args, modes=modes, read_tasks=partial(read_in_worker, args, modes))
+        )
+        self._stack.push_async_callback(self._pool.close)
+        await self._pool.started()
 
     @cached_property
     def _services(self) -> Services:
@@ -152,7 +171,7 @@ class Setup:
                 log.warning("%s", memory.risk)
 
     async def start_engine(self) -> None:
-        """And the workers that sample from it."""
+        """And connect the workers to it."""
         if self.plan.replay:
             self.engine = NoEngine()
             return
@@ -161,9 +180,17 @@ class Setup:
             training=self.plan.purpose != "eval",
             gpu_share=self._memory.server_share if self._memory else SHARE_BESIDE_TRAINER,
         )
-        self.workers = await self._services.workers(self.worker)
-        if self.worker.is_custom:
-            self.workers = Admission(self.workers, self._args.max_in_flight)
+        self.worker.engine = self.engine
+        self.workers = self.worker
+        is_custom = self.worker.is_custom
+        if self._pool:
+            self._stack.push_async_callback(self._pool.close)  # Again, so that they end before the engine does.
+            await self._pool.connect(self.engine)
+            self.workers = Supervisor(self._pool, self.worker, by_episode=not is_custom)
+        if is_custom:
+            self.workers = AdmissionByCall(self.workers, self._args.max_in_flight)
+        elif self._pool:
+            self.workers = AdmissionByEpisode(self.workers, self._args.max_in_flight)
 
     def _engine_folder(self) -> Path:
         if self.plan.purpose != "check":

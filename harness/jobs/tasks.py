@@ -1,6 +1,7 @@
 """A job's tasks. Every command reads them here, so that all see the same split."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from harness.config.schema import Config, EnvConfig
 from harness.errors import UsageError
 from harness.rollout.tasks import Draw, Task, Taskset
 from harness.seeds import derive_seed
+from harness.state import Mode
 
 if TYPE_CHECKING:
     from harness.adapter.tasksets import TaskReader
@@ -23,6 +25,17 @@ def _new_reader(seed: int) -> "TaskReader":
     from harness.adapter.tasksets import TaskReader  # Here, as a recipe without environments needs no Verifiers.
 
     return TaskReader(seed)
+
+
+def read_in_worker(args: Config, modes: tuple[Mode, ...]) -> Iterator[tuple[Mode, Draw]]:
+    """A worker's own copies. Of an endless taskset it reads only the first, which runs the start of its `load`."""
+    tasks = JobTasks(args)
+    if "train" in modes:
+        for taskset in tasks.training():
+            draws = taskset.known() or [Draw(taskset.env, 0, next(iter(taskset.tasks)))]
+            yield from (("train", draw) for draw in draws if draw.env)
+    if "eval" in modes:
+        yield from (("eval", draw) for draw in tasks.held_out() if draw.env)
 
 
 @dataclass

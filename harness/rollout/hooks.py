@@ -6,10 +6,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from harness.activity import tracked
 from harness.aio import in_thread, is_async
 from harness.config.schema import Config
 from harness.errors import EngineError, RunError, UsageError, describe, first_error
 from harness.seeds import TaskRandomness
+from harness.tenant import Contained, Escaped
 
 
 def import_function(path: str, key: str) -> Callable[..., Any]:
@@ -30,6 +32,7 @@ class Hook:
 
     def __init__(self, args: Config, key: str, parameter: str, *, may_be_class: bool = False) -> None:
         path = getattr(args, key)
+        self._waited_for = "rollout function" if key == "rollout_function_path" else f"the hook {path}"
         self._name = f"{key} = {path!r}"
         # Its module may import an environment, and a rollout function may make its own tasks as it is built.
         with TaskRandomness(args.seed):
@@ -60,11 +63,14 @@ class Hook:
 
     async def __call__(self, value: object) -> object:
         try:
-            if is_async(self.fn):
-                return await self.fn(*self._leading, value)
-            result = await in_thread(self.fn, *self._leading, value)
-            return await result if inspect.isawaitable(result) else result
-        except (Exception, SystemExit) as raised:
+            with tracked(self._waited_for), Contained():
+                if is_async(self.fn):
+                    return await self.fn(*self._leading, value)
+                result = await in_thread(self.fn, *self._leading, value)
+                return await result if inspect.isawaitable(result) else result
+        except Escaped as escaped:
+            raise RunError(self._blame(first_error(escaped.__cause__ or escaped))) from None
+        except Exception as raised:
             error = first_error(raised)
             if isinstance(error, EngineError | UsageError):
                 raise error from None

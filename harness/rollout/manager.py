@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from numbers import Real
@@ -12,18 +11,23 @@ from typing import NamedTuple
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch, Row, TrainBatch
 from harness.config.schema import Config
+from harness.errors import RunError
+from harness.folding import fill, tail, trained_count
 from harness.rollout import metrics
 from harness.rollout.hooks import Hook, Hooks
 from harness.rollout.scheduler import Scheduler, StartedGroup
-from harness.rollout.scoring import check_rewards, scrub_errors
+from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.rollout.source import Position
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Workers, stand_ins
-from harness.state import VERSION_AT_DISPATCH, RolloutState, Status, drop_failed_for_training
+from harness.state import VERSION_AT_DISPATCH, RolloutState, Status, drop_failed_for_training, is_skipped
 
 log = logging.getLogger(__name__)
 
 Group = list[RolloutState]
+
+MAX_SKIPS_IN_A_ROW = 1000
+_FATES_BY_STATUS = {Status.FAILED: "failed", Status.ABORTED: "cancelled"}
 
 
 @dataclass
@@ -31,6 +35,8 @@ class _Gathered:
     finished: list[Group] = field(default_factory=list)
     """Whole, with their failed samples."""
     accepted: list[Group] = field(default_factory=list)
+    skipped: list[RolloutState] = field(default_factory=list)
+    """Of tasks that the environment skipped in every episode. They spend no replacement."""
     before_hooks: list[RolloutState] = field(default_factory=list)
     """Copies of every finished sample, so that no hook can change what is measured."""
 
@@ -56,10 +62,14 @@ class RolloutManager:
         self._scheduler.fill(step, version)
 
     async def collect(self, step: int, version: int) -> Batch:
+        with self._scheduler.warning_of_stalls():
+            return await self._collect(step, version)
+
+    async def _collect(self, step: int, version: int) -> Batch:
         gathered = await self._gather(step, version)
         cancelled = await self._cancel_surplus(step, version)
         accepted = _flat(gathered.accepted)
-        batch = Batch(step=step, samples=_flat(gathered.finished) + cancelled)
+        batch = Batch(step=step, samples=_flat(gathered.finished) + gathered.skipped + cancelled)
         batch.metrics = metrics.measure_training(self._args, gathered.before_hooks)
         batch.metrics["rollout/staleness_max"] = metrics.staleness(accepted, version)
 
@@ -75,7 +85,7 @@ class RolloutManager:
         batch.metrics |= metrics.count_fates(batch.samples)
         if not batch.rows:
             fates = {sample.fate for sample in batch.samples}
-            batch.emptied_by_failures = "failed" in fates and fates <= {"failed", "orphaned", "cancelled"}
+            batch.emptied_by_failures = "failed" in fates and fates <= {"failed", "orphaned", "cancelled", "skipped"}
             log.warning("step %d has nothing to train on: %s", step, _reasons(batch.samples))
         elif len(gathered.accepted) < self._args.rollout_batch_size:
             log.warning("step %d has a short batch: %s", step, _reasons(batch.samples))
@@ -86,12 +96,22 @@ class RolloutManager:
         args = self._args
         gathered = _Gathered()
         budget = args.rollout_batch_size + args.over_sampling_groups + args.max_replacement_groups
+        skips_in_a_row = 0
         self.start(step, version)
         while places := min(args.rollout_batch_size - len(gathered.accepted), budget - len(gathered.finished)):
             started = await self._scheduler.take(version, places)
             if started is None:
                 break
             group = self._label(started, started.playing.result(), step)
+            if all(map(is_skipped, group)):
+                skips_in_a_row += 1
+                if skips_in_a_row == MAX_SKIPS_IN_A_ROW:
+                    raise RunError(f"the environment {group[0].env!r} skipped {skips_in_a_row} tasks in a row")
+                gathered.skipped += group
+                self._tasks.settle(started.draw)
+                self._scheduler.start_one(step, version)
+                continue
+            skips_in_a_row = 0
             gathered.finished.append(group)
             gathered.before_hooks += map(copy.copy, group)
             kept = [sample for sample in drop_failed_for_training(group, "train") if sample.status != Status.ABORTED]
@@ -109,21 +129,21 @@ class RolloutManager:
 
     def _label(self, started: StartedGroup, group: Group, step: int) -> Group:
         """Give each sample its place in the run, and its fate if that is settled already."""
-        check_rewards(group, self._args.reward_key)
-        scrub_errors(group)
+        check_rewards(group, self._args)
+        tidy_errors(group)
         task_key = started.draw.key
         for sample in group:
             sample.step = step
             sample.group_index = self._next_group
             sample.task = task_key
             sample.env = started.draw.env or sample.env or "custom"
-            sample.fate = {Status.FAILED: "failed", Status.ABORTED: "cancelled"}.get(sample.status)
+            sample.fate = "skipped" if is_skipped(sample) else _FATES_BY_STATUS.get(sample.status)
             if sample.index is None:
                 sample.index = self._next_index
             self._next_index += 1
             for branch in sample.branches:
-                if branch.versions and branch.versions[0] == VERSION_AT_DISPATCH:
-                    branch.versions = array("i", [started.version]) * len(branch.tokens)
+                if VERSION_AT_DISPATCH in tail(branch).versions[:1]:
+                    fill(branch, "versions", started.version)
         self._next_group += 1
         return group
 
@@ -194,7 +214,9 @@ class RolloutManager:
     async def evaluate(self, draws: list[Draw], step: int, version: int) -> Batch:
         """A batch with no rows."""
         samples = []
-        for started in await self._scheduler.evaluate(draws, step, version):
+        with self._scheduler.warning_of_stalls():
+            groups = await self._scheduler.evaluate(draws, step, version)
+        for started in groups:
             samples += self._label(started, started.playing.result(), step)
         for sample in samples:
             sample.fate = sample.fate or "evaluated"
@@ -222,7 +244,7 @@ def _stream_names(sample: RolloutState) -> set[str]:
 
 def _clear_masks(sample: RolloutState) -> None:
     for branch in sample.branches:
-        branch.loss_mask = array("B", bytes(len(branch.loss_mask)))
+        fill(branch, "loss_mask", 0)
 
 
 def _keeps(hook: Hook, verdict: object) -> bool:
@@ -243,7 +265,7 @@ async def _call_in_place(hook: Hook | None, groups: list[Group]) -> None:
 
 def _reasons(samples: list[RolloutState]) -> str:
     def reason(sample: RolloutState) -> str:
-        if sample.fate == "trained" and not any(1 in branch.loss_mask for branch in sample.branches):
+        if sample.fate == "trained" and not any(map(trained_count, sample.branches)):
             return "without trainable tokens"
         return f"{sample.fate} ({sample.cause})" if sample.fate in ("failed", "filtered") else str(sample.fate)
 

@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from harness.config.schema import Config
+from harness.folding import tail, trained_count
 from harness.rollout.passk import is_scored, pass_by_group
 from harness.state import FATES, Metrics, RolloutState, Status
 
@@ -29,7 +30,7 @@ def _measure(args: Config, samples: list[RolloutState], n: int, prefix: str, pas
     found: Metrics = {
         "failed_rate": fmean(sample.status == Status.FAILED for sample in finished),
         "truncated_rate": fmean(sample.status == Status.TRUNCATED for sample in finished),
-        "sampled_tokens": sum(b.loss_mask.tobytes().count(1) for s in finished for b in s.branches),
+        "sampled_tokens": sum(trained_count(b) for s in finished for b in s.branches),
     }
     if scored := [sample.reward or 0.0 for sample in finished if is_scored(sample)]:
         found["reward_mean"] = fmean(scored)
@@ -54,5 +55,6 @@ def count_fates(samples: list[RolloutState]) -> Metrics:
 
 def staleness(samples: list[RolloutState], version: int) -> int:
     """How many updates lie between the oldest sampled token and `version`."""
-    sampled = (np.asarray(b.versions)[np.asarray(b.loss_mask) == 1] for s in samples for b in s.branches)
+    tails = (tail(branch) for sample in samples for branch in sample.branches)
+    sampled = (np.asarray(each.versions)[np.asarray(each.loss_mask) == 1] for each in tails)
     return version - min((int(versions.min()) for versions in sampled if len(versions)), default=version)

@@ -6,19 +6,18 @@ Synchronous training is the case max_staleness = 0.
 """
 
 import asyncio
-import logging
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from harness.activity import summarise
+from harness import activity
 from harness.aio import cancel
 from harness.config.schema import Config
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Assignment, Workers
 from harness.state import RolloutState
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -40,6 +39,12 @@ class Scheduler:
         self._evaluating: list[StartedGroup] = []
         self._one_finished = asyncio.Event()
         self._error: BaseException | None = None
+        self._note_progress: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def warning_of_stalls(self) -> Iterator[None]:
+        with activity.warning_of_stalls(self._args.stall_warning_s) as self._note_progress:
+            yield
 
     def _launch(self, assignment: Assignment, version: int) -> StartedGroup:
         playing = asyncio.create_task(self._workers.run(assignment))
@@ -51,6 +56,7 @@ class Scheduler:
         if not playing.cancelled():
             self._error = self._error or playing.exception()
         self._one_finished.set()
+        self._note_progress()
 
     def start_one(self, step: int, version: int) -> None:
         assignment = Assignment(draw=self._tasks.draw(), mode="train", step=step, n=self._args.n_samples_per_prompt)
@@ -117,15 +123,8 @@ class Scheduler:
     async def _wait(self) -> None:
         """Until any group finishes. Each has a deadline, so this ends."""
         self._one_finished.clear()
-        waited = 0.0
-        while not (self._one_finished.is_set() or self._error):
-            try:
-                async with asyncio.timeout(self._args.stall_warning_s):
-                    await self._one_finished.wait()
-            except TimeoutError:
-                waited += self._args.stall_warning_s
-                waits = summarise(await self._workers.waits())
-                log.warning("no group has finished for %g s; rollouts wait for %s", waited, waits)
+        if not self._error:
+            await self._one_finished.wait()
         if self._error:
             raise self._error
 

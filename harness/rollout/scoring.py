@@ -1,20 +1,30 @@
 """Decides which rewards can be trusted."""
 
-import math
-
 import numpy as np
 
+from harness.config.schema import Config
+from harness.folding import tail
 from harness.redaction import scrub
 from harness.rollout.passk import is_scored
 from harness.state import Branch, RolloutState, Status, episodes, fail
 
+MAX_ERROR_LENGTH = 8000
+
+
+def _largest_reward(args: Config) -> float:
+    """GRPO squares rewards in float64. The other estimators' reach the gradient, whose norm is in float32."""
+    return 1e100 if args.trainer.advantage == "grpo" else 1e15
+
 
 def _has_finite_logprobs(branch: Branch) -> bool:
-    return bool(np.isfinite(branch.logprobs)[np.asarray(branch.loss_mask) == 1].all())
+    _, loss_mask, logprobs, _ = tail(branch)
+    return bool(np.isfinite(logprobs)[np.asarray(loss_mask) == 1].all())
 
 
-def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
+def check_rewards(group: list[RolloutState], args: Config) -> None:
     """A missing or non-finite reward fails its sample, and a failed sample fails its episode."""
+    reward_key = args.reward_key
+    largest = _largest_reward(args)
     for sample in group:
         sample.status = Status(sample.status)
         if sample.status in (Status.FAILED, Status.ABORTED):
@@ -25,8 +35,8 @@ def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
         if sample.reward is None:
             missing = f"no reward {reward_key!r} among {list(sample.rewards)}" if reward_key else "no reward"
             fail(sample, "missing_reward", missing)
-        elif not math.isfinite(sample.reward):
-            fail(sample, "non_finite_reward", f"the reward is {sample.reward}")
+        elif not abs(sample.reward) <= largest:
+            fail(sample, "non_finite_reward", f"the reward is {sample.reward}, and not within ±{largest:g}")
         elif not all(map(_has_finite_logprobs, sample.branches)):
             fail(sample, "non_finite_logprob", "a trained token's logprob is not finite")
         else:
@@ -37,8 +47,18 @@ def check_rewards(group: list[RolloutState], reward_key: str | None) -> None:
                 fail(sample, failed.cause or "unknown", failed.error)
 
 
-def scrub_errors(group: list[RolloutState]) -> None:
-    """An endpoint's error may quote its key."""
+def tidy_errors(group: list[RolloutState]) -> None:
+    """An endpoint's error may quote its key, or a whole file."""
     for sample in group:
         if sample.error:
-            sample.error = scrub(str(sample.error))
+            sample.error = _shortened(str(sample.error))
+
+
+def _shortened(error: str) -> str:
+    if len(error) <= MAX_ERROR_LENGTH:
+        return scrub(error)
+    # More is scrubbed than is kept, so that no cut leaves half a secret.
+    kept = MAX_ERROR_LENGTH // 2 - 50
+    head = scrub(error[: 10 * MAX_ERROR_LENGTH])[:kept]
+    tail = scrub(error[-10 * MAX_ERROR_LENGTH :])[-kept:]
+    return f"{head}\n[... cut from {len(error):,} characters ...]\n{tail}"

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from harness.activity import Wait
 from harness.rollout.tasks import Draw
 from harness.state import Mode, RolloutState, Status
 
@@ -18,14 +17,13 @@ class Assignment:
     n: int
     part: int = 0
     """Counts the assignments of a group that is too large for one."""
+    episode: int | None = None
+    """Its number in the group, if the assignment is that one episode alone."""
 
 
 class Workers(Protocol):
     async def run(self, assignment: Assignment) -> list[RolloutState]:
         """Every sample, failed ones included. It ends by the rollouts' deadline, and cancelling it stops them."""
-
-    async def waits(self) -> list[Wait]:
-        """Of every rollout in flight."""
 
 
 def stand_ins(n: int, status: Status, cause: str, error: str | None = None) -> list[RolloutState]:

@@ -10,7 +10,9 @@ from enum import Enum, auto
 import numpy as np
 
 from harness.algorithms.batch import Row
-from harness.state import ROUTED_EXPERTS, Branch, shared_length
+from harness.folding import tail, token_ids
+from harness.prefixes import PrefixTree, shared_length
+from harness.state import ROUTED_EXPERTS, Branch
 
 MicroBatch = list[Row]
 
@@ -50,9 +52,14 @@ class Tree:
         return bool(self.ends.min() == len(self.ends))
 
 
-def _inputs(row: Row) -> np.ndarray:
+def _length(row: Row) -> int:
     """The tokens before the last trained one: the rest predict nothing."""
-    return np.asarray(row.branch.tokens)[: row.branch.loss_mask.tobytes().rindex(1)]
+    start, loss_mask, _, _ = tail(row.branch)
+    return start + loss_mask.tobytes().rindex(1)
+
+
+def _inputs(row: Row) -> np.ndarray:
+    return token_ids(row.branch)[: _length(row)]
 
 
 def _at(stream: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -72,9 +79,11 @@ def _shared(row: Row, earlier: Row, packing: Packing) -> int:
 
 def plan(rows: list[Row], budget: int, ranks: int, packing: Packing = Packing.TREES) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. No path is cut: a row beyond the budget goes alone."""
-    # In sorted order, the row that shares the most with one is its neighbour.
-    ordered = sorted(rows, key=lambda row: _inputs(row).tobytes())
-    lengths = [len(_inputs(row)) for row in ordered]
+    prefixes = PrefixTree()
+    for row in rows:
+        prefixes.add(_inputs(row))
+    ordered = [rows[number] for number in prefixes.depth_first()]
+    lengths = [_length(row) for row in ordered]
     unshared = [length - (_shared(ordered[i], ordered[i - 1], packing) if i else 0) for i, length in enumerate(lengths)]
     if ranks > 1:  # Or one rank would get all of a small batch.
         budget = min(budget, -(-sum(unshared) // ranks))
@@ -103,39 +112,42 @@ def _deal(batches: list[MicroBatch], sizes: list[int], ranks: int) -> list[list[
 
 def filler(like: Row) -> MicroBatch:
     """The smallest micro-batch with `like`'s streams. Their values are real ones, on which a loss is finite."""
-    first_trained = np.full(2, like.branch.loss_mask.index(1))
+    start, loss_mask, _, _ = tail(like.branch)
+    first_trained = np.full(2, start + loss_mask.index(1))
     streams = {name: _at(values, first_trained) for name, values in like.streams.items()}
     return [Row(Branch([0, 0], [0, 1], [0, 0], [0, 0]), streams)]
 
 
 def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
     """`rows` are in the order that `plan` gives, where rows with a common prefix are neighbours."""
-    inputs = [_inputs(row) for row in rows]
-    ends = np.zeros(sum(map(len, inputs)), dtype=np.int64)
+    overlaps = [_shared(row, rows[number - 1], packing) if number else 0 for number, row in enumerate(rows)]
+    ends = np.zeros(sum(map(_length, rows)) - sum(overlaps), dtype=np.int64)
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     streams: dict[str, list[np.ndarray]] = defaultdict(list)
     input_streams: dict[str, list[np.ndarray]] = defaultdict(list)
     path = np.empty(0, dtype=np.int64)  # Where each of the current row's tokens stands in the tree.
     size = 0
-    for number, (row, tokens) in enumerate(zip(rows, inputs, strict=True)):
-        shared = _shared(row, rows[number - 1], packing) if number else 0
-        positions = np.arange(shared, len(tokens))
+    for number, (row, shared) in enumerate(zip(rows, overlaps, strict=True)):
+        tokens = token_ids(row.branch)
+        positions = np.arange(shared, _length(row))
         path = np.concatenate([path[:shared], size + np.arange(len(positions))])
         size += len(positions)
         ends[path] = size
-        columns["tokens"].append(tokens[shared:].astype(np.int64))
+        columns["tokens"].append(tokens[positions].astype(np.int64))
         columns["positions"].append(positions)
 
-        trained = np.flatnonzero(np.asarray(row.branch.loss_mask))
+        start, loss_mask, logprobs, versions = tail(row.branch)
+        in_tail = np.flatnonzero(np.asarray(loss_mask))
+        trained = start + in_tail
         columns["sources"].append(path[trained - 1])
-        columns["targets"].append(np.asarray(row.branch.tokens)[trained].astype(np.int64))
-        columns["sampled_logprobs"].append(np.asarray(row.branch.logprobs)[trained])
-        columns["versions"].append(np.asarray(row.branch.versions)[trained])
+        columns["targets"].append(tokens[trained].astype(np.int64))
+        columns["sampled_logprobs"].append(np.asarray(logprobs)[in_tail])
+        columns["versions"].append(np.asarray(versions)[in_tail])
         columns["rows"].append(np.full(len(trained), number))
         for name, values in row.streams.items():
             streams[name].append(_at(values, trained))
             input_streams[name].append(_at(values, positions))
-    return Tree(ends=ends[:size], input_streams=_joined(input_streams), streams=_joined(streams), **_joined(columns))
+    return Tree(ends=ends, input_streams=_joined(input_streams), streams=_joined(streams), **_joined(columns))
 
 
 def _joined(pieces: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Row
 from harness.algorithms.losses import Tokens
 from harness.config.schema import Config
+from harness.folding import trained_count
 from harness.models.hardware import Hardware
 from harness.models.loading import load_model, replace_parameters
 from harness.state import Metrics
@@ -91,7 +92,7 @@ class Trainer:
         `version` is that of the weights, by which the tokens that they sampled are known.
         """
         self._started = time.monotonic()
-        trained = sum(row.branch.loss_mask.tobytes().count(1) for row in rows)
+        trained = sum(trained_count(row.branch) for row in rows)
         shares = plan(rows, self.budget, self.ranks, self.packing)
         mine = shares[self.rank]
         sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=self.device))

@@ -1,21 +1,21 @@
 """Calls the rollout function in this process, one task at a time, and holds it to its contract."""
 
 import copy
+from collections.abc import Iterable
 from numbers import Real
 
-import numpy as np
-
-from harness import activity
 from harness.adapter.rollout_fn import VerifiersRolloutFn
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import EngineError
+from harness.folding import fold_all, token_ids
 from harness.models.files import load_tokenizer, vocab_size
 from harness.rollout.hooks import Hook
 from harness.rollout.request import RolloutRequest
 from harness.rollout.workers import Assignment, stand_ins
 from harness.seeds import derive_seed
-from harness.state import Branch, RolloutState, Status
+from harness.state import Branch, Mode, RolloutState, Status
+from harness.tenant import Escaped, Overdue, Tenant
 
 DEADLINE_MARGIN_S = 1
 """Lets a function that wraps the default one report its own deadlines."""
@@ -33,23 +33,33 @@ class RolloutWorker:
         self.environments = fn.environments if isinstance(fn, VerifiersRolloutFn) else None
         self.is_custom = type(fn) is not VerifiersRolloutFn
         """The default function admits and times each episode by itself. A custom one is held to both from outside."""
+        if self.environments and not self.is_custom:
+            self.environments.take_over_global_generators()
+
+    async def start(self, modes: Iterable[Mode]) -> None:
+        if self.environments:
+            for mode in modes:
+                await self.environments.start(mode)
 
     async def run(self, assignment: Assignment) -> list[RolloutState]:
         request = self._request(assignment)
-        if not self.is_custom:
-            return self._samples(await self._hook(request), request.n)
+        if self.environments and not self.is_custom:
+            [group] = await self.environments.play(request, first=assignment.episode or 0)
+            return [*group, *group.dropped]
         seconds = self._args.rollout_timeout_s + DEADLINE_MARGIN_S
         try:
-            with activity.tracked("rollout function"):
-                async with self.engine.clock.timeout(seconds):
-                    groups = await self._hook(request)
-        except TimeoutError:
-            return stand_ins(request.n, Status.FAILED, "deadline", f"not finished in {seconds:g} s")
+            groups = await Tenant(self.engine.clock, seconds).run(lambda: self._hook(request))
+        except Overdue as overdue:
+            return stand_ins(request.n, Status.FAILED, "deadline", str(overdue))
+        except Escaped as error:
+            raise self._hook.broke_contract(f"failed: {error}") from None
         except EngineError as error:
             return stand_ins(request.n, Status.FAILED, "engine", str(error))
         samples = self._samples(groups, request.n)
         if self._tokenizer:
             self._check_ids(samples)
+        for sample in samples:
+            fold_all(sample.branches)
         return samples
 
     def _request(self, assignment: Assignment) -> RolloutRequest:
@@ -92,12 +102,9 @@ class RolloutWorker:
         size = vocab_size(self._args.model)
         for sample in samples:
             for branch in sample.branches:
-                ids = np.asarray(branch.tokens)
+                ids = token_ids(branch)
                 if ((ids < 0) | (ids >= size)).any():
                     raise self._hook.broke_contract("returned token ids outside the model's vocabulary")
-
-    async def waits(self) -> list[activity.Wait]:
-        return activity.waits()
 
     async def close(self) -> None:
         if close := getattr(self._hook.fn, "aclose", None):

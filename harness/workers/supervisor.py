@@ -1,80 +1,140 @@
-"""Workers in other processes. One that dies is replaced, and its tasks are run again."""
+"""Plays assignments in a pool of worker processes, again and again if a neighbour kills the worker."""
 
-import asyncio
+import itertools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+import pickle
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from harness import activity
-from harness.aio import cancel
-from harness.errors import RunError
+from harness.errors import describe
+from harness.rollout.tasks import Draw
 from harness.rollout.workers import Assignment, Workers, stand_ins
-from harness.state import RolloutState, Status
+from harness.state import Mode, RolloutState, Status
+from harness.workers import parcels
+from harness.workers.blame import KILLS_PER_TASK, KillCounts, Play, TaskName
+from harness.workers.death import Death, WorkerDied
+from harness.workers.parcels import UnknownTask
+from harness.workers.pool import Berth, Pool
+from harness.workers.service import WorkerService
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 3
-
-
-class WorkerDied(Exception):
-    pass
-
-
-class RemoteWorker(Workers, Protocol):
-    """A `RolloutWorker` in another process. If that dies, `start` and `run` raise `WorkerDied`; the rest never do."""
-
-    async def start(self) -> None: ...
-
-    async def close(self) -> None: ...
-
 
 @dataclass(eq=False)
-class _Supervised:
-    worker: RemoteWorker
-    starting: asyncio.Task[None]
-    assignments: int = 0
+class _Group:
+    """What the episodes of one draw share. They share a worker too, which then renders and routes their prompt once."""
 
-    @property
-    def has_started(self) -> bool:
-        return self.starting.done() and not self.starting.exception()
+    draw: Draw
+    mode: Mode
+    berth: Berth | None = None
+
+    @cached_property
+    def task(self) -> TaskName:
+        return self.draw.env, self.draw.key
+
+    @cached_property
+    def named(self) -> Draw:
+        return replace(self.draw, task=parcels.named(self.mode, self.draw))
+
+    @cached_property
+    def whole(self) -> Draw:
+        try:
+            return replace(self.draw, task=parcels.whole(self.draw))
+        except Exception as error:
+            raise UnknownTask(describe(error)) from None
 
 
 class Supervisor:
-    def __init__(self, spawn: Callable[[], RemoteWorker], count: int) -> None:
-        self._spawn = spawn
-        self._pool = [self._new() for _ in range(count)]
+    """`Workers`. With `by_episode`, each assignment is one episode. `here` plays tasks that no worker can be given."""
 
-    def _new(self) -> _Supervised:
-        worker = self._spawn()
-        return _Supervised(worker, asyncio.create_task(worker.start()))
-
-    async def started(self) -> None:
-        try:
-            await asyncio.gather(*(each.starting for each in self._pool))
-        except WorkerDied:
-            raise RunError("a rollout worker died as it started: it crashed, or its node is out of memory") from None
+    def __init__(self, pool: Pool, here: Workers, *, by_episode: bool) -> None:
+        self._pool = pool
+        self._here = here
+        self._by_episode = by_episode
+        self._numbers = itertools.count(1)
+        self._latest: _Group | None = None
+        self._kills = KillCounts()
+        self._not_shelved: set[tuple[Mode, str | None]] = {("train", None), ("eval", None)}
+        """The tasksets of which workers lack a task."""
+        self._played_here: set[str | None] = set()
 
     async def run(self, assignment: Assignment) -> list[RolloutState]:
-        for _ in range(ATTEMPTS):
-            chosen = min(self._pool, key=lambda each: each.assignments)
-            chosen.assignments += 1
+        group = self._group_of(assignment)
+        play = Play(number=next(self._numbers), is_one_episode=self._by_episode)
+        berth: Berth | None = None
+        try:
+            while not (self._kills and self._kills.is_given_up(group.task)):
+                berth = berth or self._berth_for(group)
+                berth.plays[play] = None
+                try:
+                    return await self._play(berth, play, group, assignment)
+                except WorkerDied:
+                    await berth.settled.wait()
+                fate = berth.fates.get(play)
+                if isinstance(fate, Death):
+                    return self._convict(group, assignment, fate)
+                berth = fate
+        except UnknownTask as error:
+            self._note_played_here(assignment.draw.env, error)
+        else:
+            return _failed(assignment, "given_up", f"its task has killed {KILLS_PER_TASK} workers in a row")
+        finally:
+            if berth:
+                for each in (berth, berth.fates.get(play)):  # It may be cancelled between the two.
+                    if isinstance(each, Berth):
+                        each.release(play)
+        return await self._here.run(assignment)
+
+    def _group_of(self, assignment: Assignment) -> _Group:
+        """A group's episodes come one after another."""
+        if not (self._latest and self._latest.draw is assignment.draw):
+            self._latest = _Group(assignment.draw, assignment.mode)
+        return self._latest
+
+    def _berth_for(self, group: _Group) -> Berth:
+        if group.berth is None or group.berth not in self._pool.berths:
+            group.berth = min(self._pool.berths, key=lambda berth: len(berth.plays))
+        return group.berth
+
+    async def _play(self, berth: Berth, play: Play, group: _Group, assignment: Assignment) -> list[RolloutState]:
+        if not berth.ready.is_set():
+            with activity.tracked("a worker to start"):
+                await berth.ready.wait()
+        if berth.error:
+            if not berth.is_apart:
+                raise berth.error
+            return _failed(assignment, "worker", f"it may have killed a worker, and {berth.error}")
+        call = berth.supervised.worker.call
+        taskset = (group.mode, group.draw.env)
+        packed = None
+        if taskset not in self._not_shelved:
             try:
-                await asyncio.shield(chosen.starting)  # Others wait for it too.
-                return await chosen.worker.run(assignment)
-            except WorkerDied:
-                if chosen in self._pool:  # The first of its assignments to notice replaces it.
-                    log.warning("a rollout worker died; another takes its place and its tasks")
-                    self._pool[self._pool.index(chosen)] = self._new()
-            finally:
-                chosen.assignments -= 1
-        return stand_ins(assignment.n, Status.FAILED, "worker", f"{ATTEMPTS} workers died while running this task")
+                packed = await call(WorkerService.run, play.number, replace(assignment, draw=group.named))
+            except UnknownTask:
+                self._not_shelved.add(taskset)
+        if packed is None:
+            packed = await call(WorkerService.run, play.number, replace(assignment, draw=group.whole))
+        if self._kills:
+            self._kills.forgive(group.task)
+        return pickle.loads(packed)
 
-    async def waits(self) -> list[activity.Wait]:
-        """Those in the workers, and those queued in this process."""
-        theirs = await asyncio.gather(*(each.worker.waits() for each in self._pool if each.has_started))
-        return [*activity.waits(), *(wait for waits in theirs for wait in waits)]
+    def _convict(self, group: _Group, assignment: Assignment, death: Death) -> list[RolloutState]:
+        self._kills.add_kill(group.task)
+        if self._kills.is_given_up(group.task):
+            log.warning("the task %s keeps killing workers, and is played no more", group.draw.key)
+        return _failed(assignment, death.cause, f"its worker {death.how}\n{death.stack}".rstrip())
 
-    async def close(self) -> None:
-        await asyncio.gather(*(each.worker.close() for each in self._pool if each.has_started))
-        await cancel(each.starting for each in self._pool if not each.starting.done())
+    def _note_played_here(self, env: str | None, error: UnknownTask) -> None:
+        if env not in self._played_here:
+            self._played_here.add(env)
+            log.warning(
+                "tasks of %s cannot be sent to a worker (%s), so they play unguarded in this process", env, error
+            )
+
+
+def _failed(assignment: Assignment, cause: str, error: str) -> list[RolloutState]:
+    samples = stand_ins(assignment.n, Status.FAILED, cause, error)
+    if assignment.episode is not None:
+        samples[0].episode = assignment.episode
+    return samples

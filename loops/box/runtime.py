@@ -7,7 +7,7 @@ import socket
 import stat
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import verifiers.v1 as vf
 from verifiers.v1.runtimes import BaseRuntimeInfo, NetworkPolicyConfig
 
+from harness.aio import patient_timeout
 from harness.config.schema import SandboxConfig
 from harness.errors import UsageError
 from loops.box import layout
@@ -125,9 +126,12 @@ class BubblewrapRuntime(vf.Runtime):
             os.pwrite(source, stdin, 0)
             request, ended = await self._spawn(box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end])
         try:
-            in_time, _ = await asyncio.wait([ended], timeout=seconds)
+            with suppress(TimeoutError):
+                async with patient_timeout(seconds) if seconds else nullcontext():
+                    await asyncio.wait([ended])
         finally:
-            if not ended.done():
+            in_time = ended.done()
+            if not in_time:
                 box.kill(request)
         reply = await ended
         return Ended(reply.number, pipes[0].finish(), pipes[-1].finish(), reply.text if in_time else "time")

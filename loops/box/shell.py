@@ -3,12 +3,12 @@
 So `exit`, a syntax error or a kill loses nothing, and the environment's own commands never see that state.
 """
 
-import asyncio
 import uuid
 
 import verifiers.v1 as vf
 from verifiers.v1.runtimes import SubprocessRuntime
 
+from harness.aio import patient_timeout
 from harness.config.schema import SandboxConfig
 from loops.box.output import FLOOD_BYTES, Clipped
 from loops.box.runtime import BubblewrapRuntime, Ended
@@ -72,7 +72,7 @@ class Shell:
             )
         output = Clipped(limits.max_output_bytes)
         try:
-            async with asyncio.timeout(limits.command_timeout_s):
+            async with patient_timeout(limits.command_timeout_s):
                 result = await self._runtime.run([*argv, command], self._env)
         except TimeoutError:
             return Ended(0, output, output, killed_for="time")

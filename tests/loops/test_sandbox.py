@@ -197,10 +197,10 @@ async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, 
     assert (rootfs / "workspace/project").read_text() == "from the image\n"
 
 
-async def test_an_image_without_a_folder_is_refused_at_start_up():
+def test_an_image_without_a_folder_is_refused_at_start_up():
     args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}))
     with pytest.raises(UsageError, match=r"'python:3.11'.*sandbox.images"):
-        await VerifiersRolloutFn(args).environments.start("train", JobTasks(args).training()[0].known())
+        VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())
 
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])

@@ -3,7 +3,7 @@ import pytest
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
 from harness.testing import ScriptedPolicy
-from harness.workers.admission import Admission
+from harness.workers.admission import AdmissionByCall
 from harness.workers.local import RolloutWorker
 from tests.support import config, task_source
 
@@ -20,7 +20,7 @@ async def manage(hook):
         args = config(**{key: hook(value) if callable(value) else value for key, value in settings.items()})
         worker = RolloutWorker(args)
         worker.engine = ScriptedPolicy(args, replies)
-        workers = Admission(worker, args.max_in_flight) if worker.is_custom else worker
+        workers = AdmissionByCall(worker, args.max_in_flight) if worker.is_custom else worker
         manager = RolloutManager(args, Hooks(args), task_source(args), workers)
         made.extend([manager, worker])
         manager.engine = worker.engine

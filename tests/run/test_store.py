@@ -81,7 +81,7 @@ def test_a_half_written_line_of_metrics_is_not_read(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format_version": 3}')
     with pytest.raises(ValueError, match="upgrade"):
         read_rollouts(tmp_path)
 

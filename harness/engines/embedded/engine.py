@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from harness.aio import cancel
+from harness.aio import cancel, clean_up
 from harness.config.schema import Config
 from harness.engines.embedded.decoders import PlainDecoder, Sequence, TreeDecoder
 from harness.engines.embedded.sampler import sample
@@ -115,13 +115,13 @@ class EmbeddedEngine(Engine):
 
     async def _load(self, weights: WeightSource) -> None:
         async with self._idle:
-            self.clock.set_paused(True)
             try:
+                await self._announce(updating=True)
                 await weights.copy_into(self._model)
+                self._forget()
+                self.version = weights.version
             finally:
-                self.clock.set_paused(False)
-            self._forget()
-            self.version = weights.version
+                await clean_up([self._announce(updating=False)])
 
     async def close(self) -> None:
         await cancel([self._decoding] if self._decoding else [])

@@ -1,6 +1,7 @@
 """The production engine: a router over a fleet of SGLang servers."""
 
 import asyncio
+import functools
 import secrets
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 from harness.aio import clean_up
 from harness.config.schema import Config
-from harness.engines.protocol import WeightSource
+from harness.engines.protocol import Engine, Listener, WeightSource
 from harness.engines.sglang.fleet import Fleet
 from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.labels import Labels
@@ -65,7 +66,7 @@ class SGLangEngine(Router):
             engine.fleet = Fleet(args, servers, folder, labels, training=training)
             engine._cleanup.push_async_callback(engine.fleet.close)
             engine.dtype = engine.fleet.dtype
-            await engine.fleet.listen(engine.set_routes)
+            await engine.fleet.listen(engine.hear)
         except BaseException:
             await engine.close()
             raise
@@ -117,6 +118,12 @@ class SGLangEngine(Router):
         except ExceptionGroup as errors:
             raise first_error(errors) from None
         return servers
+
+    def twin(self) -> Callable[[Config], Engine]:
+        return functools.partial(Router, keys=self.keys)
+
+    async def listen(self, listener: Listener) -> None:
+        await self.fleet.listen(listener)
 
     async def _load(self, weights: WeightSource) -> None:
         await self.fleet.publish(weights)

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 from harness.aio import cancel, clean_up
 from harness.config.schema import Config
-from harness.engines.protocol import WeightSource
+from harness.engines.protocol import Listener, WeightSource
 from harness.engines.sglang.adapters import AdapterTransfer
 from harness.engines.sglang.broadcast import BroadcastTransfer
 from harness.engines.sglang.http import ServerError
@@ -28,8 +28,6 @@ MAX_RESTARTS_IN_A_ROW = 3
 REFUSAL_RETRY_S = 5
 
 _TRANSFERS = {"disk": Transfer, "broadcast": BroadcastTransfer, "adapter": AdapterTransfer}
-
-Listener = Callable[[Routes], Awaitable[None]]
 
 
 class Fleet:

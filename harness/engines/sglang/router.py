@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.config.schema import Config
-from harness.engines.protocol import Engine, Generation, Sampling
+from harness.engines.protocol import Engine, Generation, News, Sampling
 from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.engines.sglang.routed_experts import RoutedExperts
 from harness.errors import EngineError
@@ -23,21 +23,17 @@ _AFFINITIES_KEPT = 65_536
 _SUSPECT_S = 2.0
 
 
-@dataclass(frozen=True)
-class Routes:
+@dataclass(frozen=True, kw_only=True)
+class Routes(News):
     """What the fleet tells each router."""
 
     urls: tuple[str, ...] = ()
-    version: int | None = None
-    """None if the harness does not manage the servers' weights."""
     label_prefix: str = ""
     """What stands before the version in the servers' labels."""
     adapter: str | None = None
     wants_routing: bool = False
-    updating: bool = False
     abandoned: bool = False
     """No server will come back."""
-    context_length: int = 0
 
 
 class Router(Engine):
@@ -56,11 +52,10 @@ class Router(Engine):
         self._running: dict[asyncio.Timeout, str] = {}
         self._aborts: set[asyncio.Task[object]] = set()
 
-    async def set_routes(self, routes: Routes) -> None:
-        self._routes = routes
-        self.version = routes.version or 0
-        self.context_length = routes.context_length
-        self.clock.set_paused(routes.updating)
+    async def hear(self, news: News) -> None:
+        assert isinstance(news, Routes)
+        routes = self._routes = news
+        await super().hear(routes)
         if routes.abandoned or (routes.urls and not routes.updating):
             self._open.set()
         else:

@@ -1,0 +1,24 @@
+"""Lets a worker process sample from an engine that lives in the job's."""
+
+from collections.abc import Awaitable, Callable
+
+from harness.config.schema import Config
+from harness.engines.protocol import Engine, Generation, Sampling
+
+
+class EngineHost:
+    """The job's end."""
+
+    engine: Engine
+
+    async def generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+        return await self.engine.generate(tokens, sampling, affinity=affinity)
+
+
+class RelayEngine(Engine):
+    def __init__(self, args: Config, relay: Callable[[list[int], Sampling, int | None], Awaitable[Generation]]) -> None:
+        super().__init__(args)
+        self._relay = relay
+
+    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+        return await self._relay(tokens, sampling, affinity)

@@ -1,0 +1,122 @@
+"""Keeps a run whose history is rewritten at every turn as small as its distinct tokens.
+
+Each of its branches repeats the history as prompt. A folded branch shares that with the others, and leaves out the
+masks, logprobs and versions that only pad it. Reading a field of the `Branch` unfolds that field for good, as the
+reader may change it. So our own code reads through the functions here, which leave the branch folded.
+"""
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.prefixes import FoldedArray, PrefixTree, shared_length
+from harness.state import Branch
+
+_PADDED = {"loss_mask": "B", "logprobs": "f", "versions": "i"}
+
+
+class Tail(NamedTuple):
+    """A branch from `start` on. Before that, masks and logprobs are 0, and versions are the first of these."""
+
+    start: int
+    loss_mask: array
+    logprobs: array
+    versions: array
+
+
+@dataclass(frozen=True)
+class Folded:
+    tokens: FoldedArray
+    tail: Tail
+
+    def unfold(self, name: str) -> array:
+        if name == "tokens":
+            return array("i", self.tokens.tobytes())
+        values: array = getattr(self.tail, name)
+        padding = values[:1] if name == "versions" else array(values.typecode, [0])
+        return padding * self.tail.start + values
+
+
+def folded_branch(folded: Folded) -> Branch:
+    branch = Branch.__new__(Branch)
+    branch._folded = folded
+    return branch
+
+
+def _still_folded(branch: Branch, *names: str) -> Folded | None:
+    folded = branch._folded
+    return folded if isinstance(folded, Folded) and vars(branch).keys().isdisjoint(names) else None
+
+
+def token_ids(branch: Branch) -> np.ndarray:
+    folded = _still_folded(branch, "tokens")
+    return np.asarray(folded.tokens if folded else branch.tokens)
+
+
+def token_count(branch: Branch) -> int:
+    folded = _still_folded(branch, "tokens")
+    return len(folded.tokens if folded else branch.tokens)
+
+
+def is_start_of(branch: Branch, ids: bytes) -> bool:
+    folded = _still_folded(branch, "tokens")
+    return folded.tokens.is_start_of(ids) if folded else ids.startswith(branch.tokens.tobytes())
+
+
+def tail(branch: Branch) -> Tail:
+    """It holds every trained token."""
+    folded = _still_folded(branch, *_PADDED)
+    return folded.tail if folded else Tail(0, branch.loss_mask, branch.logprobs, branch.versions)
+
+
+def trained_count(branch: Branch) -> int:
+    return bytes(tail(branch).loss_mask).count(1)
+
+
+def fill(branch: Branch, name: str, value: int) -> None:
+    """Set every mask to 0, or every version to `value`."""
+    values = array(_PADDED[name], [value]) * len(tail(branch).loss_mask)
+    if folded := _still_folded(branch, *_PADDED):
+        branch._folded = replace(folded, tail=folded.tail._replace(**{name: values}))  # type: ignore[arg-type]
+    else:
+        setattr(branch, name, values)
+
+
+def shortest_tail(branch: Branch) -> Tail:
+    start, *arrays = tail(branch)
+    mask, logprobs, versions = (np.asarray(values, code) for values, code in zip(arrays, _PADDED.values(), strict=True))
+    zeros = np.zeros(len(mask), np.int32)
+    same_version = shared_length(versions, versions[:1] + zeros)
+    padding = max(0, min(shared_length(mask, zeros), shared_length(logprobs.view(np.int32), zeros), same_version - 1))
+    kept = (array(values.dtype.char, values[padding:].tobytes()) for values in (mask, logprobs, versions))
+    return Tail(start + padding, *kept)
+
+
+class Folder:
+    """Folds the branches of one run."""
+
+    def __init__(self) -> None:
+        self._tokens = PrefixTree()
+        self._streams: dict[object, PrefixTree] = defaultdict(PrefixTree)
+
+    def fold(self, branch: Branch) -> None:
+        folded = Folded(self._tokens.add(token_ids(branch).astype(np.int32, copy=False)), shortest_tail(branch))
+        for name in ("tokens", *_PADDED):
+            vars(branch).pop(name, None)
+        branch._folded = folded
+        if branch.streams:
+            branch.streams = {name: self.fold_stream(name, values) for name, values in branch.streams.items()}
+
+    def fold_stream(self, name: str, values: np.ndarray | FoldedArray) -> FoldedArray:
+        return self._streams[name, values.dtype, values.shape[1:]].add(np.asarray(values))
+
+
+def fold_all(branches: list[Branch]) -> None:
+    """But for the last, so that the usual run of one branch stays as it is."""
+    folder = Folder()
+    for branch in branches[:-1]:
+        if not _still_folded(branch, "tokens", *_PADDED):
+            folder.fold(branch)

@@ -1,0 +1,128 @@
+"""A step's tokens and messages, as Parquet with one row group per group. What branches share stands once.
+
+Format 1 lacks `padding`, and a stream's `base` and `shared`. A resumed run may hold files of both formats.
+"""
+
+import itertools
+import json
+from array import array
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from harness.folding import Folded, Tail, folded_branch, shortest_tail, tail, token_ids
+from harness.prefixes import NO_BASE, FoldedArray, Piece, PrefixTree
+from harness.state import Branch, RolloutState
+from harness.store.files import atomically
+from harness.store.json_text import to_json
+
+_ARRAYS = {"tokens": pa.int32(), "loss_mask": pa.uint8(), "logprobs": pa.float32(), "versions": pa.int32()}
+_BRANCH = pa.struct(
+    {"base": pa.int32(), "shared": pa.int32()}
+    | {name: pa.list_(kind) for name, kind in _ARRAYS.items()}
+    | {"padding": pa.int32()}
+)
+_TOKENS = pa.schema({"index": pa.int64(), "messages": pa.string(), "branches": pa.list_(_BRANCH)})
+_STREAM = pa.struct(
+    {"branch": pa.int32(), "name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64())}
+    | {"data": pa.large_binary(), "base": pa.int32(), "shared": pa.int32()}
+)
+_STREAMS = pa.field("streams", pa.list_(_STREAM))
+"""A further column, in steps that have any."""
+
+
+def write(path: Path, samples: list[RolloutState]) -> None:
+    has_streams = any(branch.streams for sample in samples for branch in sample.branches)
+    schema = _TOKENS.append(_STREAMS) if has_streams else _TOKENS
+    with (
+        atomically(path) as partial,
+        pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as file,
+    ):
+        for _, members in itertools.groupby(samples, lambda sample: sample.group_index):
+            group = list(members)
+            columns = {
+                "index": [sample.index for sample in group],
+                "messages": [to_json(sample.messages) for sample in group],
+                "branches": _branches_column(group),
+                "streams": [_streams_cell(sample) for sample in group],
+            }
+            file.write_table(pa.table([columns[name] for name in schema.names], schema=schema))
+
+
+def _lists(lengths: list[int], values: pa.Array) -> pa.ListArray:
+    return pa.ListArray.from_arrays(pa.array(np.cumsum([0, *lengths]), pa.int32()), values)
+
+
+def _branches_column(group: list[RolloutState]) -> pa.ListArray:
+    prefixes = PrefixTree()
+    tails = []
+    for sample in group:
+        for branch in sample.branches:
+            prefixes.add(token_ids(branch).astype(np.int32, copy=False))
+            # A lone branch keeps its padding, so that the usual file is simple to read.
+            tails.append(shortest_tail(branch) if len(sample.branches) > 1 else tail(branch))
+    columns = {
+        "base": pa.array([base for base, _, _ in prefixes.pieces], pa.int32()),
+        "shared": pa.array([shared for _, shared, _ in prefixes.pieces], pa.int32()),
+        "padding": pa.array([each.start for each in tails], pa.int32()),
+    }
+    for name, kind in _ARRAYS.items():
+        if name == "tokens":
+            arrays = [np.frombuffer(own, np.int32) for _, _, own in prefixes.pieces]
+        else:
+            arrays = [np.asarray(getattr(each, name)) for each in tails]
+        columns[name] = _lists(list(map(len, arrays)), pa.array(np.concatenate(arrays) if arrays else [], kind))
+    branches = pa.StructArray.from_arrays([columns[field.name] for field in _BRANCH], type=_BRANCH)
+    return _lists([len(sample.branches) for sample in group], branches)
+
+
+def _streams_cell(sample: RolloutState) -> list[dict[str, object]]:
+    trees: dict[object, PrefixTree] = defaultdict(PrefixTree)
+    places: dict[object, list[int]] = defaultdict(list)  # Of each tree's arrays, in the cell.
+    cell: list[dict[str, object]] = []
+    for number, branch in enumerate(sample.branches):
+        for name, values in branch.streams.items():
+            kind = (name, values.dtype, values.shape[1:])
+            trees[kind].add(np.asarray(values))
+            places[kind].append(len(cell))
+            base, shared, own = trees[kind].pieces[-1]
+            described = {"branch": number, "name": name, "dtype": values.dtype.str, "shape": values.shape}
+            place = NO_BASE if base == NO_BASE else places[kind][base]
+            cell.append(described | {"data": own, "base": place, "shared": shared})
+    return cell
+
+
+def fill_in(group: list[RolloutState], table: pa.Table) -> None:
+    """Give the samples of `group` what their row group holds. Each one's last branch is unfolded."""
+    column = table["branches"].combine_chunks()
+    branches = _read_branches(list(column.flatten()))
+    bounds = itertools.pairwise(column.offsets.to_pylist())
+    for sample, messages, (start, end) in zip(group, table["messages"], bounds, strict=True):
+        sample.messages = json.loads(messages.as_py())
+        sample.branches = branches[start:end]
+        sample.branches[-1:] = [Branch(b.tokens, b.loss_mask, b.logprobs, b.versions) for b in sample.branches[-1:]]
+    if "streams" in table.column_names:
+        for sample, streams in zip(group, table["streams"].to_pylist(), strict=True):
+            pieces = [(stream.get("base", NO_BASE), stream.get("shared", 0), stream["data"]) for stream in streams]
+            for place, stream in enumerate(streams):
+                values = FoldedArray(pieces, place, np.dtype(stream["dtype"]), tuple(stream["shape"]))
+                branch = sample.branches[stream["branch"]]
+                is_last = branch is sample.branches[-1]
+                branch.streams = {**branch.streams, stream["name"]: np.array(values) if is_last else values}
+
+
+def _read_branches(stored: list[pa.StructScalar]) -> list[Branch]:
+    pieces: list[Piece] = []
+    branches = []
+    for number, row in enumerate(stored):
+        arrays = {name: row[name].values.to_numpy() for name in _ARRAYS}
+        own = arrays.pop("tokens")
+        shared = row["shared"].as_py()
+        pieces.append((row["base"].as_py(), shared, own.tobytes()))
+        padding = row["padding"].as_py() if "padding" in row else 0
+        kept = Tail(padding, **{name: array(values.dtype.char, values.tobytes()) for name, values in arrays.items()})
+        branches.append(folded_branch(Folded(FoldedArray(pieces, number, own.dtype, (shared + len(own),)), kept)))
+    return branches

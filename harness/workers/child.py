@@ -1,0 +1,91 @@
+"""A worker process on this machine, as the process that started it sees it."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from harness.aio import CLEAN_UP_S, start_thread
+from harness.workers.channel import Channel
+from harness.workers.death import Death, WorkerDied
+from harness.workers.keeper import Surroundings
+from harness.workers.nursery import running_nursery
+from harness.workers.watchdog import Limits
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class ChildWorker:
+    """A `RemoteWorker`. `served` is the object whose methods the worker may call."""
+
+    _channel: Channel
+
+    def __init__(self, limits: Limits, served: object = None) -> None:
+        self._limits = limits
+        self._served = served
+        self._lifeline: asyncio.StreamWriter | None = None
+
+    async def start(self) -> None:
+        lifeline, their_lifeline = socket.socketpair()
+        channel, their_channel = socket.socketpair()
+        with contextlib.ExitStack() as theirs:
+            descriptors = [theirs.enter_context(each).fileno() for each in (their_lifeline, their_channel)]
+            self._copying = []
+            for stream in ("stdout", "stderr"):
+                read_end, write_end = os.pipe()
+                theirs.callback(os.close, write_end)
+                descriptors.append(write_end)
+                self._copying.append(start_thread(_copy_lines, read_end, stream))
+            with contextlib.suppress(ConnectionError):  # The nursery has just died, and so this worker has.
+                running_nursery().fork(descriptors)
+        self._channel = await Channel.open(channel, self._served)
+        self._from_keeper, self._lifeline = await asyncio.open_unix_connection(sock=lifeline)
+        surroundings = Surroundings(
+            variables=dict(os.environ), folder=os.getcwd(), import_path=sys.path, limits=self._limits
+        )
+        self._lifeline.write(pickle.dumps(surroundings))
+        self._ending = asyncio.create_task(self._await_the_end(self._lifeline))
+
+    async def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self._lifeline:
+            raise WorkerDied
+        return await self._channel.call(method, *args, **kwargs)
+
+    async def ended(self) -> Death:
+        return await asyncio.shield(self._ending)
+
+    async def kill(self) -> None:
+        if self._lifeline:
+            self._cut(self._lifeline)
+            await self.ended()
+
+    def _cut(self, lifeline: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError):
+            lifeline.write_eof()
+
+    async def _await_the_end(self, lifeline: asyncio.StreamWriter) -> Death:
+        # A worker that has only closed its channel is of no use either.
+        loop = asyncio.get_running_loop()
+        self._channel.closed.add_done_callback(lambda _: loop.call_later(CLEAN_UP_S, self._cut, lifeline))
+        try:
+            report = await self._from_keeper.read()
+        except ConnectionError:
+            report = b""
+        finally:
+            lifeline.close()
+        await asyncio.wait([self._channel.closed, *map(asyncio.wrap_future, self._copying)], timeout=CLEAN_UP_S)
+        self._channel.close()
+        return pickle.loads(report) if report else Death(how="was killed, with its keeper")
+
+
+def _copy_lines(pipe: int, stream: str) -> None:
+    """Through `sys`, so that secrets are taken out and the live display stays whole."""
+    with open(pipe, errors="replace") as lines:
+        while line := lines.readline(2**20):
+            with contextlib.suppress(OSError, ValueError):  # The pipe must be read even if nobody reads ours.
+                print(line, end="", file=getattr(sys, stream), flush=True)

@@ -1,0 +1,116 @@
+"""A worker's parent. It outlives the worker, and ends all that the worker started.
+
+It does so when the worker dies, when the watchdog says that it must, and when the job's end of the lifeline closes,
+which even SIGKILL brings about. Last, it sends the `Death` up the lifeline.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from harness.scratch import scratch_prefix
+from harness.workers import service
+from harness.workers.death import Death
+from harness.workers.marks import Marks
+from harness.workers.stacks import Stacks
+from harness.workers.watchdog import LOOK_INTERVAL_S, Limits, Watchdog
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """The job's, as they are now. The nursery has those of the time when it started."""
+
+    variables: dict[str, str]
+    folder: str
+    import_path: list[str]
+    limits: Limits
+
+    def take_on(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.variables)
+        os.chdir(self.folder)
+        sys.path[:] = self.import_path
+        sys.path_importer_cache.clear()
+        tempfile.tempdir = None
+
+
+def keep(lifeline: socket.socket, channel: socket.socket) -> None:
+    surroundings: Surroundings = pickle.load(lifeline.makefile("rb"))
+    surroundings.take_on()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Then no descendant gets away by losing its parent.
+    marks = Marks()
+    stacks = Stacks()
+    if not (worker := os.fork()):
+        lifeline.close()
+        _become_worker(channel, marks, stacks)
+    channel.close()
+    try:
+        death = _watch(worker, lifeline, Watchdog(worker, marks, stacks, surroundings.limits))
+    finally:
+        _end_descendants(worker)
+        for folder in Path(tempfile.gettempdir()).glob(scratch_prefix(worker) + "*"):
+            shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):  # The job may be gone.
+        lifeline.sendall(pickle.dumps(death))
+
+
+def _become_worker(channel: socket.socket, marks: Marks, stacks: Stacks) -> None:
+    leave = os._exit  # The worker wraps it.
+    try:
+        os.setsid()  # So that an environment which signals its whole group spares the keeper.
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # If the machine runs out of memory, a worker is the cheapest loss.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        service.serve(channel, marks, stacks)
+    except BaseException:
+        traceback.print_exc()
+        leave(1)
+    leave(0)
+
+
+def _watch(worker: int, lifeline: socket.socket, watchdog: Watchdog) -> Death:
+    while not select.select([lifeline], [], [], LOOK_INTERVAL_S)[0]:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] == worker:
+                return watchdog.explain(os.waitstatus_to_exitcode(ended[1]))
+        if death := watchdog.look():
+            return death
+    return Death(how="was stopped")
+
+
+def _end_descendants(worker: int) -> None:
+    """The worker goes first, or it would score rollouts whose commands were killed."""
+    doomed = psutil.Process().children(recursive=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker, signal.SIGKILL)
+    deadline = time.monotonic() + 30  # One that waits for a lost disk cannot be killed.
+    while doomed and time.monotonic() < deadline:
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.005)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        doomed = psutil.Process().children(recursive=True)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -1,0 +1,200 @@
+"""What runs in a worker process: a `RolloutWorker`, whose calls come over a channel."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
+
+from harness import activity
+from harness.collector import loading_for_good
+from harness.config.schema import Config
+from harness.engines.protocol import Engine, News
+from harness.engines.relay import EngineHost, RelayEngine
+from harness.errors import RunError, describe
+from harness.eventloop import FairLoop
+from harness.logs import logging_to_stderr
+from harness.redaction import remember_secrets
+from harness.rollout.tasks import Draw, Task
+from harness.rollout.workers import Assignment
+from harness.seeds import seed_globals
+from harness.state import Mode
+from harness.tenant import Observer, Tenant
+from harness.workers.channel import Channel
+from harness.workers.local import RolloutWorker
+from harness.workers.marks import Marks
+from harness.workers.parcels import Parcel, Shelf, UnknownTask, pack_samples
+from harness.workers.stacks import Stacks
+
+PULSE_INTERVAL_S = 0.25
+TEAR_DOWN_S = 30
+"""For rollouts that are cancelled as the job ends. They may have hosted sandboxes to delete."""
+
+_assignment_number: ContextVar[int] = ContextVar("assignment", default=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Briefing:
+    """All that a worker needs to start."""
+
+    args: Config
+    modes: tuple[Mode, ...]
+    """Whose environments it starts."""
+    read_tasks: Callable[[], Iterable[tuple[Mode, Draw]]] | None
+    """Reading also sets up whatever a taskset keeps in its module."""
+
+
+class Status(NamedTuple):
+    waits: list[activity.Wait]
+    is_spoiled: bool
+    """Whether code runs on that nobody waits for."""
+
+
+class _Marking(Observer):
+    def __init__(self, marks: Marks) -> None:
+        self.is_spoiled = False
+        self._marks = marks
+        self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
+
+    def admit(self, tenant: Tenant) -> None:
+        tenant.number = _assignment_number.get()
+        self._tenants[tenant.number] = tenant
+
+    def enter(self, tenant: Tenant) -> None:
+        self._marks.enter(tenant.number, tenant.seconds_left)
+
+    def leave(self) -> None:
+        self._marks.leave()
+
+    def left_behind(self) -> None:
+        self.is_spoiled = True
+
+    def wanted_stack(self) -> str:
+        tenant = self._tenants.get(self._marks.wanted)
+        return tenant.stack() if tenant else ""
+
+
+class WorkerService:
+    """The supervisor calls these methods: `start`, `connect`, any others, and last `close`."""
+
+    channel: Channel
+
+    def __init__(self, marks: Marks, marking: _Marking) -> None:
+        self._marks = marks
+        self._marking = marking
+        self._worker: RolloutWorker | None = None
+        self._engine: Engine | None = None
+        self._own_tasks: dict[Shelf, Task] = {}
+        self._unpack = functools.lru_cache(64)(self._unpack_anew)  # A group's episodes share their task.
+
+    async def start(self, briefing: Briefing) -> None:
+        args = self._args = briefing.args
+        remember_secrets(args.model_dump())
+        with loading_for_good():
+            with _silenced():  # The job has done this too, and has shown what it prints.
+                seed_globals(args.seed, "tasks")
+                for mode, draw in briefing.read_tasks() if briefing.read_tasks else ():
+                    self._own_tasks[Shelf.of(mode, draw)] = draw.task
+                self._worker = RolloutWorker(args)
+            await self._worker.start(briefing.modes)
+        seed_globals(args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
+        self._marks.start_watch()
+
+    async def connect(self, twin: Callable[[Config], Engine] | None) -> None:
+        """With no `twin`, requests go to the engine in the job's process."""
+        assert self._worker
+        if twin:
+            self._engine = twin(self._args)
+        else:
+            self._engine = RelayEngine(self._args, lambda *request: self.channel.call(EngineHost.generate, *request))
+        self._worker.engine = self._engine
+
+    async def hear(self, news: News) -> None:
+        assert self._engine
+        await self._engine.hear(news)
+
+    async def run(self, number: int, assignment: Assignment) -> bytes:
+        """The draw holds a `Parcel` in place of its task."""
+        assert self._worker
+        _assignment_number.set(number)
+        draw = replace(assignment.draw, task=self._unpack(assignment.draw.task))
+        samples = await self._worker.run(replace(assignment, draw=draw))
+        return pack_samples(samples, may_hold_anything=self._worker.is_custom)
+
+    def _unpack_anew(self, parcel: Parcel) -> Task:
+        if parcel.shelf is None:
+            try:
+                return pickle.loads(parcel.pickled)
+            except Exception as error:
+                raise UnknownTask(describe(error)) from None
+        task = self._own_tasks.get(parcel.shelf)
+        if task is None or task.hash != parcel.hash:
+            raise UnknownTask
+        return task
+
+    async def status(self) -> Status:
+        return Status(activity.waits(), self._marking.is_spoiled)
+
+    async def close(self) -> None:
+        await self.channel.stop_serving(TEAR_DOWN_S)
+        for part in (self._worker, self._engine):
+            if part:
+                await part.close()
+        atexit._run_exitfuncs()  # The keeper ends the process, so Python would not. Verifiers frees runtimes there.
+
+
+def serve(connection: socket.socket, marks: Marks, stacks: Stacks) -> None:
+    """Returns when the job has closed the channel."""
+    marking = Tenant.observer = _Marking(marks)
+    stacks.provide(marking.wanted_stack)
+    sys.breakpointhook = _refuse_breakpoint
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
+    threading.Thread(target=_pulse, args=(marks,), daemon=True).start()
+
+    async def main() -> None:
+        service = WorkerService(marks, marking)
+        service.channel = await Channel.open(connection, service)
+        await service.channel.closed
+
+    with logging_to_stderr():
+        loop = FairLoop(on_progress=marks.beat)
+        asyncio.set_event_loop(loop)
+        loop.run_until_complete(main())
+
+
+def _pulse(marks: Marks) -> None:
+    while True:
+        marks.pulse()
+        time.sleep(PULSE_INTERVAL_S)
+
+
+def _refuse_breakpoint(*args: object, **kwargs: object) -> None:
+    raise RunError("a worker has no terminal for breakpoint(): set rollout_workers = 0")
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """By descriptor, because a module may keep `sys.stderr` as it finds it."""
+    originals = {number: os.dup(number) for number in (1, 2)}
+    with open(os.devnull, "w") as nowhere:
+        for number in originals:
+            os.dup2(nowhere.fileno(), number)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for number, original in originals.items():
+            os.dup2(original, number)
+            os.close(original)

@@ -1,0 +1,172 @@
+"""Watches a worker from outside, and says why it died or must die, and whose code did it.
+
+It names a culprit only on evidence. Otherwise it names suspects, which the supervisor then plays apart.
+"""
+
+import contextlib
+import signal
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from harness.config.schema import Config
+from harness.workers.death import Death
+from harness.workers.marks import Mark, Marks
+from harness.workers.stacks import Stacks
+
+LOOK_INTERVAL_S = 0.025
+MIN_FREEZE_S = 2.0
+"""No worker is replaced for less, even if the rollout that blocks it is past its deadline."""
+_CPU_SAMPLE_S = 0.2
+_MB = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    freeze_s: float
+    memory_mb: int | None
+
+    @classmethod
+    def of(cls, args: Config) -> Self:
+        freeze_s = max(MIN_FREEZE_S, min(args.worker_freeze_timeout_s, args.rollout_timeout_s))
+        return cls(freeze_s=freeze_s, memory_mb=args.worker_memory_mb)
+
+
+class _Stillness:
+    """How long a counter has not moved."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._count = -1
+
+    def update(self, count: int, elapsed: float) -> None:
+        self.seconds = self.seconds + elapsed if count == self._count else 0.0
+        self._count = count
+
+
+class Watchdog:
+    def __init__(self, pid: int, marks: Marks, stacks: Stacks, limits: Limits) -> None:
+        self._process = psutil.Process(pid)
+        self._marks = marks
+        self._stacks = stacks
+        self._freeze_s = limits.freeze_s
+        self._memory_limit = limits.memory_mb * _MB if limits.memory_mb else psutil.virtual_memory().total // 4
+        self._looked_at = time.monotonic()
+        self._loop = _Stillness()
+        self._other_threads = _Stillness()
+        self._size_at_start = 0
+        self._size = 0
+        self._growth: Counter[int] = Counter()
+        """Bytes that the worker grew by while each assignment's code ran."""
+        self._cpu_s: dict[int, float] = {}
+
+    def look(self) -> Death | None:
+        """Why the worker must be killed, if it must."""
+        now = time.monotonic()
+        elapsed = min(now - self._looked_at, 0.5)  # More means that the whole machine stood still.
+        self._looked_at = now
+        if not self._marks.is_watched:
+            return None
+        self._loop.update(self._marks.beats, elapsed)
+        self._other_threads.update(self._marks.pulses, elapsed)
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            return self._outgrown() or self._frozen()
+        return None
+
+    def explain(self, exit_code: int) -> Death:
+        """Of a worker that has ended by itself."""
+        how = f"exited with code {exit_code}" if exit_code >= 0 else f"was killed: {signal.strsignal(-exit_code)}"
+        ident, stack = self._stacks.at_death()
+        running = self._marks.running()
+        if ident is not None:
+            running = [mark for mark in running if mark.ident == ident]
+        return Death(how=how, suspects=_numbers(running), is_proved=bool(ident and running), stack=stack)
+
+    def _frozen(self) -> Death | None:
+        frozen_s = self._loop.seconds
+        if frozen_s < MIN_FREEZE_S:
+            return None
+        beats = self._marks.beats
+        blockers = self._blockers()
+        is_proved = len(_numbers(blockers)) == 1
+        limit = min(self._freeze_s, blockers[0].seconds_left) if is_proved else self._freeze_s
+        if frozen_s < limit or beats != self._marks.beats:
+            return None
+        return Death(
+            how=f"froze for {frozen_s:.0f} s",
+            cause="frozen",
+            suspects=_numbers(blockers),
+            is_proved=is_proved,
+            stack=self._stack_of(blockers[0] if blockers else None),
+        )
+
+    def _blockers(self) -> list[Mark]:
+        """The event loop's own thread, unless one thread keeps the interpreter's lock from all the others."""
+        running = self._marks.running()
+        if self._other_threads.seconds < self._loop.seconds / 2:
+            return [mark for mark in running if self._is_on_the_loop(mark)]
+        self._busy_threads()
+        time.sleep(_CPU_SAMPLE_S)
+        busy = self._busy_threads()
+        return [mark for mark in running if mark.native_id in busy] if busy else running
+
+    def _outgrown(self) -> Death | None:
+        size = self._process.memory_info().rss
+        if not self._size_at_start:
+            self._size_at_start = self._size = size
+        if size > self._size + _MB:
+            self._attribute(size - self._size)
+        if abs(size - self._size) > _MB:
+            self._size = size
+        if size - self._size_at_start <= self._memory_limit:
+            return None
+        growers = [number for number, grown in self._growth.most_common() if grown > self._memory_limit / 50]
+        return Death(
+            how=f"grew by more than {self._memory_limit // _MB:,} MB, its worker_memory_mb",
+            cause="memory",
+            suspects=tuple(growers),
+            is_proved=bool(growers) and self._growth[growers[0]] > self._memory_limit / 2,
+            stack=self._stack_of_assignment(growers[0]) if growers else "",
+        )
+
+    def _attribute(self, grown: int) -> None:
+        running = self._marks.running()
+        if len(running) > 1 and (busy := self._busy_threads()):
+            running = [mark for mark in running if mark.native_id in busy]
+        numbers = _numbers(running)
+        self._growth.update(dict.fromkeys(numbers, grown // max(1, len(numbers))))
+        if len(self._growth) > 2000:
+            self._growth = Counter(dict(self._growth.most_common(100)))
+
+    def _busy_threads(self) -> set[int]:
+        """Those that computed the most since the last call. None where the system does not tell."""
+        before = self._cpu_s
+        with contextlib.suppress(psutil.AccessDenied):
+            self._cpu_s = {thread.id: thread.user_time + thread.system_time for thread in self._process.threads()}
+        spent = {thread: seconds - before.get(thread, 0) for thread, seconds in self._cpu_s.items()}
+        most = max(spent.values(), default=0)
+        return {thread for thread, seconds in spent.items() if seconds > most / 3}
+
+    def _stack_of_assignment(self, number: int) -> str:
+        for mark in self._marks.running():
+            if mark.number == number:
+                stack = self._stack_of(mark)
+                if mark in self._marks.running():  # Or the stack may be another's.
+                    return stack
+        self._marks.want(number)
+        return self._stacks.of_waiting_task(self._process.pid)
+
+    def _stack_of(self, mark: Mark | None) -> str:
+        thread = None if mark is None or self._is_on_the_loop(mark) else mark.native_id
+        return self._stacks.of_thread(self._process.pid, thread)
+
+    def _is_on_the_loop(self, mark: Mark) -> bool:
+        return mark.ident == threading.main_thread().ident  # The worker is a fork of this process.
+
+
+def _numbers(marks: list[Mark]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(mark.number for mark in marks))
