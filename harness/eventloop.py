@@ -4,6 +4,7 @@ That covers an environment's own `asyncio.wait_for`, and Verifiers' timeouts, as
 """
 
 import asyncio
+import contextlib
 import selectors
 import time
 from collections.abc import Callable, Coroutine
@@ -65,21 +66,16 @@ class FairLoop(asyncio.SelectorEventLoop):
         return super().call_soon(self._step, tenant, callback, args, context=context)
 
     def _step(self, tenant: Tenant, callback: Callable[..., object], args: tuple[object, ...]) -> None:
-        task = getattr(callback, "__self__", None)
-        is_a_task = isinstance(task, asyncio.Task)
-        if is_a_task:
-            tenant.tasks[task] = None  # type: ignore[index]
+        task: Any = getattr(callback, "__self__", None)
+        if is_a_task := isinstance(task, asyncio.Task):
+            tenant.tasks[task] = None
         began = time.monotonic()
-        tenant.observer.enter(tenant)
-        try:
+        # asyncio raises these two here to end the loop. The task keeps them as well, for whoever awaits it.
+        with tenant, contextlib.suppress(SystemExit, KeyboardInterrupt):
             callback(*args)
-        except (SystemExit, KeyboardInterrupt):
-            pass  # The task keeps it for whoever awaits it. asyncio raises it here too, to end the loop.
-        finally:
-            tenant.observer.leave()
-            self._on_progress()
-        if is_a_task and task.done():  # type: ignore[union-attr]
-            tenant.tasks.pop(task, None)  # type: ignore[arg-type]
+        self._on_progress()
+        if is_a_task and task.done():
+            tenant.tasks.pop(task, None)
         if (held := time.monotonic() - began) > TURN_S:
             # While other threads computed, this step may have been the one that was held up.
             before = self._other_threads_cpu_s

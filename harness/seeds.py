@@ -20,13 +20,13 @@ def seed_globals(*parts: object) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def seed_python_and_numpy(seed: int) -> None:
+def _seed_python_and_numpy(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 def _seed_cpu_generators(seed: int) -> None:
-    seed_python_and_numpy(seed)
+    _seed_python_and_numpy(seed)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
 
@@ -52,6 +52,38 @@ class _Snapshot:
             or not all(map(np.array_equal, self._numpy, earlier._numpy))
             or (earlier._torch is not None and not earlier._torch.equal(self._torch))
         )
+
+
+class OwnDraws:
+    """Makes what an episode's code draws from the global generators depend on no other episode.
+
+    They are seeded anew wherever that code takes over. Inside `with`, where it may wait, they are also put back as it
+    left them. That costs too much for the whole of an episode.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._seedings = 0
+        self._depth = 0
+        self._left_at: _Snapshot | None = None
+
+    def reseed(self) -> None:
+        self._seedings += 1
+        _seed_python_and_numpy(derive_seed(self._seed, "globals", self._seedings))
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        self.reseed()
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+
+    def suspend(self) -> None:
+        self._left_at = _Snapshot() if self._depth else None
+
+    def resume(self) -> None:
+        if self._left_at:
+            self._left_at.restore()
 
 
 class TaskRandomness:

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from harness.aio import CLEAN_UP_S, WorkClock, cancel
 from harness.errors import describe, first_error, format_stack
+from harness.seeds import OwnDraws
 
 T = TypeVar("T")
 
@@ -67,7 +68,8 @@ class Tenant:
 
     observer = Observer()
 
-    def __init__(self, clock: WorkClock, seconds: float) -> None:
+    def __init__(self, clock: WorkClock, seconds: float, draws: OwnDraws | None = None) -> None:
+        self.draws = draws
         self.number = 0
         """The observer's name for it."""
         self.tasks: dict[asyncio.Task[Any], None] = {}
@@ -114,6 +116,17 @@ class Tenant:
         if task.cancelled():
             raise Escaped("it cancelled its own task")
         return task.result()
+
+    def __enter__(self) -> None:
+        """Around each of its steps on a `FairLoop`."""
+        self.observer.enter(self)
+        if self.draws:
+            self.draws.resume()
+
+    def __exit__(self, *exception: object) -> None:
+        if self.draws:
+            self.draws.suspend()
+        self.observer.leave()
 
     def charge(self, seconds: float) -> None:
         """For holding the event loop, whose clock stood still meanwhile."""

@@ -6,14 +6,34 @@ Such a process may start others that use CUDA, but cannot use it itself.
 import contextlib
 import multiprocessing
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
 from harness.cli import main
+from harness.workers import nursery
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preloaded"])
+
+
+class _ForkedNursery(nursery.Nursery):
+    """It skips the imports too. Jobs in the test's own process, and those on Ray, start a real one."""
+
+    is_running = True
+
+    def __init__(self):
+        self._control, theirs = socket.socketpair()
+        if not os.fork():
+            os.setsid()
+            os.dup2(theirs.fileno(), 0)
+            os.closerange(3, 1024)
+            try:
+                nursery.serve()
+            finally:
+                os._exit(0)
+        theirs.close()
 
 
 def _child(fn, args, env, cwd, stdout, stderr):
@@ -22,6 +42,8 @@ def _child(fn, args, env, cwd, stdout, stderr):
     os.environ.update(env)
     for number, path in ((1, stdout), (2, stderr)):
         os.dup2(os.open(path, os.O_WRONLY), number)
+    forked = _ForkedNursery()
+    nursery._nursery_of = lambda pid: forked
     sys.exit(fn(*args))
 
 

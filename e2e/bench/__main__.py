@@ -16,6 +16,7 @@ BENCHMARKS = {
     "step": "step:compare",
     "gpu": "gpu:compare",
     "scale": "scale:compare",
+    "workers": "workers:compare",
     "store": "store:report",
     "throughput": "throughput:compare",
 }

@@ -14,6 +14,7 @@ from verifiers.v1.session import RolloutSession
 from harness.activity import waiting_for
 from harness.adapter.client import CONTEXT_FULL, EngineClient
 from harness.adapter.toolsets import Tool
+from harness.seeds import OwnDraws
 
 
 def opening_messages(data: vf.TaskData) -> list[dict[str, Any]]:
@@ -37,11 +38,12 @@ class InProcessAgent(vf.Harness[Any]):
 class AgentRun:
     """One seat's conversation in one episode."""
 
-    def __init__(self, session: RolloutSession, client: vf.Client) -> None:
+    def __init__(self, session: RolloutSession, client: vf.Client, draws: OwnDraws | None) -> None:
         self.session = session
         self.client = client
         self.tools: list[Tool] = []
         """Those of the toolsets that run in this process."""
+        self._draws = draws
         self._history: vf.Messages = []
         self._nodes: list[int] = []
 
@@ -67,6 +69,8 @@ class AgentRun:
             acknowledge()
         started = time.time()
         response = await self._ask(turn)
+        if self._draws:  # For the tools, or the environment's next move.
+            self._draws.reseed()
         if session.response_interceptors or session.response_stops:
             response, records, stopped = await session.rewrite_response(response)
             trace.response_rewrites.extend(records)

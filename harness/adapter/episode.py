@@ -19,7 +19,7 @@ from harness.config.schema import EnvConfig
 from harness.engines.protocol import Engine
 from harness.errors import UsageError, describe
 from harness.models.chat_format import ChatFormat
-from harness.seeds import derive_seed, seed_python_and_numpy
+from harness.seeds import OwnDraws, derive_seed
 from harness.state import Mode
 
 
@@ -36,15 +36,8 @@ class Episode:
     activity: Activity
     runs: dict[str, AgentRun] = field(default_factory=dict)
     """By the id of each run's trace."""
-    seeds_globals: bool
-    """Whether the process's generators are ours to seed. In a user's program they are not."""
-    _seedings: int = 0
-
-    def seed_globals(self) -> None:
-        """Before each call of the environment's code, so that what it draws depends on no other episode."""
-        if self.seeds_globals:
-            self._seedings += 1
-            seed_python_and_numpy(derive_seed(self.seed, "globals", self._seedings))
+    draws: OwnDraws | None
+    """None in a user's program, whose generators are not ours to seed."""
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client:
         seat = self.seats[session.trace.agent.name]
@@ -56,7 +49,7 @@ class Episode:
             client = EngineClient(self.engine, self.chat, seat.sampling, seed, self.affinity)
         else:
             client = RetryingClient(endpoint_client())
-        self.runs[session.trace.id] = AgentRun(session, client)
+        self.runs[session.trace.id] = AgentRun(session, client, self.draws)
         self.activity.set("agent")
         return client
 

@@ -20,6 +20,7 @@ from verifiers.v1.session import RolloutSession
 from verifiers.v1.utils.decorators import invoke
 
 from harness.adapter.endpoints import RETRIES
+from harness.seeds import OwnDraws
 from harness.tenant import Contained
 
 ToolServers = AbstractAsyncContextManager[dict[str, str]]
@@ -33,11 +34,11 @@ IN_PROCESS = "<in process>"
 class EpisodeCalls(Protocol):
     """What the patches ask of the episode that the current asyncio task plays."""
 
+    draws: OwnDraws | None
+
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
 
     def close_run(self) -> None: ...
-
-    def seed_globals(self) -> None: ...
 
     def serve_tools(self, stock: ServeTools, own: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> ToolServers: ...
 
@@ -75,8 +76,7 @@ async def _invoke(stock: Callable[..., Awaitable[object]], *args: Any) -> object
     """Calls a task's set-up or reward. A reward has an asyncio task of its own, whose `SystemExit` ends the loop."""
     if (episode := current_episode.get()) is None:
         return await stock(*args)
-    episode.seed_globals()
-    with Contained():
+    with Contained(), episode.draws or nullcontext():
         return await stock(*args)
 
 

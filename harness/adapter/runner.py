@@ -26,7 +26,7 @@ from harness.errors import UsageError, describe
 from harness.models.chat_format import chat_format
 from harness.redaction import remember_secrets
 from harness.rollout.scoring import check_rewards, tidy_errors
-from harness.seeds import TaskRandomness, derive_seed
+from harness.seeds import OwnDraws, TaskRandomness, derive_seed
 from harness.state import Mode, RolloutGroup, RolloutState, is_skipped
 from harness.tenant import Escaped, Overdue, Tenant
 
@@ -159,16 +159,17 @@ class EpisodeRunner:
                 async with self._turnstile:
                     await asyncio.sleep(0)
                 activity.set("environment")
+                seed = derive_seed(group_seed, number)
                 episode = Episode(
                     env=self._config,
                     seats=self.seats,
                     chat=self.chat,
                     engine=engine,
                     mode=mode,
-                    seed=derive_seed(group_seed, number),
+                    seed=seed,
                     affinity=group_seed,
                     activity=activity,
-                    seeds_globals=self.seeds_globals,
+                    draws=OwnDraws(seed) if self.seeds_globals else None,
                 )
                 fault = await self._run_slot(slot, episode)
         samples = to_samples(self._env, slot, episode, fault, self._args.sampling.temperature)
@@ -182,11 +183,12 @@ class EpisodeRunner:
 
         async def play() -> None:
             patches.current_episode.set(episode)  # In the tenant's own context.
-            episode.seed_globals()
+            if episode.draws:
+                episode.draws.reseed()
             await self._env.run_slot(slot, self._context)
 
         try:
-            await Tenant(episode.engine.clock, self._args.rollout_timeout_s).run(play)
+            await Tenant(episode.engine.clock, self._args.rollout_timeout_s, episode.draws).run(play)
         except Overdue as overdue:
             return Fault("deadline", str(overdue))
         except Escaped as error:

@@ -83,13 +83,7 @@ async def host(toolset: vf.Toolset, task: vf.TaskData | None) -> AsyncIterator[l
         spec, described = _describe(toolset, method)
         threaded = task is None and not inspect.iscoroutinefunction(method)
         fn = functools.partial(in_thread, method) if threaded else method
-
-        async def call(trace: vf.Trace, arguments: dict[str, Any]) -> Content:
-            if episode := patches.current_episode.get():
-                episode.seed_globals()
-            return await at_home(_call(toolset, described, fn, trace, arguments))
-
-        return Tool(spec, call)
+        return Tool(spec, lambda trace, arguments: at_home(_call(toolset, described, fn, trace, arguments)))
 
     try:
         await at_home(toolset.setup())

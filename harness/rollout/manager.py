@@ -20,6 +20,7 @@ from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.rollout.source import Position
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Workers, stand_ins
+from harness.seeds import seed_globals
 from harness.state import VERSION_AT_DISPATCH, RolloutState, Status, drop_failed_for_training, is_skipped
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ class RolloutManager:
 
     async def _collect(self, step: int, version: int) -> Batch:
         gathered = await self._gather(step, version)
+        if self._args.rollout_workers == 0:  # Episodes have reseeded the generators that the hooks draw from.
+            seed_globals(self._args.seed, step - 1)
         cancelled = await self._cancel_surplus(step, version)
         accepted = _flat(gathered.accepted)
         batch = Batch(step=step, samples=_flat(gathered.finished) + gathered.skipped + cancelled)

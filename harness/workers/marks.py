@@ -42,7 +42,7 @@ class Marks:
             offset = self._taken[ident] = self._free.pop()
         except IndexError:
             return
-        _SLOT.pack_into(self._memory, offset, number, ident, threading.current_thread().native_id, seconds_left)
+        _SLOT.pack_into(self._memory, offset, number, ident, threading.get_native_id(), seconds_left)
 
     def leave(self) -> None:
         if offset := self._taken.pop(threading.get_ident(), 0):

@@ -11,10 +11,12 @@ import socket
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import NamedTuple, cast
 
 from harness import activity
@@ -22,7 +24,7 @@ from harness.collector import loading_for_good
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, News
 from harness.engines.relay import EngineHost, RelayEngine
-from harness.errors import RunError, describe
+from harness.errors import RunError, describe, format_stack
 from harness.eventloop import FairLoop
 from harness.logs import logging_to_stderr
 from harness.redaction import remember_secrets
@@ -30,7 +32,7 @@ from harness.rollout.tasks import Draw, Task
 from harness.rollout.workers import Assignment
 from harness.seeds import seed_globals
 from harness.state import Mode
-from harness.tenant import Observer, Tenant
+from harness.tenant import Observer, Tenant, current_tenant
 from harness.workers.channel import Channel
 from harness.workers.local import RolloutWorker
 from harness.workers.marks import Marks
@@ -80,8 +82,10 @@ class _Marking(Observer):
     def left_behind(self) -> None:
         self.is_spoiled = True
 
-    def wanted_stack(self) -> str:
+    def wanted_stack(self, interrupted: FrameType | None) -> str:
         tenant = self._tenants.get(self._marks.wanted)
+        if tenant and tenant is current_tenant.get():
+            return format_stack(traceback.extract_stack(interrupted))
         return tenant.stack() if tenant else ""
 
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from harness.errors import format_stack
@@ -25,11 +26,13 @@ class Stacks:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (it lasts as long as the process)
 
-    def provide(self, of_a_waiting_task: Callable[[], str]) -> None:
+    def provide(self, of_a_waiting_task: Callable[[FrameType | None], str]) -> None:
         """In the worker."""
         faulthandler.enable(self._file)
         faulthandler.register(_OF_A_THREAD, self._file, all_threads=False)
-        signal.signal(_OF_A_WAITING_TASK, lambda *_: self._file.write(of_a_waiting_task().encode(errors="replace")))
+        signal.signal(
+            _OF_A_WAITING_TASK, lambda _, frame: self._file.write(of_a_waiting_task(frame).encode(errors="replace"))
+        )
         worker = os.getpid()
         stock_exit = os._exit
 

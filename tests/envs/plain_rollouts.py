@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -51,6 +52,32 @@ async def dies_once(args, request):
     groups = await sampled(args, request)
     for sample in groups[0]:
         sample.metadata["pid"] = os.getpid()
+    return groups
+
+
+async def dies_on_task_0(args, request):
+    if request.tasks == [0]:
+        os._exit(1)
+    return await made_up(args, request)
+
+
+class Mute:
+    def __repr__(self):
+        raise ValueError("it has no text")
+
+
+async def with_odd_metadata(args, request):
+    groups = await made_up(args, request)
+    cycle = ["kept"]
+    cycle.append(cycle)
+    for sample in groups[0]:
+        sample.metadata = {
+            "pid": os.getpid(),
+            "cycle": cycle,
+            "mute": Mute(),
+            "lock": threading.Lock(),
+            "big": 10**5000,
+        }
     return groups
 
 

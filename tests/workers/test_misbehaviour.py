@@ -57,7 +57,7 @@ KINDS = {"raised": RAISED, "crash": CRASHES, "unseen": UNSEEN, "freeze": FREEZES
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "raised")) for kind in KINDS])
-def test_only_the_guilty_fail_and_their_errors_show_the_line(tiny_model, tmp_path, clean, kind):
+def test_only_the_guilty_fail_and_their_errors_show_the_line(tiny_model, tmp_path, clean, caplog, kind):
     deeds = KINDS[kind]
     # Where no deed needs a deadline, none may pass for one.
     limits = LIMITS | {"rollout_timeout_s": 3 if kind == "hang" else 600}
@@ -68,6 +68,8 @@ def test_only_the_guilty_fail_and_their_errors_show_the_line(tiny_model, tmp_pat
     for task, (deed, (cause, shown)) in enumerate(deeds.items()):
         assert guilty[task].cause == cause and shown in guilty[task].error, (deed, guilty[task].error)
     assert_innocents_as_in(clean, samples)
+    if kind == "freeze":  # The evidence was enough, so none had to do it twice.
+        assert caplog.text.count("worker died") == len(deeds)
 
 
 @pytest.mark.parametrize("deed", [deed for deed in RAISED if deed != "breakpoint"])
