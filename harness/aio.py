@@ -76,14 +76,17 @@ async def uninterrupted(work: Awaitable[T]) -> T:
         raise
 
 
-async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """For a long loop that never waits: it lets the event loop run every few milliseconds."""
-    since = time.monotonic()
-    for item in items:
-        yield item
-        if time.monotonic() - since > BREATH_S:
+class Pace:
+    """For a long loop that may never have to wait."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+
+    async def breathe(self) -> None:
+        """Let the event loop run, every few milliseconds."""
+        if time.monotonic() - self._since > BREATH_S:
             await asyncio.sleep(0)
-            since = time.monotonic()
+            self._since = time.monotonic()
 
 
 @asynccontextmanager

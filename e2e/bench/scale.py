@@ -60,7 +60,7 @@ async def side(url, turns, in_flight, tasks, steps):
             lags.append(time.perf_counter() - before - 0.01)
 
     async with open_engine(args) as worker.engine:
-        await worker.environments.start("train", [])
+        await worker.start(["train"])
         manager = RolloutManager(args, Hooks(args), source, worker)
         gc.freeze()  # As `harness train` does.
         watching, resident, started, calls = (

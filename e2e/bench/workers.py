@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import statistics
 import time
 
@@ -11,8 +12,6 @@ from e2e.bench.scale import Gathering, reply
 from harness import eventloop
 from harness.testing import ScriptedServer
 from tests.support import SMOL, config, probe
-
-ROUNDS = 5
 
 
 @contextlib.asynccontextmanager
@@ -44,24 +43,35 @@ async def managing(url, workers, in_flight, steps):
         yield RolloutManager(args, setup.hooks, TaskSource(args, setup.tasksets), setup.workers)
 
 
-async def collect(manager, steps):
-    rewards = [sample.reward for step in steps for sample in (await manager.collect(step, 0)).samples]
+def rewards_of(batch):
+    rewards = [sample.reward for sample in batch.samples]
     assert None not in rewards, "not the work asked for"
     return rewards
 
 
-async def cpu(url, workers, in_flight, steps):
-    async with managing(url, workers, in_flight, 1 + steps) as manager:
-        await collect(manager, [1])
-        start_up = cpu_seconds()
-        rewards = await collect(manager, range(2, 2 + steps))
-        spent = cpu_seconds() - start_up
-    return {"cpu_ms": 1000 * spent / len(rewards), "start_up_cpu_s": start_up, "work": [len(rewards), sum(rewards)]}
+async def cpu(urls, in_flight, steps):
+    """The two sides take turns, step by step, as the machine's speed drifts. An idle worker is not the baseline's."""
+    clocks = {"ours": cpu_seconds, "baseline": time.process_time}
+    spent = dict.fromkeys(clocks, 0.0)
+    async with (
+        managing(urls[0], 1, in_flight, 1 + steps) as ours,
+        managing(urls[1], 0, in_flight, 1 + steps) as baseline,
+    ):
+        for step in range(1, 2 + steps):
+            rewards = {}
+            for side, manager in {"ours": ours, "baseline": baseline}.items():
+                before = clocks[side]()
+                rewards[side] = rewards_of(await manager.collect(step, 0))
+                spent[side] += (clocks[side]() - before) * (step > 1)  # The first warms up.
+            assert rewards["ours"] == rewards["baseline"], "not the same work"
+    rollouts = steps * in_flight
+    return {side: {"cpu_ms": 1000 * seconds / rollouts, "rollouts": rollouts} for side, seconds in spent.items()}
 
 
-async def stall(url, workers, in_flight, steps):
+async def stall(url, in_flight, steps):
     """The longest wait for the event loop in each step. The loop's own clock would not show it."""
     longest = []
+    collections = []
 
     async def watch():
         while True:
@@ -69,15 +79,25 @@ async def stall(url, workers, in_flight, steps):
             await asyncio.sleep(0.001)
             longest[-1] = max(longest[-1], time.perf_counter() - before - 0.001)
 
-    async with managing(url, workers, in_flight, steps) as manager:
-        watching = asyncio.create_task(watch())
+    async with managing(url, 1, in_flight, steps) as manager:
         for step in range(1, steps + 1):
             longest.append(0.0)
+            watching = asyncio.create_task(watch())
             await asyncio.sleep(0.01)
-            await collect(manager, [step])
+            batch = await manager.collect(step, 0)
             await asyncio.sleep(0.01)
-        watching.cancel()
-    return [1000 * seconds for seconds in longest]
+            watching.cancel()
+            assert len(rewards_of(batch)) == in_flight
+            before = time.perf_counter()
+            gc.collect()  # The one that the manager has put off. In a job it comes while the trainer steps.
+            collections.append(time.perf_counter() - before)
+            del batch
+    return {
+        "in_flight": in_flight,
+        "stall_ms": 1000 * statistics.median(longest),
+        "worst_stall_ms": 1000 * max(longest),
+        "later_collection_ms": 1000 * statistics.median(collections),
+    }
 
 
 def on_a_jobs_loop(side, *args):
@@ -86,25 +106,16 @@ def on_a_jobs_loop(side, *args):
 
 def stalls(in_flight, steps):
     with server_process(functools.partial(Gathering, in_flight), SMOL, reply) as url:
-        found = apart(on_a_jobs_loop, stall, url, 1, in_flight, steps)
-    return {"in_flight": in_flight, "stall_ms": statistics.median(found), "worst_stall_ms": max(found)}
+        return apart(on_a_jobs_loop, stall, url, in_flight, steps)
 
 
 def compare(tiny):
-    with server_process(ScriptedServer, SMOL, reply) as url:
-        if tiny:
-            return {"ours": apart(on_a_jobs_loop, cpu, url, 1, 8, 1) | stalls(8, 1)}
-        pairs = [[apart(on_a_jobs_loop, cpu, url, workers, 256, 15) for workers in (1, 0)] for _ in range(ROUNDS)]
-    assert all(one["work"] == none["work"] for one, none in pairs), "not the same work"
-    pairs.sort(key=lambda pair: pair[0]["cpu_ms"] / pair[1]["cpu_ms"])
-    ratios = [one["cpu_ms"] / none["cpu_ms"] for one, none in pairs]
-    ours, baseline = pairs[ROUNDS // 2]
-    small, large = (stalls(in_flight, ROUNDS) for in_flight in (400, 4000))
+    with server_process(ScriptedServer, SMOL, reply) as one, server_process(ScriptedServer, SMOL, reply) as other:
+        found = apart(on_a_jobs_loop, cpu, (one, other), *((8, 1) if tiny else (256, 30)))
+    small, large = (stalls(in_flight, 1 if tiny else 5) for in_flight in ((8, 16) if tiny else (400, 4000)))
     return {
-        "ratio": ratios[ROUNDS // 2],
-        "ratios": ratios,
-        "ours": ours,
-        "baseline": baseline,
+        "ratio": found["ours"]["cpu_ms"] / found["baseline"]["cpu_ms"],
+        **found,
         "stall_ratio": large["stall_ms"] / small["stall_ms"],
         "stalls": [small, large],
     }

@@ -1,7 +1,6 @@
 """Plays groups of episodes of one Verifiers environment against an engine."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -30,6 +29,9 @@ from harness.seeds import OwnDraws, TaskRandomness, derive_seed
 from harness.state import Mode, RolloutGroup, RolloutState, is_skipped
 from harness.tenant import Escaped, Overdue, Tenant
 
+STARTS_PER_TURN = 16
+"""Of the event loop."""
+
 
 class EpisodeRunner:
     """Building one checks all that can be checked without starting anything."""
@@ -55,7 +57,7 @@ class EpisodeRunner:
         remember_secrets(self._context.client.model_dump())
         self._resources: AsyncExitStack | None = None
         self._starting = asyncio.Lock()
-        self._turnstile = asyncio.Lock()
+        self._turnstile = asyncio.Semaphore(STARTS_PER_TURN)
 
     def _check_seats(self) -> None:
         self._placement.check_seats(list(self.seats.values()))
@@ -131,7 +133,7 @@ class EpisodeRunner:
         self,
         task: vf.Task,
         *,
-        numbers: Iterable[int],
+        numbers: range,
         mode: Mode,
         engine: Engine,
         seed: int,
@@ -140,9 +142,12 @@ class EpisodeRunner:
         """The episodes of `task` that have these `numbers`. Each first takes a place in `admission`."""
         if not self._resources:
             await self.start()
-        async with asyncio.TaskGroup() as playing:
-            episodes = [playing.create_task(self._play(task, engine, mode, seed, i, admission)) for i in numbers]
-        samples = [sample for episode in episodes for sample in episode.result()]
+        if len(numbers) == 1:  # As in a worker, where each episode has an asyncio task already.
+            samples = await self._play(task, engine, mode, seed, numbers[0], admission)
+        else:
+            async with asyncio.TaskGroup() as playing:
+                episodes = [playing.create_task(self._play(task, engine, mode, seed, i, admission)) for i in numbers]
+            samples = [sample for episode in episodes for sample in episode.result()]
         check_rewards(samples, self._args)
         tidy_errors(samples)
         kept = self._placement.keep([sample for sample in samples if mode == "eval" or not is_skipped(sample)], mode)
@@ -155,7 +160,7 @@ class EpisodeRunner:
         slot = RunSlot(task)
         with tracked("queue") as activity:
             async with admission:
-                # One start at a time, so that thousands do not hold up the replies to the first.
+                # A few starts at a time, so that thousands do not hold up the replies to the first.
                 async with self._turnstile:
                     await asyncio.sleep(0)
                 activity.set("environment")

@@ -186,7 +186,7 @@ class Setup:
         if self._pool:
             self._stack.push_async_callback(self._pool.close)  # Again, so that they end before the engine does.
             await self._pool.connect(self.engine)
-            self.workers = Supervisor(self._pool, self.worker, by_episode=not is_custom)
+            self.workers = Supervisor(self._pool, self.worker)
         if is_custom:
             self.workers = AdmissionByCall(self.workers, self._args.max_in_flight)
         elif self._pool:

@@ -4,12 +4,17 @@ import copy
 import logging
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
 
+from harness.aio import Pace, in_thread
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch, Row, TrainBatch
+from harness.collector import putting_off_full_collections
+from harness.config.rules import worker_count
 from harness.config.schema import Config
 from harness.errors import RunError
 from harness.folding import fill, tail, trained_count
@@ -38,6 +43,8 @@ class _Gathered:
     accepted: list[Group] = field(default_factory=list)
     skipped: list[RolloutState] = field(default_factory=list)
     """Of tasks that the environment skipped in every episode. They spend no replacement."""
+    staleness: int = 0
+    """The most among the accepted."""
     before_hooks: list[RolloutState] = field(default_factory=list)
     """Copies of every finished sample, so that no hook can change what is measured."""
 
@@ -63,8 +70,15 @@ class RolloutManager:
         self._scheduler.fill(step, version)
 
     async def collect(self, step: int, version: int) -> Batch:
-        with self._scheduler.warning_of_stalls():
+        with self._gathering():
             return await self._collect(step, version)
+
+    @contextmanager
+    def _gathering(self) -> Iterator[None]:
+        # Environments in this process leave cycles, which must be collected as they go.
+        collector = putting_off_full_collections() if worker_count(self._args) else nullcontext()
+        with collector, self._scheduler.warning_of_stalls():
+            yield
 
     async def _collect(self, step: int, version: int) -> Batch:
         gathered = await self._gather(step, version)
@@ -73,8 +87,8 @@ class RolloutManager:
         cancelled = await self._cancel_surplus(step, version)
         accepted = _flat(gathered.accepted)
         batch = Batch(step=step, samples=_flat(gathered.finished) + gathered.skipped + cancelled)
-        batch.metrics = metrics.measure_training(self._args, gathered.before_hooks)
-        batch.metrics["rollout/staleness_max"] = metrics.staleness(accepted, version)
+        batch.metrics = await in_thread(metrics.measure_training, self._args, gathered.before_hooks)
+        batch.metrics["rollout/staleness_max"] = gathered.staleness
 
         await _call_in_place(self._hooks.sample_filter, gathered.accepted)
         for sample in accepted:
@@ -100,8 +114,10 @@ class RolloutManager:
         gathered = _Gathered()
         budget = args.rollout_batch_size + args.over_sampling_groups + args.max_replacement_groups
         skips_in_a_row = 0
+        pace = Pace()
         self.start(step, version)
         while places := min(args.rollout_batch_size - len(gathered.accepted), budget - len(gathered.finished)):
+            await pace.breathe()
             started = await self._scheduler.take(version, places)
             if started is None:
                 break
@@ -118,10 +134,12 @@ class RolloutManager:
             gathered.finished.append(group)
             gathered.before_hooks += map(copy.copy, group)
             kept = [sample for sample in drop_failed_for_training(group, "train") if sample.status != Status.ABORTED]
-            rejection = await self._judge(kept, version)
+            staleness = metrics.staleness(kept, version)
+            rejection = await self._judge(kept, staleness)
             self._tasks.settle(started.draw, discarded=rejection is not None and rejection.fate == "stale")
             if rejection is None:
                 gathered.accepted.append(kept)
+                gathered.staleness = max(gathered.staleness, staleness)
                 continue
             for sample in kept:
                 sample.fate = rejection.fate
@@ -150,10 +168,10 @@ class RolloutManager:
         self._next_group += 1
         return group
 
-    async def _judge(self, group: Group, version: int) -> _Rejection | None:
+    async def _judge(self, group: Group, staleness: int) -> _Rejection | None:
         if not self._algorithm.admits(group):
             return _Rejection("orphaned")
-        if metrics.staleness(group, version) > self._args.max_staleness:
+        if staleness > self._args.max_staleness:
             return _Rejection("stale")
         if hook := self._hooks.dynamic_filter:
             verdict = await hook(list(group))
@@ -179,8 +197,10 @@ class RolloutManager:
     async def _give_credit(self, groups: list[Group]) -> None:
         hook = self._hooks.advantages
         if hook is None:
+            pace = Pace()
             for group in groups:
                 self._algorithm.credit(group)
+                await pace.breathe()
             return
         await _call_in_place(hook, groups)
         for sample in _flat(groups):
@@ -194,7 +214,7 @@ class RolloutManager:
         if hook is None:
             for sample, fate in self._algorithm.fates(samples):
                 sample.fate = fate
-            return self._algorithm.convert(samples).rows
+            return (await in_thread(self._algorithm.convert, samples)).rows
         converted = await hook(list(samples))
         if not isinstance(converted, TrainBatch):
             raise hook.broke_contract(f"must return to_train_batch(...), not a {type(converted).__name__}")
@@ -217,13 +237,15 @@ class RolloutManager:
     async def evaluate(self, draws: list[Draw], step: int, version: int) -> Batch:
         """A batch with no rows."""
         samples = []
-        with self._scheduler.warning_of_stalls():
+        with self._gathering():
             groups = await self._scheduler.evaluate(draws, step, version)
+        pace = Pace()
         for started in groups:
+            await pace.breathe()
             samples += self._label(started, started.playing.result(), step)
         for sample in samples:
             sample.fate = sample.fate or "evaluated"
-        return Batch(step=step, samples=samples, metrics=metrics.measure_eval(self._args, samples))
+        return Batch(step=step, samples=samples, metrics=await in_thread(metrics.measure_eval, self._args, samples))
 
     def state(self) -> Position:
         return {"tasks": self._tasks.state(), "next_index": self._next_index, "next_group": self._next_group}

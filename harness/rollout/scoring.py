@@ -1,5 +1,7 @@
 """Decides which rewards can be trusted."""
 
+import math
+
 import numpy as np
 
 from harness.config.schema import Config
@@ -18,6 +20,8 @@ def _largest_reward(args: Config) -> float:
 
 def _has_finite_logprobs(branch: Branch) -> bool:
     _, loss_mask, logprobs, _ = tail(branch)
+    if len(logprobs) < 500 and math.isfinite(sum(logprobs)):  # NumPy takes longer to start.
+        return True
     return bool(np.isfinite(logprobs)[np.asarray(loss_mask) == 1].all())
 
 

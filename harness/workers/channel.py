@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 MESSAGES_PER_TURN = 16
 """Of the event loop, so that a burst of thousands holds it up no longer than a few do."""
+UNHURRIED_S = 0.05
+"""Waking the other process costs more than a result does, so while more are coming, some wait this long for them."""
 _LENGTH = struct.Struct("=Q")
 
 
@@ -35,11 +37,15 @@ class Channel(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, served: object) -> None:
+    def __init__(self, served: object, unhurried: str) -> None:
+        """`unhurried` names the method whose results may wait."""
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         """Done once all that the other end sent has been handled."""
         self._served = served
+        self._unhurried = unhurried
+        self._soon: asyncio.Handle | None = None
+        self._later: asyncio.Handle | None = None
         self._context = contextvars.copy_context()
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
@@ -50,8 +56,9 @@ class Channel(asyncio.Protocol):
         self._is_lost = False
 
     @classmethod
-    async def open(cls, connection: socket.socket, served: object) -> Self:
-        _, channel = await asyncio.get_running_loop().create_unix_connection(lambda: cls(served), sock=connection)
+    async def open(cls, connection: socket.socket, served: object, unhurried: str = "") -> Self:
+        channel = cls(served, unhurried)
+        await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
         return channel
 
     async def call(self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **_: P.kwargs) -> T:
@@ -81,14 +88,19 @@ class Channel(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
-    def _send(self, kind: _Kind, number: int, content: object) -> None:
+    def _send(self, kind: _Kind, number: int, content: object, *, may_wait: bool = False) -> None:
         """What one turn of the event loop sends goes in one write."""
         message = pickle.dumps((kind.value, number, content), pickle.HIGHEST_PROTOCOL)
-        if not self._outgoing:
-            self._loop.call_soon(self._flush, context=self._context)
+        if may_wait:
+            self._later = self._later or self._loop.call_later(UNHURRIED_S, self._flush, context=self._context)
+        else:
+            self._soon = self._soon or self._loop.call_soon(self._flush, context=self._context)
         self._outgoing += (_LENGTH.pack(len(message)), message)
 
     def _flush(self) -> None:
+        for handle in filter(None, (self._soon, self._later)):
+            handle.cancel()
+        self._soon = self._later = None
         data = b"".join(self._outgoing)
         self._outgoing.clear()
         if not self._transport.is_closing():
@@ -101,9 +113,10 @@ class Channel(asyncio.Protocol):
         was_idle = not self._unhandled
         received = self._received
         received += data
-        while len(received) >= _LENGTH.size and len(received) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(received)[0]
-        ):
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
             self._unhandled.append(received[_LENGTH.size : end])
             del received[:end]
         if was_idle:
@@ -130,7 +143,7 @@ class Channel(asyncio.Protocol):
     def _handle(self, kind: int, number: int, content: Any) -> None:
         if kind == _Kind.CALL:
             task = self._serving[number] = self._loop.create_task(self._serve(number, *content))
-            task.add_done_callback(lambda _: self._serving.pop(number))
+            task.add_done_callback(lambda _: self._serving.pop(number, None))
         elif kind == _Kind.CANCEL:
             if serving := self._serving.get(number):
                 serving.cancel()
@@ -142,7 +155,9 @@ class Channel(asyncio.Protocol):
 
     async def _serve(self, number: int, method: str, args: tuple[object, ...]) -> None:
         try:
-            self._send(_Kind.RESULT, number, await getattr(self._served, method)(*args))
+            result = await getattr(self._served, method)(*args)
+            del self._serving[number]
+            self._send(_Kind.RESULT, number, result, may_wait=method == self._unhurried and bool(self._serving))
         except Exception as error:
             self._send(_Kind.ERROR, number, _for_travel(first_error(error)))
 

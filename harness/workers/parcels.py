@@ -1,13 +1,15 @@
 """Tasks and samples on their way between processes. They are other people's objects, which may not pickle."""
 
 import pickle
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import cloudpickle
 
-from harness.errors import RunError
-from harness.rollout.tasks import Draw
+from harness.errors import RunError, describe
+from harness.rollout.tasks import Draw, Task
+from harness.rollout.workers import Assignment
 from harness.state import Mode, RolloutState
 from harness.store.json_text import plain
 
@@ -15,7 +17,7 @@ _FREE_FORM = ("episode", "rewards", "metrics", "messages", "metadata")
 
 
 class UnknownTask(RunError):
-    """The worker has no copy of a task that was only named, or cannot unpickle one that was sent."""
+    """The worker has no copy of a task that was only named, or the task does not survive pickling."""
 
 
 class Shelf(NamedTuple):
@@ -30,21 +32,37 @@ class Shelf(NamedTuple):
         return cls(mode, draw.env, draw.task.data.idx)
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """A task, or the name of one. A worker's own copy is better: it shares what the taskset's tasks share."""
-
-    shelf: Shelf | None = None
-    hash: str = ""
-    pickled: bytes = b""
+class _Name(NamedTuple):
+    shelf: Shelf
+    hash: str
 
 
-def named(mode: Mode, draw: Draw) -> Parcel:
-    return Parcel(Shelf.of(mode, draw), draw.task.hash)
+def with_named_task(assignment: Assignment) -> bytes:
+    """A worker's own copy is best: it need not pickle, and shares what the taskset's tasks share."""
+    draw = assignment.draw
+    name = _Name(Shelf.of(assignment.mode, draw), draw.task.hash)
+    return pickle.dumps(replace(assignment, draw=replace(draw, task=name)))
 
 
-def whole(draw: Draw) -> Parcel:
-    return Parcel(pickled=cloudpickle.dumps(draw.task))
+def with_whole_task(assignment: Assignment) -> bytes:
+    try:
+        return cloudpickle.dumps(assignment)
+    except Exception as error:
+        raise UnknownTask(describe(error)) from None
+
+
+def unpack(own_tasks: Mapping[Shelf, Task], parcel: bytes) -> Assignment:
+    try:
+        assignment: Assignment = pickle.loads(parcel)
+    except Exception as error:
+        raise UnknownTask(describe(error)) from None
+    name = assignment.draw.task
+    if not isinstance(name, _Name):
+        return assignment
+    task = own_tasks.get(name.shelf)
+    if task is None or task.hash != name.hash:
+        raise UnknownTask
+    return replace(assignment, draw=replace(assignment.draw, task=task))
 
 
 def pack_samples(samples: list[RolloutState], *, may_hold_anything: bool) -> bytes:

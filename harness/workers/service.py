@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import os
-import pickle
 import socket
 import sys
 import threading
@@ -24,19 +23,18 @@ from harness.collector import loading_for_good
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, News
 from harness.engines.relay import EngineHost, RelayEngine
-from harness.errors import RunError, describe, format_stack
+from harness.errors import RunError, format_stack
 from harness.eventloop import FairLoop
 from harness.logs import logging_to_stderr
 from harness.redaction import remember_secrets
 from harness.rollout.tasks import Draw, Task
-from harness.rollout.workers import Assignment
 from harness.seeds import seed_globals
 from harness.state import Mode
 from harness.tenant import Observer, Tenant, current_tenant
+from harness.workers import parcels
 from harness.workers.channel import Channel
 from harness.workers.local import RolloutWorker
 from harness.workers.marks import Marks
-from harness.workers.parcels import Parcel, Shelf, UnknownTask, pack_samples
 from harness.workers.stacks import Stacks
 
 PULSE_INTERVAL_S = 0.25
@@ -99,8 +97,9 @@ class WorkerService:
         self._marking = marking
         self._worker: RolloutWorker | None = None
         self._engine: Engine | None = None
-        self._own_tasks: dict[Shelf, Task] = {}
-        self._unpack = functools.lru_cache(64)(self._unpack_anew)  # A group's episodes share their task.
+        self._own_tasks: dict[parcels.Shelf, Task] = {}
+        # A group's episodes come in equal parcels, and so share one task object.
+        self._unpack = functools.lru_cache(64)(functools.partial(parcels.unpack, self._own_tasks))
 
     async def start(self, briefing: Briefing) -> None:
         args = self._args = briefing.args
@@ -109,7 +108,7 @@ class WorkerService:
             with _silenced():  # The job has done this too, and has shown what it prints.
                 seed_globals(args.seed, "tasks")
                 for mode, draw in briefing.read_tasks() if briefing.read_tasks else ():
-                    self._own_tasks[Shelf.of(mode, draw)] = draw.task
+                    self._own_tasks[parcels.Shelf.of(mode, draw)] = draw.task
                 self._worker = RolloutWorker(args)
             await self._worker.start(briefing.modes)
         seed_globals(args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
@@ -128,24 +127,11 @@ class WorkerService:
         assert self._engine
         await self._engine.hear(news)
 
-    async def run(self, number: int, assignment: Assignment) -> bytes:
-        """The draw holds a `Parcel` in place of its task."""
+    async def run(self, number: int, parcel: bytes, episode: int | None) -> bytes:
         assert self._worker
         _assignment_number.set(number)
-        draw = replace(assignment.draw, task=self._unpack(assignment.draw.task))
-        samples = await self._worker.run(replace(assignment, draw=draw))
-        return pack_samples(samples, may_hold_anything=self._worker.is_custom)
-
-    def _unpack_anew(self, parcel: Parcel) -> Task:
-        if parcel.shelf is None:
-            try:
-                return pickle.loads(parcel.pickled)
-            except Exception as error:
-                raise UnknownTask(describe(error)) from None
-        task = self._own_tasks.get(parcel.shelf)
-        if task is None or task.hash != parcel.hash:
-            raise UnknownTask
-        return task
+        samples = await self._worker.run(replace(self._unpack(parcel), episode=episode))
+        return parcels.pack_samples(samples, may_hold_anything=self._worker.is_custom)
 
     async def status(self) -> Status:
         return Status(activity.waits(), self._marking.is_spoiled)
@@ -168,7 +154,7 @@ def serve(connection: socket.socket, marks: Marks, stacks: Stacks) -> None:
 
     async def main() -> None:
         service = WorkerService(marks, marking)
-        service.channel = await Channel.open(connection, service)
+        service.channel = await Channel.open(connection, service, unhurried=WorkerService.run.__name__)
         await service.channel.closed
 
     with logging_to_stderr():

@@ -3,12 +3,10 @@
 import itertools
 import logging
 import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from harness import activity
-from harness.errors import describe
-from harness.rollout.tasks import Draw
 from harness.rollout.workers import Assignment, Workers, stand_ins
 from harness.state import Mode, RolloutState, Status
 from harness.workers import parcels
@@ -25,33 +23,28 @@ log = logging.getLogger(__name__)
 class _Group:
     """What the episodes of one draw share. They share a worker too, which then renders and routes their prompt once."""
 
-    draw: Draw
-    mode: Mode
+    first: Assignment
     berth: Berth | None = None
 
     @cached_property
     def task(self) -> TaskName:
-        return self.draw.env, self.draw.key
+        return self.first.draw.env, self.first.draw.key
 
     @cached_property
-    def named(self) -> Draw:
-        return replace(self.draw, task=parcels.named(self.mode, self.draw))
+    def named(self) -> bytes:
+        return parcels.with_named_task(self.first)
 
     @cached_property
-    def whole(self) -> Draw:
-        try:
-            return replace(self.draw, task=parcels.whole(self.draw))
-        except Exception as error:
-            raise UnknownTask(describe(error)) from None
+    def whole(self) -> bytes:
+        return parcels.with_whole_task(self.first)
 
 
 class Supervisor:
-    """`Workers`. With `by_episode`, each assignment is one episode. `here` plays tasks that no worker can be given."""
+    """`Workers`. `here` plays tasks that no worker can be given."""
 
-    def __init__(self, pool: Pool, here: Workers, *, by_episode: bool) -> None:
+    def __init__(self, pool: Pool, here: Workers) -> None:
         self._pool = pool
         self._here = here
-        self._by_episode = by_episode
         self._numbers = itertools.count(1)
         self._latest: _Group | None = None
         self._kills = KillCounts()
@@ -61,7 +54,7 @@ class Supervisor:
 
     async def run(self, assignment: Assignment) -> list[RolloutState]:
         group = self._group_of(assignment)
-        play = Play(number=next(self._numbers), is_one_episode=self._by_episode)
+        play = Play(number=next(self._numbers), is_one_episode=assignment.episode is not None)
         berth: Berth | None = None
         try:
             while not (self._kills and self._kills.is_given_up(group.task)):
@@ -88,8 +81,8 @@ class Supervisor:
 
     def _group_of(self, assignment: Assignment) -> _Group:
         """A group's episodes come one after another."""
-        if not (self._latest and self._latest.draw is assignment.draw):
-            self._latest = _Group(assignment.draw, assignment.mode)
+        if not (assignment.episode and self._latest and self._latest.first.draw is assignment.draw):
+            self._latest = _Group(assignment)
         return self._latest
 
     def _berth_for(self, group: _Group) -> Berth:
@@ -106,15 +99,15 @@ class Supervisor:
                 raise berth.error
             return _failed(assignment, "worker", f"it may have killed a worker, and {berth.error}")
         call = berth.supervised.worker.call
-        taskset = (group.mode, group.draw.env)
+        taskset = (assignment.mode, assignment.draw.env)
         packed = None
         if taskset not in self._not_shelved:
             try:
-                packed = await call(WorkerService.run, play.number, replace(assignment, draw=group.named))
+                packed = await call(WorkerService.run, play.number, group.named, assignment.episode)
             except UnknownTask:
                 self._not_shelved.add(taskset)
         if packed is None:
-            packed = await call(WorkerService.run, play.number, replace(assignment, draw=group.whole))
+            packed = await call(WorkerService.run, play.number, group.whole, assignment.episode)
         if self._kills:
             self._kills.forgive(group.task)
         return pickle.loads(packed)
@@ -122,7 +115,7 @@ class Supervisor:
     def _convict(self, group: _Group, assignment: Assignment, death: Death) -> list[RolloutState]:
         self._kills.add_kill(group.task)
         if self._kills.is_given_up(group.task):
-            log.warning("the task %s keeps killing workers, and is played no more", group.draw.key)
+            log.warning("the task %s keeps killing workers, and is played no more", assignment.draw.key)
         return _failed(assignment, death.cause, f"its worker {death.how}\n{death.stack}".rstrip())
 
     def _note_played_here(self, env: str | None, error: UnknownTask) -> None:

@@ -18,7 +18,7 @@ from harness.workers.death import Death
 from harness.workers.marks import Mark, Marks
 from harness.workers.stacks import Stacks
 
-LOOK_INTERVAL_S = 0.025
+LOOK_INTERVAL_S = 0.05
 MIN_FREEZE_S = 2.0
 """No worker is replaced for less, even if the rollout that blocks it is past its deadline."""
 _CPU_SAMPLE_S = 0.2
