@@ -1,8 +1,11 @@
 """Keeps Python's garbage collector away from large numbers of objects that are no garbage."""
 
+import asyncio
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+YOUNG_INTERVAL_S = 0.1
 
 
 @contextmanager
@@ -18,11 +21,25 @@ def loading_for_good() -> Iterator[None]:
 
 
 @contextmanager
-def putting_off_full_collections() -> Iterator[None]:
-    """For while a batch is gathered. Each would walk all its rollouts, and stall the event loop meanwhile."""
+def collecting_in_small_steps() -> Iterator[None]:
+    """For while a batch is gathered, so that no collection stalls the event loop to walk all its rollouts.
+
+    Full ones are put off. Young ones go by the clock: Python counts objects made less objects freed, and so would let
+    the young pile up while finished rollouts take the place of running ones.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def collect_the_young() -> None:
+        nonlocal timer
+        gc.collect(1)
+        timer = loop.call_later(YOUNG_INTERVAL_S, collect_the_young)
+
+    timer = loop.call_later(YOUNG_INTERVAL_S, collect_the_young)
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 10_000)
+    gc.set_threshold(young, middle, 100_000)
     try:
         yield
     finally:
+        timer.cancel()
         gc.set_threshold(young, middle, old)

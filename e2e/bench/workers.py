@@ -64,8 +64,7 @@ async def cpu(urls, in_flight, steps):
                 rewards[side] = rewards_of(await manager.collect(step, 0))
                 spent[side] += (clocks[side]() - before) * (step > 1)  # The first warms up.
             assert rewards["ours"] == rewards["baseline"], "not the same work"
-    rollouts = steps * in_flight
-    return {side: {"cpu_ms": 1000 * seconds / rollouts, "rollouts": rollouts} for side, seconds in spent.items()}
+    return {side: 1000 * seconds / (steps * in_flight) for side, seconds in spent.items()}
 
 
 async def stall(url, in_flight, steps):
@@ -110,12 +109,17 @@ def stalls(in_flight, steps):
 
 
 def compare(tiny):
+    """The same code runs up to a tenth faster in one process than in the next, so each round has new ones."""
+    rounds, in_flight, steps = (1, 8, 1) if tiny else (5, 256, 6)
     with server_process(ScriptedServer, SMOL, reply) as one, server_process(ScriptedServer, SMOL, reply) as other:
-        found = apart(on_a_jobs_loop, cpu, (one, other), *((8, 1) if tiny else (256, 30)))
-    small, large = (stalls(in_flight, 1 if tiny else 5) for in_flight in ((8, 16) if tiny else (400, 4000)))
+        found = [apart(on_a_jobs_loop, cpu, (one, other), in_flight, steps) for _ in range(rounds)]
+    ours, baseline = (statistics.fmean(each[side] for each in found) for side in ("ours", "baseline"))
+    small, large = (stalls(in_flight, rounds) for in_flight in ((8, 16) if tiny else (400, 4000)))
     return {
-        "ratio": found["ours"]["cpu_ms"] / found["baseline"]["cpu_ms"],
-        **found,
+        "ratio": ours / baseline,
+        "rounds": [each["ours"] / each["baseline"] for each in found],
+        "ours": {"cpu_ms": ours},
+        "baseline": {"cpu_ms": baseline},
         "stall_ratio": large["stall_ms"] / small["stall_ms"],
         "stalls": [small, large],
     }

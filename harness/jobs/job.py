@@ -106,7 +106,7 @@ class Job:
     async def batches(self) -> AsyncIterator[Batch]:
         """One for each step that is left. Each must be recorded before the next is asked for."""
         await self._evaluate_if_missing()
-        self._start_rollouts()
+        await self._start_rollouts()
         while self._goes_on:
             self._line = {}
             started = time.monotonic()
@@ -125,7 +125,7 @@ class Job:
         finally:
             self._write_line()
         self._streaks.check(batch, report)
-        self._start_rollouts()
+        await self._start_rollouts()
         if self._checkpoint_is_due:
             await self._save()
 
@@ -183,10 +183,10 @@ class Job:
         by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
         return bool(by_steps or by_time)
 
-    def _start_rollouts(self) -> None:
+    async def _start_rollouts(self) -> None:
         if self._goes_on:
             seed_globals(self._args.seed, self.step)
-            self._source.start(self.step + 1, self.learner.version)
+            await self._source.start(self.step + 1, self.learner.version)
 
     async def _complete(self, report: Report) -> None:
         """The step and the position move first, with no wait between, so that they always match the learner."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from harness.aio import Pace, in_thread
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch, Row, TrainBatch
-from harness.collector import putting_off_full_collections
+from harness.collector import collecting_in_small_steps
 from harness.config.rules import worker_count
 from harness.config.schema import Config
 from harness.errors import RunError
@@ -66,8 +66,8 @@ class RolloutManager:
         self._next_index = 0
         self._next_group = 0
 
-    def start(self, step: int, version: int) -> None:
-        self._scheduler.fill(step, version)
+    async def start(self, step: int, version: int) -> None:
+        await self._scheduler.fill(step, version)
 
     async def collect(self, step: int, version: int) -> Batch:
         with self._gathering():
@@ -76,7 +76,7 @@ class RolloutManager:
     @contextmanager
     def _gathering(self) -> Iterator[None]:
         # Environments in this process leave cycles, which must be collected as they go.
-        collector = putting_off_full_collections() if worker_count(self._args) else nullcontext()
+        collector = collecting_in_small_steps() if worker_count(self._args) else nullcontext()
         with collector, self._scheduler.warning_of_stalls():
             yield
 
@@ -115,7 +115,7 @@ class RolloutManager:
         budget = args.rollout_batch_size + args.over_sampling_groups + args.max_replacement_groups
         skips_in_a_row = 0
         pace = Pace()
-        self.start(step, version)
+        await self.start(step, version)
         while places := min(args.rollout_batch_size - len(gathered.accepted), budget - len(gathered.finished)):
             await pace.breathe()
             started = await self._scheduler.take(version, places)
@@ -212,9 +212,7 @@ class RolloutManager:
         """The rows to train on. This settles the fates of the accepted samples."""
         hook = self._hooks.convert
         if hook is None:
-            for sample, fate in self._algorithm.fates(samples):
-                sample.fate = fate
-            return (await in_thread(self._algorithm.convert, samples)).rows
+            return await in_thread(self._convert_plainly, samples)
         converted = await hook(list(samples))
         if not isinstance(converted, TrainBatch):
             raise hook.broke_contract(f"must return to_train_batch(...), not a {type(converted).__name__}")
@@ -233,6 +231,11 @@ class RolloutManager:
             sample.fate = "filtered"
             sample.cause = "converter"
         return converted.rows
+
+    def _convert_plainly(self, samples: list[RolloutState]) -> list[Row]:
+        for sample, fate in self._algorithm.fates(samples):
+            sample.fate = fate
+        return self._algorithm.convert(samples).rows
 
     async def evaluate(self, draws: list[Draw], step: int, version: int) -> Batch:
         """A batch with no rows."""

@@ -30,7 +30,7 @@ class Replay:
         # The logprobs were taken at that run's temperature, whatever this recipe says.
         self._temperature = layout.read_config(run)["sampling"]["temperature"]
 
-    def start(self, step: int, version: int) -> None:
+    async def start(self, step: int, version: int) -> None:
         """Nothing runs ahead."""
 
     async def collect(self, step: int, version: int) -> Batch:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from harness import activity
-from harness.aio import cancel
+from harness.aio import Pace, cancel
 from harness.config.schema import Config
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Assignment, Workers
@@ -62,13 +62,15 @@ class Scheduler:
         assignment = Assignment(draw=self._tasks.draw(), mode="train", step=step, n=self._args.n_samples_per_prompt)
         self._training.append(self._launch(assignment, version))
 
-    def fill(self, step: int, version: int) -> None:
+    async def fill(self, step: int, version: int) -> None:
         """Start all the groups that this step and the next `max_staleness` can use."""
         args = self._args
         steps_ahead = min(args.max_staleness, args.steps - step)
         wanted = (1 + steps_ahead) * args.rollout_batch_size + args.over_sampling_groups
+        pace = Pace()
         for _ in range(wanted - len(self._training)):
             self.start_one(step, version)
+            await pace.breathe()
 
     async def take(self, version: int, places: int) -> StartedGroup | None:
         """Wait for a finished group that may have one of the `places` left in this step's batch."""
@@ -112,8 +114,11 @@ class Scheduler:
 
     async def evaluate(self, draws: list[Draw], step: int, version: int) -> list[StartedGroup]:
         n = self._args.eval_group_size
-        groups = [self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version) for draw in draws]
-        self._evaluating = groups
+        groups = self._evaluating = []
+        pace = Pace()
+        for draw in draws:
+            groups.append(self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version))
+            await pace.breathe()
         for group in groups:
             while not group.playing.done():
                 await self._wait()

@@ -11,7 +11,7 @@ Position = dict[str, Any]
 class BatchSource(Protocol):
     """The manager, or a replay. `version` is that of the learner's weights."""
 
-    def start(self, step: int, version: int) -> None:
+    async def start(self, step: int, version: int) -> None:
         """Begin the work for `step` that can run ahead."""
 
     async def collect(self, step: int, version: int) -> Batch: ...

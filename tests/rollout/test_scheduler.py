@@ -116,7 +116,7 @@ async def test_time_in_the_queue_counts(manage):
     await manager.collect(1, 3)
     assert (await manager.collect(2, 5)).metrics["rollout/staleness_max"] == 2
     manager = manage(lambda args, request: [[sample(1), sample(0)]], **PAIR, max_staleness=2)
-    manager.start(1, 3)
+    await manager.start(1, 3)
     assert {s.fate for s in (await manager.collect(1, 6)).samples} == {"stale", "cancelled"}
 
 
