@@ -20,6 +20,14 @@ def loading_for_good() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def collect_seldom() -> None:
+    """For a worker. Python's own pace walks each rollout's objects many times, which takes a sixth of its CPU.
+
+    The job's process keeps that pace, as a cycle there may hold the trainer's tensors.
+    """
+    gc.set_threshold(30_000, 3, 5)
+
+
 @contextmanager
 def collecting_in_small_steps() -> Iterator[None]:
     """For while a batch is gathered, so that no collection stalls the event loop to walk all its rollouts.

@@ -19,7 +19,7 @@ from types import FrameType
 from typing import NamedTuple, cast
 
 from harness import activity
-from harness.collector import loading_for_good
+from harness.collector import collect_seldom, loading_for_good
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, News
 from harness.engines.relay import EngineHost, RelayEngine
@@ -112,6 +112,7 @@ class WorkerService:
                 self._worker = RolloutWorker(args)
             await self._worker.start(briefing.modes)
         seed_globals(args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
+        collect_seldom()
         self._marks.start_watch()
 
     async def connect(self, twin: Callable[[Config], Engine] | None) -> None:
