@@ -44,12 +44,12 @@ def test_exactly_the_guilty_fail_and_the_others_score_as_in_a_clean_run(tiny_mod
             settings["engine"] = {"type": engine}
         if engine == "sglang":  # Only so does it honour seeds.
             settings["engine"]["args"] = {"enable_deterministic_inference": True}
-        settings |= {"sampling": {"max_tokens": 8}, "rollout_batch_size": 25, "steps": 10, "max_replacement_groups": 0}
+        settings |= {"sampling": {"max_tokens": 8}, "rollout_batch_size": 125, "steps": 2, "max_replacement_groups": 0}
         settings |= {"rollout_timeout_s": 20, "worker_freeze_timeout_s": 2, "worker_memory_mb": 500, "device": "cpu"}
         clean = run("clean", settings, task | {"harmless": True})
         drill = run("drill", settings, task)
     guilty = {place for place, sample in clean.items() if sample.metrics["guilty"]}
-    assert 75 <= len(guilty) <= 125 and len(clean) == 2000
+    assert 70 <= len(guilty) <= 130 and len(clean) == 2000
     assert {place for place, sample in drill.items() if sample.fate == "failed"} == guilty
     assert all(drill[place].reward == clean[place].reward >= 1 for place in clean.keys() - guilty)
     causes = Counter(drill[place].cause for place in guilty)

@@ -5,7 +5,6 @@ which even SIGKILL brings about. Last, it sends the `Death` up the lifeline.
 """
 
 import contextlib
-import ctypes
 import os
 import pickle
 import select
@@ -22,14 +21,11 @@ from pathlib import Path
 import psutil
 
 from harness.scratch import scratch_prefix
-from harness.workers import service
+from harness.workers import descendants, service
 from harness.workers.death import Death
 from harness.workers.marks import Marks
 from harness.workers.stacks import Stacks
 from harness.workers.watchdog import LOOK_INTERVAL_S, Limits, Watchdog
-
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +49,7 @@ class Surroundings:
 def keep(lifeline: socket.socket, channel: socket.socket) -> None:
     surroundings: Surroundings = pickle.load(lifeline.makefile("rb"))
     surroundings.take_on()
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Then no descendant gets away by losing its parent.
+    descendants.adopt_orphans()
     marks = Marks()
     stacks = Stacks()
     if not (worker := os.fork()):
@@ -74,7 +70,7 @@ def _become_worker(channel: socket.socket, marks: Marks, stacks: Stacks) -> None
     leave = os._exit  # The worker wraps it.
     try:
         os.setsid()  # So that an environment which signals its whole group spares the keeper.
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        descendants.end_with_parent()
         with contextlib.suppress(OSError):  # If the machine runs out of memory, a worker is the cheapest loss.
             Path("/proc/self/oom_score_adj").write_text("1000")
         service.serve(channel, marks, stacks)
@@ -86,9 +82,8 @@ def _become_worker(channel: socket.socket, marks: Marks, stacks: Stacks) -> None
 
 def _watch(worker: int, lifeline: socket.socket, watchdog: Watchdog) -> Death:
     while not select.select([lifeline], [], [], LOOK_INTERVAL_S)[0]:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == worker:
-                return watchdog.explain(os.waitstatus_to_exitcode(ended[1]))
+        if worker in (ended := descendants.reap()):
+            return watchdog.explain(ended[worker])
         if death := watchdog.look():
             return death
     return Death(how="was stopped")
@@ -105,12 +100,5 @@ def _end_descendants(worker: int) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         time.sleep(0.005)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        descendants.reap()
         doomed = psutil.Process().children(recursive=True)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -4,9 +4,11 @@ It never runs an environment's code, so no thread, lock or GPU of theirs is fork
 """
 
 import atexit
+import contextlib
 import functools
 import importlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -14,11 +16,14 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+import psutil
+
 from harness.collector import loading_for_good
 from harness.signals import STOP_SIGNALS
+from harness.workers import descendants, keeper
 
+TIDY_INTERVAL_S = 0.5
 _PRELOADED = (
-    "harness.workers.keeper",
     "harness.adapter.environments",
     "harness.adapter.tasksets",
     "harness.engines.sglang.router",
@@ -77,32 +82,39 @@ def serve() -> None:
         for module in _PRELOADED:
             importlib.import_module(module)
         importlib.import_module("transformers").PreTrainedTokenizerFast  # noqa: B018 (it is imported on first use)
-    signal.signal(signal.SIGCHLD, _reap)
-    while descriptors := socket.recv_fds(control, 1, 4)[1]:
-        if not os.fork():
-            control.close()
-            _become_keeper(*descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+    descendants.adopt_orphans()
+    keepers: set[int] = set()
+    while True:
+        if select.select([control], [], [], TIDY_INTERVAL_S)[0]:
+            if not (descriptors := socket.recv_fds(control, 1, 4)[1]):
+                return
+            if not (pid := os.fork()):
+                control.close()
+                _become_keeper(*descriptors)
+            keepers.add(pid)
+            for descriptor in descriptors:
+                os.close(descriptor)
+        if ended := descendants.reap():
+            keepers -= ended.keys()
+            _kill_orphans(keepers)
 
 
-def _reap(*_: object) -> None:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        pass
+def _kill_orphans(keepers: set[int]) -> None:
+    """There are some only if a keeper was killed."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            for orphan in () if child.pid in keepers else (*child.children(recursive=True), child):
+                orphan.kill()
 
 
 def _become_keeper(lifeline: int, channel: int, stdout: int, stderr: int) -> None:
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for ours, standard in ((stdout, 1), (stderr, 2)):
             os.dup2(ours, standard)
             os.close(ours)
         for descriptor in (lifeline, channel):
             os.set_inheritable(descriptor, False)
-        sys.modules["harness.workers.keeper"].keep(socket.socket(fileno=lifeline), socket.socket(fileno=channel))
+        keeper.keep(socket.socket(fileno=lifeline), socket.socket(fileno=channel))
     except BaseException:
         traceback.print_exc()
     finally:

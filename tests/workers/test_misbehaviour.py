@@ -172,8 +172,7 @@ def test_a_kill_from_outside_fails_nobody(tiny_model, tmp_path, clean, caplog, v
 
     with served(tiny_model, reply) as settings:
         samples = evaluated(tmp_path, settings | {"env": unruly({"tools": {}, "daemon": str(ids)}, size=1)})
-    for orphan in killed if victim == "keeper" else ():
-        orphan.kill()
+    assert killed and wait_until(lambda: all(is_gone(each.pid) for each in killed), 20)
     assert not failed(samples) and caplog.text.count("worker died") == 1
     assert_innocents_as_in({place: clean[place] for place in samples}, samples)
 
