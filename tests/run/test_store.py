@@ -16,6 +16,7 @@ from harness.cli import main
 from harness.state import set_stream
 from harness.store import layout
 from harness.store.folder import RunFolder
+from tests.run.stored_branches import stored_samples
 from tests.support import config, metrics
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -95,6 +96,11 @@ print(samples[-1].messages[0], {{"torch", "verifiers"}} & sys.modules.keys())
 """
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert said == "24 ['evaluated', 'trained'] 181430\n{'role': 'user', 'content': 'Task 0'} set()\n"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_rewritten_histories_open_in_each_format(version):
+    assert list(read_rollouts(Path(__file__).with_name(f"format-{version}-branches"))) == stored_samples()
 
 
 def test_format_1_resumes(tmp_path, monkeypatch):
