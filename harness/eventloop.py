@@ -27,7 +27,8 @@ _WAKING_S = 0.002
 class _Clockwork(selectors.DefaultSelector):
     """A turn of the loop lies between two calls of `select`."""
 
-    def __init__(self, on_turn: Callable[[], None]) -> None:
+    def __init__(self, on_turn: Callable[[float], None]) -> None:
+        """`on_turn` is told how many seconds were not counted."""
         super().__init__()
         self._on_turn = on_turn
         self._turn_began = time.monotonic()
@@ -37,13 +38,14 @@ class _Clockwork(selectors.DefaultSelector):
         return self._counted + min(time.monotonic() - self._turn_began, TURN_S)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        self._on_turn()
         timeout = WAIT_S if timeout is None else min(timeout, WAIT_S)
+        lag_before = self._turn_began - self._counted
         counted = self.now()
         began = time.monotonic()
         events = super().select(timeout)
         self._turn_began = time.monotonic()
         self._counted = counted + min(self._turn_began - began, timeout + _WAKING_S)
+        self._on_turn(self._turn_began - self._counted - lag_before)
         return events
 
 
@@ -51,12 +53,18 @@ class FairLoop(asyncio.SelectorEventLoop):
     def __init__(self, on_progress: Callable[[], None] = lambda: None) -> None:
         """`on_progress` is called at each turn, and after each step of a tenant."""
         self._on_progress = on_progress
-        self._clockwork = _Clockwork(on_progress)
+        self._clockwork = _Clockwork(self._on_turn)
         self._other_threads_cpu_s = _cpu_of_other_threads()
         super().__init__(self._clockwork)
 
     def time(self) -> float:
         return self._clockwork.now()
+
+    def _on_turn(self, stalled_s: float) -> None:
+        self._on_progress()
+        if stalled_s > _WAKING_S:
+            for errand in list(Errand.running):
+                errand.charge_if_computing(stalled_s)
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
         """Every step of a task comes through here."""

@@ -77,7 +77,7 @@ def trained_count(branch: Branch) -> int:
 
 
 def fill(branch: Branch, name: str, value: int) -> None:
-    """Set every mask to 0, or every version to `value`."""
+    """Set every entry of a field. As padding follows, `value` must be 0 for any but `versions`."""
     values = array(_PADDED[name], [value]) * len(tail(branch).loss_mask)
     if folded := _still_folded(branch, *_PADDED):
         branch._folded = replace(folded, tail=folded.tail._replace(**{name: values}))  # type: ignore[arg-type]

@@ -1,20 +1,24 @@
 """Other people's code on our event loop: held to a deadline, and unable to end the process by raising."""
 
 import asyncio
+import contextlib
 import contextvars
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from harness.aio import CLEAN_UP_S, WorkClock, cancel
 from harness.errors import describe, first_error, format_stack
 from harness.seeds import OwnDraws
 
 T = TypeVar("T")
+_MOST_RIVALS = 20
+"""Threads take turns at the interpreter's lock. One that gets this share of the time counts as computing."""
 
 current_tenant: contextvars.ContextVar["Tenant | None"] = contextvars.ContextVar("tenant", default=None)
 
@@ -59,7 +63,7 @@ class Observer:
     def leave(self) -> None:
         pass
 
-    def left_behind(self) -> None:
+    def left_behind(self, is_running: Callable[[], bool]) -> None:
         """Code that nobody waits for goes on, and only the end of the process can stop it."""
 
 
@@ -70,6 +74,8 @@ class Tenant:
 
     def __init__(self, clock: WorkClock, seconds: float, draws: OwnDraws | None = None) -> None:
         self.draws = draws
+        self.has_ended = False
+        """Tasks that it started may go on, as one that serves all rollouts does. They are then nobody's."""
         self.number = 0
         """The observer's name for it."""
         self.tasks: dict[asyncio.Task[Any], None] = {}
@@ -109,10 +115,11 @@ class Tenant:
             await cancel([task])
             raise
         finally:
+            self.has_ended = True
             self._timer.cancel()
             self.tasks.clear()
             if not task.done():
-                self.observer.left_behind()
+                self.observer.left_behind(lambda: not task.done())
         if task.cancelled():
             raise Escaped("it cancelled its own task")
         return task.result()
@@ -164,14 +171,22 @@ def _awaited_in(task: asyncio.Task[Any]) -> Iterator[traceback.FrameSummary]:
 class Errand:
     """Work that the current tenant sends to another thread. Make it here, and enter it there."""
 
+    running: ClassVar[set["Errand"]] = set()
+
     def __init__(self) -> None:
         self._tenant = current_tenant.get()
         self._is_running = False
+        self._cpu_clock: int | None = None
+        self._cpu_s = 0.0
 
     def __enter__(self) -> Self:
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_s = time.thread_time()
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._is_running = True
         if tenant := self._tenant:
             tenant.threads.add(threading.get_ident())
+            self.running.add(self)
             tenant.observer.enter(tenant)
         return self
 
@@ -180,14 +195,24 @@ class Errand:
         if tenant := self._tenant:
             tenant.observer.leave()
             tenant.threads.discard(threading.get_ident())
+            self.running.discard(self)
+
+    def charge_if_computing(self, stalled_s: float) -> None:
+        """A thread that computes through a stall of the event loop is not held up by it, and may be its cause."""
+        if self._tenant and self._cpu_clock is not None:
+            before = self._cpu_s
+            with contextlib.suppress(OSError):  # It has just ended.
+                self._cpu_s = time.clock_gettime(self._cpu_clock)
+            if computed_s := self._cpu_s - before:
+                self._tenant.charge(min(stalled_s, _MOST_RIVALS * computed_s))
 
     def follow(self, result: asyncio.Future[T]) -> asyncio.Future[T]:
         """A thread cannot be cancelled, so one that outlasts the wait for its `result` is reported."""
 
-        def check() -> None:
-            if self._is_running:
-                Tenant.observer.left_behind()
+        def on_done(_: object) -> None:
+            if result.cancelled():
+                result.get_loop().call_later(CLEAN_UP_S, Tenant.observer.left_behind, lambda: self._is_running)
 
         if self._tenant:
-            result.add_done_callback(lambda _: result.cancelled() and result.get_loop().call_later(CLEAN_UP_S, check))
+            result.add_done_callback(on_done)
         return result

@@ -88,7 +88,7 @@ class RayWorker:
         try:
             death = await _result(self._host.ended.remote(self._number))
         except (*_DEATHS, WorkerDied):
-            death = Death(how="was lost with its Ray actor or node")
+            death = Death(how="was lost with its Ray actor or node", is_from_outside=True)
         self._living.discard(self._number)
         return death
 

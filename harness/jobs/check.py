@@ -26,7 +26,7 @@ from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Assignment
-from harness.state import Mode, RolloutState, Status
+from harness.state import Mode, RolloutState, Status, is_skipped
 
 GROUPS_PER_ENV = 4
 PROMPTS_PER_ENV = 1000
@@ -207,7 +207,11 @@ class Preflight:
         # A reward that is not finite is the next check's finding.
         if failed := [s for s in samples if s.status == Status.FAILED and s.cause != "non_finite_reward"]:
             raise Finding(f"{len(failed)} of {len(samples)} failed; {failed[0].cause}: {failed[0].error}")
-        return f"{len(samples)} ran, {sum(s.status == Status.TRUNCATED for s in samples)} truncated"
+        skipped = sum(map(is_skipped, samples))
+        if skipped == len(samples):
+            raise Finding("the environment skipped every task: no trainable seat took a turn")
+        counts = f"{len(samples) - skipped} ran, {sum(s.status == Status.TRUNCATED for s in samples)} truncated"
+        return f"{counts}, {skipped} skipped" if skipped else counts
 
     async def _rewards(self) -> str:
         if bad := [s for group in self._groups for s in group if s.cause == "non_finite_reward"]:

@@ -27,15 +27,13 @@ def _new_reader(seed: int) -> "TaskReader":
     return TaskReader(seed)
 
 
-def read_in_worker(args: Config, modes: tuple[Mode, ...]) -> Iterator[tuple[Mode, Draw]]:
-    """A worker's own copies. Of an endless taskset it reads only the first, which runs the start of its `load`."""
+def read_in_worker(args: Config, modes: tuple[Mode, ...]) -> Iterator[tuple[Mode, Taskset]]:
     tasks = JobTasks(args)
-    if "train" in modes:
-        for taskset in tasks.training():
-            draws = taskset.known() or [Draw(taskset.env, 0, next(iter(taskset.tasks)))]
-            yield from (("train", draw) for draw in draws if draw.env)
-    if "eval" in modes:
-        yield from (("eval", draw) for draw in tasks.held_out() if draw.env)
+    if "train" in modes and args.env:
+        yield from (("train", taskset) for taskset in tasks.training())
+    if "eval" in modes and (args.env or args.eval.envs):
+        for env, draws in itertools.groupby(tasks.held_out(), lambda draw: draw.env):
+            yield "eval", Taskset(env, [draw.task for draw in draws])
 
 
 @dataclass

@@ -64,5 +64,5 @@ def _shortened(error: str) -> str:
     # More is scrubbed than is kept, so that no cut leaves half a secret.
     kept = MAX_ERROR_LENGTH // 2 - 50
     head = scrub(error[: 10 * MAX_ERROR_LENGTH])[:kept]
-    tail = scrub(error[-10 * MAX_ERROR_LENGTH :])[-kept:]
-    return f"{head}\n[... cut from {len(error):,} characters ...]\n{tail}"
+    end = scrub(error[-10 * MAX_ERROR_LENGTH :])[-kept:]
+    return f"{head}\n[... cut from {len(error):,} characters ...]\n{end}"

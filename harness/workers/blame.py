@@ -7,8 +7,9 @@ from harness.workers.death import Death
 
 KILLS_PER_TASK = 8
 """After this many in a row, with none of its rollouts finished between them, a task is given up."""
+LOSSES_FORGIVEN = 4
 
-TaskName = tuple[str | None, str]
+TaskKey = tuple[str | None, str]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,9 +32,18 @@ class Verdict:
 
 
 def judge(death: Death, plays: list[Play], *, had_it_alone: bool) -> Verdict:
+    """Hogs go apart too. In the pool each death would restart their deadlines, and they would pile up there."""
+    verdict = _find_the_guilty(death, plays, had_it_alone=had_it_alone)
+    placed = {verdict.guilty, *(play for lot in verdict.apart for play in lot)}
+    if hogs := [play for play in plays if play.number in death.hogs and play not in placed]:
+        verdict.apart.append(hogs)
+    return verdict
+
+
+def _find_the_guilty(death: Death, plays: list[Play], *, had_it_alone: bool) -> Verdict:
     """Without proof, the suspects are halved at each death, until one kills a worker that it has to itself."""
-    if had_it_alone:
-        return Verdict(guilty=next(iter(plays), None))
+    if had_it_alone and plays and not (death.is_from_outside and plays[0].unexplained_deaths < LOSSES_FORGIVEN):
+        return Verdict(guilty=plays[0])
     culprit = next((play for play in plays if death.is_proved and play.number == death.suspects[0]), None)
     if culprit:
         return Verdict(guilty=culprit) if culprit.is_one_episode else Verdict(apart=[[culprit]])
@@ -46,18 +56,18 @@ def judge(death: Death, plays: list[Play], *, had_it_alone: bool) -> Verdict:
 
 class KillCounts:
     def __init__(self) -> None:
-        self._kills: Counter[TaskName] = Counter()
+        self._kills: Counter[TaskKey] = Counter()
 
     def __bool__(self) -> bool:
         """False while no task has a count, which saves working out their names."""
         return bool(self._kills)
 
-    def is_given_up(self, task: TaskName) -> bool:
+    def is_given_up(self, task: TaskKey) -> bool:
         return self._kills[task] >= KILLS_PER_TASK
 
-    def add_kill(self, task: TaskName) -> None:
+    def add_kill(self, task: TaskKey) -> None:
         self._kills[task] += 1
 
-    def forgive(self, task: TaskName) -> None:
+    def forgive(self, task: TaskKey) -> None:
         if not self.is_given_up(task):
             self._kills.pop(task, None)

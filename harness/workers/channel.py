@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable
 from enum import IntEnum
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from harness.errors import RunError, UsageError, first_error
+from harness.errors import EngineError, RunError, UsageError, first_error
 from harness.workers.death import WorkerDied
+from harness.workers.own_tasks import DifferentTasks, UnknownTask
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -163,6 +164,8 @@ class Channel(asyncio.Protocol):
 
 
 def _for_travel(error: BaseException) -> Exception:
-    if isinstance(error, UsageError | RunError):
-        return error
+    """As one of our own kinds, which are sure to survive pickling."""
+    for kind in (DifferentTasks, UnknownTask, EngineError, UsageError, RunError):
+        if isinstance(error, kind):
+            return kind(str(error))
     return RunError("in a rollout worker:\n" + "".join(traceback.format_exception(error)).rstrip())

@@ -80,7 +80,7 @@ class ChildWorker:
             lifeline.close()
         await asyncio.wait([self._channel.closed, *map(asyncio.wrap_future, self._copying)], timeout=CLEAN_UP_S)
         self._channel.close()
-        return pickle.loads(report) if report else Death(how="was killed, with its keeper")
+        return pickle.loads(report) if report else Death(how="was killed, with its keeper", is_from_outside=True)
 
 
 def _copy_lines(pipe: int, stream: str) -> None:

@@ -16,5 +16,9 @@ class Death:
     """The numbers of the assignments whose code may have done it."""
     is_proved: bool = False
     """Whether the one suspect was seen doing it."""
+    is_from_outside: bool = False
+    """Whether more than the worker was lost, which its code has hardly done."""
+    hogs: tuple[int, ...] = ()
+    """Those whose threads were computing, and so slowing all the others."""
     stack: str = ""
     """The first suspect's, or else that of the code which did it."""

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -57,7 +57,8 @@ def keep(lifeline: socket.socket, channel: socket.socket) -> None:
         _become_worker(channel, marks, stacks)
     channel.close()
     try:
-        death = _watch(worker, lifeline, Watchdog(worker, marks, stacks, surroundings.limits))
+        watchdog = Watchdog(worker, marks, stacks, surroundings.limits)
+        death = replace(_watch(worker, lifeline, watchdog), hogs=watchdog.hogs)
     finally:
         _end_descendants(worker)
         for folder in Path(tempfile.gettempdir()).glob(scratch_prefix(worker) + "*"):

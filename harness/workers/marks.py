@@ -11,8 +11,8 @@ from typing import NamedTuple
 SLOTS = 2048
 """Threads beyond this many go unmarked."""
 
-_HEADER = struct.Struct("=4q")
-_BEATS, _PULSES, _IS_WATCHED, _WANTED = range(4)
+_HEADER = struct.Struct("=5q")
+_BEATS, _PULSES, _IS_WATCHED, _WANTED, _SLOTS_USED = range(5)
 _SLOT = struct.Struct("=qQQd")
 _EMPTY = bytes(_SLOT.size)
 
@@ -42,6 +42,7 @@ class Marks:
             offset = self._taken[ident] = self._free.pop()
         except IndexError:
             return
+        self._header[_SLOTS_USED] = max(self._header[_SLOTS_USED], SLOTS - len(self._free))
         _SLOT.pack_into(self._memory, offset, number, ident, threading.get_native_id(), seconds_left)
 
     def leave(self) -> None:
@@ -71,7 +72,8 @@ class Marks:
         self._header[_WANTED] = number
 
     def running(self) -> list[Mark]:
-        return [Mark(*slot) for slot in _SLOT.iter_unpack(self._memory[_HEADER.size :]) if slot[0]]
+        used = self._memory[_HEADER.size : _HEADER.size + self._header[_SLOTS_USED] * _SLOT.size]
+        return [Mark(*slot) for slot in _SLOT.iter_unpack(used) if slot[0]]
 
     @property
     def beats(self) -> int:

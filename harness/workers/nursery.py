@@ -78,7 +78,7 @@ def serve() -> None:
         signal.signal(number, lambda *_: None)
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with loading_for_good():
+    with loading_for_good(), contextlib.suppress(Exception):  # A worker meets the same error, and can report it.
         for module in _PRELOADED:
             importlib.import_module(module)
         importlib.import_module("transformers").PreTrainedTokenizerFast  # noqa: B018 (it is imported on first use)

@@ -1,47 +1,24 @@
 """Tasks and samples on their way between processes. They are other people's objects, which may not pickle."""
 
+import functools
 import pickle
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import cloudpickle
 
-from harness.errors import RunError, describe
-from harness.rollout.tasks import Draw, Task
+from harness.errors import describe
 from harness.rollout.workers import Assignment
-from harness.state import Mode, RolloutState
+from harness.state import RolloutState
 from harness.store.json_text import plain
+from harness.workers.own_tasks import TaskName, UnknownTask
 
 _FREE_FORM = ("episode", "rewards", "metrics", "messages", "metadata")
-
-
-class UnknownTask(RunError):
-    """The worker has no copy of a task that was only named, or the task does not survive pickling."""
-
-
-class Shelf(NamedTuple):
-    """Where a worker keeps its own copy of a task."""
-
-    mode: Mode
-    env: str | None
-    idx: int | None
-
-    @classmethod
-    def of(cls, mode: Mode, draw: Draw) -> "Shelf":
-        return cls(mode, draw.env, draw.task.data.idx)
-
-
-class _Name(NamedTuple):
-    shelf: Shelf
-    hash: str
 
 
 def with_named_task(assignment: Assignment) -> bytes:
     """A worker's own copy is best: it need not pickle, and shares what the taskset's tasks share."""
     draw = assignment.draw
-    name = _Name(Shelf.of(assignment.mode, draw), draw.task.hash)
-    return pickle.dumps(replace(assignment, draw=replace(draw, task=name)))
+    return pickle.dumps(replace(assignment, draw=replace(draw, task=TaskName.of(draw.task))))
 
 
 def with_whole_task(assignment: Assignment) -> bytes:
@@ -51,18 +28,12 @@ def with_whole_task(assignment: Assignment) -> bytes:
         raise UnknownTask(describe(error)) from None
 
 
-def unpack(own_tasks: Mapping[Shelf, Task], parcel: bytes) -> Assignment:
+@functools.lru_cache(64)  # A group's episodes come in equal parcels, and so share one task object.
+def unpack(parcel: bytes) -> Assignment:
     try:
-        assignment: Assignment = pickle.loads(parcel)
+        return pickle.loads(parcel)
     except Exception as error:
         raise UnknownTask(describe(error)) from None
-    name = assignment.draw.task
-    if not isinstance(name, _Name):
-        return assignment
-    task = own_tasks.get(name.shelf)
-    if task is None or task.hash != name.hash:
-        raise UnknownTask
-    return replace(assignment, draw=replace(assignment.draw, task=task))
 
 
 def pack_samples(samples: list[RolloutState], *, may_hold_anything: bool) -> bytes:

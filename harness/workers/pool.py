@@ -51,7 +51,7 @@ class Berth:
 class Pool:
     def __init__(self, spawn: Callable[[], RemoteWorker], count: int, briefing: Briefing) -> None:
         self._spawn = spawn
-        self._briefing = briefing
+        self.briefing = briefing
         self._link = EngineLink()
         self._room_apart = asyncio.Semaphore(WORKERS_APART)
         self._living: set[Berth] = set()
@@ -109,7 +109,7 @@ class Pool:
             supervised = Supervised(self._spawn(), self._link)
             self._running.add(supervised)
             try:
-                await supervised.start(self._briefing)
+                await supervised.start(self.briefing)
                 return supervised
             except BaseException as error:
                 await self._end(supervised)
@@ -118,7 +118,7 @@ class Pool:
                 failure = describe(error)
             await asyncio.sleep(attempt)
             # An environment may need something that only one process can have, such as a port.
-            if not berth.is_apart and (retiring := [b.life for b in self._living if b.is_retiring and not b.is_apart]):
+            if not berth.is_apart and (retiring := self._retiring()):
                 await asyncio.wait(retiring)
         raise RunError(f"no further rollout worker starts: {failure}")
 
@@ -130,12 +130,16 @@ class Pool:
         finally:
             self._running.discard(supervised)
 
+    def _retiring(self) -> list[asyncio.Task[None]]:
+        return [berth.life for berth in self._living if berth.is_retiring and not berth.is_apart]
+
     def _replace(self, berth: Berth) -> None:
         if berth in self.berths:
             self.berths[self.berths.index(berth)] = self._open(Berth())
 
     def _retire(self, berth: Berth) -> None:
-        if not berth.is_retiring:
+        """No more retire at once than the pool has. The others are asked again."""
+        if not berth.is_retiring and len(self._retiring()) < len(self.berths):
             log.warning("a rollout has left code running; its worker finishes what it has, and another takes over")
             berth.is_retiring = True
             if not berth.plays:

@@ -3,9 +3,9 @@
 import asyncio
 import atexit
 import contextlib
-import functools
 import io
 import os
+import signal
 import socket
 import sys
 import threading
@@ -27,17 +27,21 @@ from harness.errors import RunError, format_stack
 from harness.eventloop import FairLoop
 from harness.logs import logging_to_stderr
 from harness.redaction import remember_secrets
-from harness.rollout.tasks import Draw, Task
+from harness.rollout.tasks import Taskset
 from harness.seeds import seed_globals
+from harness.signals import STOP_SIGNALS
 from harness.state import Mode
 from harness.tenant import Observer, Tenant, current_tenant
 from harness.workers import parcels
 from harness.workers.channel import Channel
 from harness.workers.local import RolloutWorker
 from harness.workers.marks import Marks
+from harness.workers.own_tasks import OwnTasks, TaskName
 from harness.workers.stacks import Stacks
 
 PULSE_INTERVAL_S = 0.25
+SWITCH_INTERVAL_S = 0.0005
+"""After each system call, the event loop waits this long for every thread that is computing."""
 TEAR_DOWN_S = 30
 """For rollouts that are cancelled as the job ends. They may have hosted sandboxes to delete."""
 
@@ -51,8 +55,8 @@ class Briefing:
     args: Config
     modes: tuple[Mode, ...]
     """Whose environments it starts."""
-    read_tasks: Callable[[], Iterable[tuple[Mode, Draw]]] | None
-    """Reading also sets up whatever a taskset keeps in its module."""
+    read_tasks: Callable[[], Iterable[tuple[Mode, Taskset]]] | None
+    """None if workers cannot, so that each task must be sent whole."""
 
 
 class Status(NamedTuple):
@@ -63,7 +67,7 @@ class Status(NamedTuple):
 
 class _Marking(Observer):
     def __init__(self, marks: Marks) -> None:
-        self.is_spoiled = False
+        self._left_behind: list[Callable[[], bool]] = []
         self._marks = marks
         self._tenants: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionary()
 
@@ -72,13 +76,19 @@ class _Marking(Observer):
         self._tenants[tenant.number] = tenant
 
     def enter(self, tenant: Tenant) -> None:
-        self._marks.enter(tenant.number, tenant.seconds_left)
+        if not tenant.has_ended:
+            self._marks.enter(tenant.number, tenant.seconds_left)
 
     def leave(self) -> None:
         self._marks.leave()
 
-    def left_behind(self) -> None:
-        self.is_spoiled = True
+    def left_behind(self, is_running: Callable[[], bool]) -> None:
+        self._left_behind.append(is_running)
+
+    @property
+    def is_spoiled(self) -> bool:
+        self._left_behind = [is_running for is_running in self._left_behind if is_running()]
+        return bool(self._left_behind)
 
     def wanted_stack(self, interrupted: FrameType | None) -> str:
         tenant = self._tenants.get(self._marks.wanted)
@@ -97,9 +107,6 @@ class WorkerService:
         self._marking = marking
         self._worker: RolloutWorker | None = None
         self._engine: Engine | None = None
-        self._own_tasks: dict[parcels.Shelf, Task] = {}
-        # A group's episodes come in equal parcels, and so share one task object.
-        self._unpack = functools.lru_cache(64)(functools.partial(parcels.unpack, self._own_tasks))
 
     async def start(self, briefing: Briefing) -> None:
         args = self._args = briefing.args
@@ -107,8 +114,7 @@ class WorkerService:
         with loading_for_good():
             with _silenced():  # The job has done this too, and has shown what it prints.
                 seed_globals(args.seed, "tasks")
-                for mode, draw in briefing.read_tasks() if briefing.read_tasks else ():
-                    self._own_tasks[parcels.Shelf.of(mode, draw)] = draw.task
+                self._own_tasks = OwnTasks(briefing.read_tasks() if briefing.read_tasks else ())
                 self._worker = RolloutWorker(args)
             await self._worker.start(briefing.modes)
         seed_globals(args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
@@ -131,7 +137,11 @@ class WorkerService:
     async def run(self, number: int, parcel: bytes, episode: int | None) -> bytes:
         assert self._worker
         _assignment_number.set(number)
-        samples = await self._worker.run(replace(self._unpack(parcel), episode=episode))
+        assignment = parcels.unpack(parcel)
+        draw = assignment.draw
+        if isinstance(draw.task, TaskName):
+            draw = replace(draw, task=await self._own_tasks.find(assignment.mode, draw))
+        samples = await self._worker.run(replace(assignment, draw=draw, episode=episode))
         return parcels.pack_samples(samples, may_hold_anything=self._worker.is_custom)
 
     async def status(self) -> Status:
@@ -149,6 +159,8 @@ def serve(connection: socket.socket, marks: Marks, stacks: Stacks) -> None:
     """Returns when the job has closed the channel."""
     marking = Tenant.observer = _Marking(marks)
     stacks.provide(marking.wanted_stack)
+    os.register_at_fork(after_in_child=_heed_signals)
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     sys.breakpointhook = _refuse_breakpoint
     cast(io.TextIOWrapper, sys.stdout).reconfigure(line_buffering=True)
     threading.Thread(target=_pulse, args=(marks,), daemon=True).start()
@@ -162,6 +174,12 @@ def serve(connection: socket.socket, marks: Marks, stacks: Stacks) -> None:
         loop = FairLoop(on_progress=marks.beat)
         asyncio.set_event_loop(loop)
         loop.run_until_complete(main())
+
+
+def _heed_signals() -> None:
+    """A worker leaves them to the job. A process that an environment forks must end when it is told to."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _pulse(marks: Marks) -> None:

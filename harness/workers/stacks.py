@@ -33,6 +33,7 @@ class Stacks:
         signal.signal(
             _OF_A_WAITING_TASK, lambda _, frame: self._file.write(of_a_waiting_task(frame).encode(errors="replace"))
         )
+        os.register_at_fork(after_in_child=faulthandler.disable)  # A child's crash is not the worker's.
         worker = os.getpid()
         stock_exit = os._exit
 

@@ -8,11 +8,11 @@ from functools import cached_property
 
 from harness import activity
 from harness.rollout.workers import Assignment, Workers, stand_ins
-from harness.state import Mode, RolloutState, Status
+from harness.state import RolloutState, Status
 from harness.workers import parcels
-from harness.workers.blame import KILLS_PER_TASK, KillCounts, Play, TaskName
+from harness.workers.blame import KILLS_PER_TASK, KillCounts, Play, TaskKey
 from harness.workers.death import Death, WorkerDied
-from harness.workers.parcels import UnknownTask
+from harness.workers.own_tasks import DifferentTasks, UnknownTask
 from harness.workers.pool import Berth, Pool
 from harness.workers.service import WorkerService
 
@@ -27,7 +27,7 @@ class _Group:
     berth: Berth | None = None
 
     @cached_property
-    def task(self) -> TaskName:
+    def task(self) -> TaskKey:
         return self.first.draw.env, self.first.draw.key
 
     @cached_property
@@ -48,8 +48,8 @@ class Supervisor:
         self._numbers = itertools.count(1)
         self._latest: _Group | None = None
         self._kills = KillCounts()
-        self._not_shelved: set[tuple[Mode, str | None]] = {("train", None), ("eval", None)}
-        """The tasksets of which workers lack a task."""
+        self._differing: set[str] = set()
+        """The environments whose tasks are not the same in each process."""
         self._played_here: set[str | None] = set()
 
     async def run(self, assignment: Assignment) -> list[RolloutState]:
@@ -99,13 +99,15 @@ class Supervisor:
                 raise berth.error
             return _failed(assignment, "worker", f"it may have killed a worker, and {berth.error}")
         call = berth.supervised.worker.call
-        taskset = (assignment.mode, assignment.draw.env)
+        env = assignment.draw.env
         packed = None
-        if taskset not in self._not_shelved:
+        if env and self._pool.briefing.read_tasks and env not in self._differing:
             try:
                 packed = await call(WorkerService.run, play.number, group.named, assignment.episode)
+            except DifferentTasks:
+                self._note_differing(env)
             except UnknownTask:
-                self._not_shelved.add(taskset)
+                pass
         if packed is None:
             packed = await call(WorkerService.run, play.number, group.whole, assignment.episode)
         if self._kills:
@@ -117,6 +119,15 @@ class Supervisor:
         if self._kills.is_given_up(group.task):
             log.warning("the task %s keeps killing workers, and is played no more", assignment.draw.key)
         return _failed(assignment, death.cause, f"its worker {death.how}\n{death.stack}".rstrip())
+
+    def _note_differing(self, env: str) -> None:
+        if env not in self._differing:
+            self._differing.add(env)
+            log.warning(
+                "a worker read other tasks of %s than the job did, and is sent the job's. If its `load` keeps "
+                "anything outside its tasks, such as their answers, make it repeatable or set rollout_workers = 0",
+                env,
+            )
 
     def _note_played_here(self, env: str | None, error: UnknownTask) -> None:
         if env not in self._played_here:

@@ -7,7 +7,6 @@ import contextlib
 import signal
 import threading
 import time
-from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +14,7 @@ import psutil
 
 from harness.config.schema import Config
 from harness.workers.death import Death
+from harness.workers.growth import MB, Growth, default_limit
 from harness.workers.marks import Mark, Marks
 from harness.workers.stacks import Stacks
 
@@ -22,7 +22,6 @@ LOOK_INTERVAL_S = 0.05
 MIN_FREEZE_S = 2.0
 """No worker is replaced for less, even if the rollout that blocks it is past its deadline."""
 _CPU_SAMPLE_S = 0.2
-_MB = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,21 +47,40 @@ class _Stillness:
         self._count = count
 
 
+class _CpuSampler:
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._seconds: dict[int, float] = {}
+
+    def busy_threads(self) -> set[int]:
+        """Those that computed the most since the last call. Empty where the system does not tell."""
+        before = self._seconds
+        with contextlib.suppress(psutil.AccessDenied):
+            self._seconds = {thread.id: thread.user_time + thread.system_time for thread in self._process.threads()}
+        spent = {thread: seconds - before.get(thread, 0) for thread, seconds in self._seconds.items()}
+        most = max(spent.values(), default=0)
+        return {thread for thread, seconds in spent.items() if seconds > most / 3}
+
+
 class Watchdog:
     def __init__(self, pid: int, marks: Marks, stacks: Stacks, limits: Limits) -> None:
         self._process = psutil.Process(pid)
         self._marks = marks
         self._stacks = stacks
         self._freeze_s = limits.freeze_s
-        self._memory_limit = limits.memory_mb * _MB if limits.memory_mb else psutil.virtual_memory().total // 4
+        self._memory_limit = limits.memory_mb * MB if limits.memory_mb else default_limit()
         self._looked_at = time.monotonic()
         self._loop = _Stillness()
         self._other_threads = _Stillness()
         self._size_at_start = 0
         self._size = 0
-        self._growth: Counter[int] = Counter()
-        """Bytes that the worker grew by while each assignment's code ran."""
-        self._cpu_s: dict[int, float] = {}
+        self._growth = Growth()
+        self._cpu = _CpuSampler(self._process)
+        self._cpu_of_hogs = _CpuSampler(self._process)
+        self._hogs_sought_at = 0.0
+        self._on_threads: set[Mark] = set()
+        self.hogs: tuple[int, ...] = ()
+        """The assignments whose threads have just been computing."""
 
     def look(self) -> Death | None:
         """Why the worker must be killed, if it must."""
@@ -74,6 +92,9 @@ class Watchdog:
         self._loop.update(self._marks.beats, elapsed)
         self._other_threads.update(self._marks.pulses, elapsed)
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if now - self._hogs_sought_at > _CPU_SAMPLE_S:
+                self._hogs_sought_at = now
+                self._seek_hogs()
             return self._outgrown() or self._frozen()
         return None
 
@@ -85,6 +106,12 @@ class Watchdog:
         if ident is not None:
             running = [mark for mark in running if mark.ident == ident]
         return Death(how=how, suspects=_numbers(running), is_proved=bool(ident and running), stack=stack)
+
+    def _seek_hogs(self) -> None:
+        before = self._on_threads
+        self._on_threads = {mark for mark in self._marks.running() if not self._is_on_the_loop(mark)}
+        busy = self._cpu_of_hogs.busy_threads() if self._on_threads else set()
+        self.hogs = _numbers([mark for mark in self._on_threads & before if mark.native_id in busy])
 
     def _frozen(self) -> Death | None:
         frozen_s = self._loop.seconds
@@ -109,47 +136,38 @@ class Watchdog:
         running = self._marks.running()
         if self._other_threads.seconds < self._loop.seconds / 2:
             return [mark for mark in running if self._is_on_the_loop(mark)]
-        self._busy_threads()
+        self._cpu.busy_threads()
         time.sleep(_CPU_SAMPLE_S)
-        busy = self._busy_threads()
+        busy = self._cpu.busy_threads()
         return [mark for mark in running if mark.native_id in busy] if busy else running
 
     def _outgrown(self) -> Death | None:
-        size = self._process.memory_info().rss
+        memory = self._process.memory_info()
+        size = memory.rss - getattr(memory, "shared", 0)  # Mapped files, such as a dataset's, cost nothing.
         if not self._size_at_start:
             self._size_at_start = self._size = size
-        if size > self._size + _MB:
-            self._attribute(size - self._size)
-        if abs(size - self._size) > _MB:
+        if size > self._size + MB:
+            self._growth.rose(size - self._size, _numbers(self._allocators()))
             self._size = size
-        if size - self._size_at_start <= self._memory_limit:
+        elif size < self._size - MB:
+            self._growth.fell(self._size - size)
+            self._size = size
+        limit = self._memory_limit
+        if size - self._size_at_start <= limit:
             return None
-        growers = [number for number, grown in self._growth.most_common() if grown > self._memory_limit / 50]
+        growers = self._growth.above(limit / 50)
         return Death(
-            how=f"grew by more than {self._memory_limit // _MB:,} MB, its worker_memory_mb",
+            how=f"grew by more than {limit // MB:,} MB, its worker_memory_mb",
             cause="memory",
             suspects=tuple(growers),
-            is_proved=bool(growers) and self._growth[growers[0]] > self._memory_limit / 2,
+            is_proved=bool(growers) and self._growth.surely_held(growers[0]) > limit / 2,
             stack=self._stack_of_assignment(growers[0]) if growers else "",
         )
 
-    def _attribute(self, grown: int) -> None:
+    def _allocators(self) -> list[Mark]:
         running = self._marks.running()
-        if len(running) > 1 and (busy := self._busy_threads()):
-            running = [mark for mark in running if mark.native_id in busy]
-        numbers = _numbers(running)
-        self._growth.update(dict.fromkeys(numbers, grown // max(1, len(numbers))))
-        if len(self._growth) > 2000:
-            self._growth = Counter(dict(self._growth.most_common(100)))
-
-    def _busy_threads(self) -> set[int]:
-        """Those that computed the most since the last call. None where the system does not tell."""
-        before = self._cpu_s
-        with contextlib.suppress(psutil.AccessDenied):
-            self._cpu_s = {thread.id: thread.user_time + thread.system_time for thread in self._process.threads()}
-        spent = {thread: seconds - before.get(thread, 0) for thread, seconds in self._cpu_s.items()}
-        most = max(spent.values(), default=0)
-        return {thread for thread, seconds in spent.items() if seconds > most / 3}
+        busy = self._cpu.busy_threads()
+        return [mark for mark in running if (mark.native_id in busy if busy else self._is_on_the_loop(mark))]
 
     def _stack_of_assignment(self, number: int) -> str:
         for mark in self._marks.running():

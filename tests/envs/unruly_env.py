@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -39,6 +40,18 @@ def segfault_unseen():
     threading.Timer(0.2, DEEDS["segfault"]).start()
 
 
+def fork_two():
+    """One child crashes, and the other is told to end."""
+    forks = multiprocessing.get_context("fork")
+    children = [forks.Process(target=DEEDS[deed]) for deed in ("segfault", "block")]
+    for child in children:
+        child.start()
+    children[0].join()
+    time.sleep(0.1)
+    children[1].terminate()
+    children[1].join()
+
+
 def throw(error):
     raise error  # throw
 
@@ -57,6 +70,7 @@ DEEDS = {
     "pause": lambda: time.sleep(5),
     "spin": spin,
     "eat": eat,
+    "fork": fork_two,
     "long_error": lambda: throw(ValueError("start" + "x" * 50_000_000 + "end")),
     "breakpoint": lambda: breakpoint(),
     "print": lambda: print("the key is", os.environ["UNRULY_API_KEY"], file=sys.stderr),
@@ -64,7 +78,7 @@ DEEDS = {
 
 
 async def commit(deed):
-    """`thread:DEED` does it in a thread."""
+    """`thread:DEED` does it in a thread, and `late:DEED` after a while."""
     if deed.startswith("thread:"):
         await asyncio.to_thread(DEEDS[deed.removeprefix("thread:")])
     elif deed == "hang":
@@ -84,6 +98,16 @@ async def commit(deed):
         for _ in range(1024):
             eaten.append(b"x" * 2**21)  # nibble
             await asyncio.sleep(0.002)  # nibble
+    elif deed == "churn":
+        for _ in range(5):
+            held = b"x" * 2**27
+            time.sleep(0.1)
+            del held
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(2)
+    elif deed.startswith("late:"):
+        await asyncio.sleep(2)
+        await commit(deed.removeprefix("late:"))
     elif deed == "unseen":
         segfault_unseen()
         await asyncio.sleep(3600)

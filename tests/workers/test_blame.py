@@ -22,7 +22,12 @@ def test_whatever_the_evidence_only_killers_are_convicted_and_all_are(count, dat
         assert deaths <= len(killers) * 10
         is_proved = data.draw(st.booleans())
         suspects = killing[:1] if is_proved else data.draw(st.lists(numbers, max_size=3))
-        death = Death(how="died", suspects=tuple(suspects), is_proved=is_proved)
+        death = Death(
+            how="died",
+            suspects=tuple(suspects),
+            is_proved=is_proved,
+            hogs=tuple(data.draw(st.sets(numbers, max_size=2))),
+        )
         verdict = judge(death, present, had_it_alone=is_apart and len(present) == 1)
         convicted |= {verdict.guilty.number} if verdict.guilty else set()
         placed = [verdict.guilty, *(play for lot in verdict.apart for play in lot)]

@@ -72,6 +72,15 @@ def test_only_the_guilty_fail_and_their_errors_show_the_line(tiny_model, tmp_pat
         assert caplog.text.count("worker died") == len(deeds)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("innocent", "guilty"), [("churn", "late:eat"), ("fork", "late:thread:quit")])
+def test_what_only_looks_guilty_is_scored(tiny_model, tmp_path, innocent, guilty):
+    with served(tiny_model, Culprits(innocent, guilty)) as settings:
+        samples = evaluated(tmp_path, settings | {"env": unruly(size=2), "worker_memory_mb": 300})
+    [((task, _), sample)] = failed(samples).items()
+    assert task == 1 and f"# {guilty.rpartition(':')[2]}" in sample.error
+
+
 @pytest.mark.parametrize("deed", [deed for deed in RAISED if deed != "breakpoint"])
 async def test_the_library_contains_what_is_raised_too(deed):
     [sample], _ = await run_group([saying(deed)], WITH_TOOLS)

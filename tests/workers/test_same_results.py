@@ -69,10 +69,9 @@ def test_on_a_real_engine_exactly_the_guilty_fail(engine, kind, tmp_path):
     [
         ({"locked": True}, True),
         ({"unrepeatable": True}, True),
-        ({"size": -1}, True),
         ({"unrepeatable": True, "locked": True}, False),
     ],
-    ids=["does not pickle", "differs in each process", "endless", "both"],
+    ids=["does not pickle", "differs in each process", "both"],
 )
 def test_any_task_is_played_as_the_job_read_it(tiny_model, tmp_path, caplog, taskset, in_a_worker):
     with served(tiny_model, Culprits()) as settings:
@@ -82,6 +81,15 @@ def test_any_task_is_played_as_the_job_read_it(tiny_model, tmp_path, caplog, tas
     assert all(sample.reward >= 1 for sample in samples), "what `load` put in its module is missing"
     assert {sample.metrics["pid"] != os.getpid() for sample in samples} == {in_a_worker}
     assert caplog.text.count("unguarded") == (not in_a_worker)
+    assert caplog.text.count("read other tasks") == bool(salt)
+
+
+def test_workers_follow_an_endless_taskset_whose_module_keeps_the_answers(scripted, tmp_path):
+    with served(scripted["model"], Culprits("", "", "", "segfault")) as settings:
+        settings |= {"env": unruly(size=-1, locked=True), "rollout_workers": 2}
+        assert run_command("train", tmp_path, scripted | settings) == 0
+    scored = [sample for sample in read_rollouts(tmp_path / "run") if sample.fate == "trained"]
+    assert len(scored) == 47 and all(sample.reward >= 1 and sample.metrics["pid"] != os.getpid() for sample in scored)
 
 
 @pytest.mark.parametrize("workers", [None, 1])
