@@ -25,6 +25,10 @@ from harness.train.speed import FlopCounter, peak_flops
 
 MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
 
+ENGINE_ROUNDING = 1e-4
+"""An engine's last digits depend on which requests it happened to batch. Within this, a current token's ratio is 1,
+so that the weights do not depend on timing."""
+
 
 class Trainer:
     def __init__(self, args: Config, hardware: Hardware) -> None:
@@ -119,17 +123,18 @@ class Trainer:
                 reference_logprobs, _ = self.score(tree, self.reference)
         logprobs, entropy = self.score(tree, self.scorer)
         tensor = self.scorer.tensor
+        sampled = tensor(tree.sampled_logprobs)
+        drift = (logprobs - sampled).abs()
+        is_current = tensor(tree.versions == version)
         tokens = Tokens(
             logprobs=logprobs,
-            sampled_logprobs=tensor(tree.sampled_logprobs),
+            sampled_logprobs=torch.where(is_current & (drift < ENGINE_ROUNDING), logprobs.detach(), sampled),
             reference_logprobs=reference_logprobs,
             entropy=entropy,
             rows=tensor(tree.rows),
             streams={name: tensor(values) for name, values in tree.streams.items()},
         )
         losses = self._algorithm.loss(tokens)
-        drift = (logprobs - tokens.sampled_logprobs).abs()
-        is_current = tensor(tree.versions == version)
         return {
             "loss": losses.values,
             "entropy": entropy,

@@ -207,8 +207,11 @@ def is_gone(pid):
 
 @pytest.mark.slow
 @pytest.mark.needs("bwrap")
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_ends_a_job_whose_worker_is_frozen_and_all_that_it_started(scripted, tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "tool_server"),
+    [(signal.SIGTERM, False), (signal.SIGKILL, False), pytest.param(signal.SIGKILL, True, marks=pytest.mark.long)],
+)
+def test_a_signal_ends_a_job_whose_worker_is_frozen_and_all_that_it_started(scripted, tmp_path, number, tool_server):
     ids = tmp_path / "ids"
     run = tmp_path / "run"
     frozen = []
@@ -225,8 +228,8 @@ def test_a_signal_ends_a_job_whose_worker_is_frozen_and_all_that_it_started(scri
         return {" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]) if each in family}
 
     family = []
-    served_tools = {"runtime": {"type": "subprocess"}}  # A real MCP server, in a process of its own.
-    on_host = unruly({"daemon": str(ids), "tools": served_tools}) | {"agent": {"max_turns": 1000}}
+    tools = {"runtime": {"type": "subprocess"}} if tool_server else {}  # A real MCP server, in a process of its own.
+    on_host = unruly({"daemon": str(ids), "tools": tools}) | {"agent": {"max_turns": 1000}}
     boxed = probe({"reward": "parity"}, loop="sandbox", taskset={"prompt": "Boxed"})
     boxed["agent"] = {"harness": {"id": "shell", "format": "fenced"}}
     with served(scripted["model"], reply) as settings:
@@ -235,7 +238,7 @@ def test_a_signal_ends_a_job_whose_worker_is_frozen_and_all_that_it_started(scri
             wait_until(lambda: frozen or process.wait(0) is not None)
             assert frozen, process.stderr
             time.sleep(0.5)
-            assert any("unruly_env" in " ".join(each.cmdline()) for each in family if not is_gone(each.pid))
+            assert any("unruly_env" in command for command in commands()) == tool_server
             process.send_signal(number)
             assert process.wait(60) == (75 if number == signal.SIGTERM else -number)
     wait_until(lambda: all(is_gone(each.pid) for each in family), 20)

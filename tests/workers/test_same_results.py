@@ -39,7 +39,7 @@ def test_the_number_of_workers_and_a_resume_change_neither_samples_nor_weights(t
     for name in ("1", "3", "resumed"):
         assert list(map(outcome, runs[name])) == list(map(outcome, runs["0"]))
         found = [weights(tmp_path / each / "run/checkpoints/step-3") for each in (name, "0")]
-        torch.testing.assert_close(*found, atol=1e-5, rtol=0)
+        torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
 @pytest.mark.slow
