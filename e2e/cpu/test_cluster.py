@@ -15,13 +15,14 @@ from tests.forking import Forked, finished, start_harness
 from tests.run.test_training import saved
 from tests.run.test_ways_out import assert_resumes_as_unbroken
 from tests.support import ADMIN_KEY, wait_until, write_recipe
+from tests.workers.unruly import Culprits, served, unruly
 
 CPUS = {"gpus_per_server": 0, "gpus_per_rank": 0}
 
 
 @pytest.fixture
 def plain(scripted, tmp_path):
-    """With no environment, so that no worker waits for Verifiers to load."""
+    """With no environment."""
     return scripted | {
         "env": [],
         "rollout_function_path": "plain_rollouts.made_up",
@@ -41,6 +42,27 @@ def test_a_worker_that_rays_memory_monitor_kills_is_replaced(plain, tmp_path):
     done = finished(start("eval", tmp_path, plain | settings, RAY_memory_usage_threshold=str(threshold)))
     assert "worker died" in done.stderr
     assert [sample.fate for sample in read_rollouts(tmp_path / "run")] == ["evaluated"] * 8
+
+
+@pytest.mark.long
+def test_on_ray_too_only_the_guilty_fail_and_a_lost_actor_costs_nothing(tiny_model, tmp_path):
+    script = Culprits("segfault", "power")
+    lost = []
+
+    def reply(prompt, seed):
+        if "Task 7" in prompt and not lost:
+            family = psutil.Process(process.pid).children(recursive=True)
+            lost.append(next(each for each in family if "HostActor" in each.name() and each.children()))
+            lost[0].kill()
+        return script(prompt, seed)
+
+    with served(tiny_model, reply) as settings:
+        settings |= {"env": unruly(), "cluster": CPUS | {"rollout_workers": 2}, "worker_freeze_timeout_s": 2}
+        process = start("eval", tmp_path, settings | {"max_in_flight": 16})
+        assert "lost with its Ray actor" in finished(process).stderr
+    samples = list(read_rollouts(tmp_path / "run"))
+    assert [sample.cause for sample in samples if sample.fate == "failed"] == ["worker", "frozen"]
+    assert sum(sample.reward >= 1 for sample in samples if sample.fate == "evaluated") == 62
 
 
 def test_sigterm_while_the_cluster_starts_exits_75(plain, tmp_path):
@@ -115,7 +137,8 @@ def troubled(tiny_model, tmp_path_factory):
 def test_a_worker_that_dies_is_replaced_and_its_tasks_run_again(troubled):
     folder, _, said = troubled
     samples = list(read_rollouts(folder / "run"))
-    assert "worker died" in said and len({sample.metadata["pid"] for sample in samples}) == 3
+    # The first two, the replacement, and the one that the suspect had to itself.
+    assert "worker died" in said and len({sample.metadata["pid"] for sample in samples}) == 4
     assert Counter(s.step for s in samples if s.fate in ("trained", "tied")) == {1: 16, 2: 16, 3: 16}
 
 

@@ -42,8 +42,6 @@ def test_exactly_the_guilty_fail_and_the_others_score_as_in_a_clean_run(tiny_mod
     with served(tiny_model, lambda prompt, seed: str(seed % 10**6)) as settings:
         if engine != "scripted":
             settings["engine"] = {"type": engine}
-        if engine == "sglang":  # Only so does it honour seeds.
-            settings["engine"]["args"] = {"enable_deterministic_inference": True}
         settings |= {"sampling": {"max_tokens": 8}, "rollout_batch_size": 125, "steps": 2, "max_replacement_groups": 0}
         settings |= {"rollout_timeout_s": 20, "worker_freeze_timeout_s": 2, "worker_memory_mb": 500, "device": "cpu"}
         clean = run("clean", settings, task | {"harmless": True})

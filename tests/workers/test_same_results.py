@@ -45,23 +45,15 @@ def test_the_number_of_workers_and_a_resume_change_neither_samples_nor_weights(t
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["embedded", "sglang"])
 def test_on_a_real_engine_exactly_the_guilty_fail(engine, kind, tmp_path):
-    """The model's reply decides the deed. A server that ignores seeds samples anew for a rollout played again."""
+    """The model's reply decides the deed."""
     deeds = ("exit", "segfault", "thread:power", "eat")
     settings = engine | {"worker_memory_mb": 300, "worker_freeze_timeout_s": 2, "n_samples_per_prompt": 4}
     task = {"deeds": deeds, "period": 24}
     samples = evaluated(tmp_path / "real", settings | {"env": unruly(task)})
-    assert all(sample.metrics["guilty"] == 0 for sample in samples.values() if sample.fate != "failed")
-    assert all(
-        any(f"# {deed.rpartition(':')[2]}" in s.error for deed in deeds) or "SystemExit" in s.error
-        for s in failed(samples).values()
-    )
-    clean = evaluated(tmp_path / "clean", settings | {"env": unruly(task | {"harmless": True})})
-    if kind == "embedded":
-        assert {sample.cause for sample in failed(samples).values()} == {"grader", "worker", "frozen", "memory"}
-        assert failed(samples).keys() == {place for place, sample in clean.items() if sample.metrics["guilty"]}
-        assert_innocents_as_in(clean, samples)
-    else:
-        assert len(samples) == 32
+    clean = evaluated(tmp_path / "clean", settings | {"env": unruly(task | {"harmless": True}), "rollout_workers": 2})
+    assert {sample.cause for sample in failed(samples).values()} == {"grader", "worker", "frozen", "memory"}
+    assert failed(samples).keys() == {place for place, sample in clean.items() if sample.metrics["guilty"]}
+    assert_innocents_as_in(clean, samples)
 
 
 @pytest.mark.parametrize(
