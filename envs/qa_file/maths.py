@@ -21,4 +21,4 @@ def _helper() -> ProcessPoolExecutor:
 async def same_value(answer: str, reply: str) -> bool:
     if threading.current_thread() is threading.main_thread():
         return _verify(answer, reply)
-    return await asyncio.wrap_future(_helper().submit(_verify, answer, reply))  # As in a cluster's workers.
+    return await asyncio.wrap_future(_helper().submit(_verify, answer, reply))
