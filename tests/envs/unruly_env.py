@@ -160,6 +160,7 @@ class UnrulyTask(vf.Task[vf.TaskData, vf.State, UnrulyTaskConfig]):
         digest = zlib.crc32(trace.last_reply.encode(errors="replace"))
         deed = dict(enumerate(config.deeds)).get(digest % config.period, "" if config.deeds else trace.last_reply)
         trace.metrics["guilty"] = float(deed in config.deeds)
+        trace.metrics["lot"] = digest % config.period
         trace.metrics["pid"] = os.getpid()
         await _in_steps(config.wait_s)
         if not config.harmless:

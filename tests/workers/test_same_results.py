@@ -45,14 +45,15 @@ def test_the_number_of_workers_and_a_resume_change_neither_samples_nor_weights(t
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["embedded", "sglang"])
 def test_on_a_real_engine_exactly_the_guilty_fail(engine, kind, tmp_path):
-    """The model's reply decides the deed."""
-    deeds = ("exit", "segfault", "thread:power", "eat")
+    """The model's reply decides the deed. The clean run shows which replies come, so that each deed gets one."""
     settings = engine | {"worker_memory_mb": 300, "worker_freeze_timeout_s": 2, "n_samples_per_prompt": 4}
-    task = {"deeds": deeds, "period": 24}
+    clean = evaluated(tmp_path / "clean", settings | {"env": unruly({"period": 100}), "rollout_workers": 2})
+    lots = {place: int(sample.metrics["lot"]) for place, sample in clean.items()}
+    deeds = dict(zip(sorted(set(lots.values())), ("exit", "segfault", "thread:power", "eat"), strict=False))
+    task = {"deeds": [deeds.get(lot, "") for lot in range(100)], "period": 100}
     samples = evaluated(tmp_path / "real", settings | {"env": unruly(task)})
-    clean = evaluated(tmp_path / "clean", settings | {"env": unruly(task | {"harmless": True}), "rollout_workers": 2})
     assert {sample.cause for sample in failed(samples).values()} == {"grader", "worker", "frozen", "memory"}
-    assert failed(samples).keys() == {place for place, sample in clean.items() if sample.metrics["guilty"]}
+    assert failed(samples).keys() == {place for place, lot in lots.items() if lot in deeds}
     assert_innocents_as_in(clean, samples)
 
 
