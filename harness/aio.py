@@ -5,16 +5,18 @@ import concurrent.futures
 import contextvars
 import functools
 import inspect
+import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 CLEAN_UP_S = 3
-BREATH_S = 0.002
+BREATH_S = 0.001
+SWITCH_S = 0.0005
 _SLICES = 50
 
 
@@ -74,6 +76,17 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     except asyncio.CancelledError:
         await task
         raise
+
+
+@contextmanager
+def sharing_the_gil_often() -> Iterator[None]:
+    """The event loop waits for the GIL after each system call, so a busy thread stalls it for many intervals."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_S)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
 
 
 class Pace:

@@ -5,7 +5,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-YOUNG_INTERVAL_S = 0.1
+YOUNG_INTERVAL_S = 0.02
 
 
 @contextmanager

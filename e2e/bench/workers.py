@@ -68,19 +68,23 @@ async def cpu(urls, in_flight, steps):
 
 
 async def stall(url, in_flight, steps):
-    """The longest wait for the event loop in each step. The loop's own clock would not show it."""
+    """The longest wait for the event loop in each step, and the most CPU that this process spent during one."""
     longest = []
+    busiest = []
     collections = []
 
     async def watch():
         while True:
-            before = time.perf_counter()
+            before = time.perf_counter()  # The loop's own clock would not show a stall.
+            cpu_before = time.process_time()
             await asyncio.sleep(0.001)
+            busiest[-1] = max(busiest[-1], time.process_time() - cpu_before)
             longest[-1] = max(longest[-1], time.perf_counter() - before - 0.001)
 
     async with managing(url, 1, in_flight, steps) as manager:
         for step in range(1, steps + 1):
             longest.append(0.0)
+            busiest.append(0.0)
             watching = asyncio.create_task(watch())
             await asyncio.sleep(0.01)
             batch = await manager.collect(step, 0)
@@ -94,6 +98,7 @@ async def stall(url, in_flight, steps):
     return {
         "in_flight": in_flight,
         "stall_ms": 1000 * statistics.median(longest),
+        "busy_ms": 1000 * statistics.median(busiest),
         "worst_stall_ms": 1000 * max(longest),
         "later_collection_ms": 1000 * statistics.median(collections),
     }
@@ -121,5 +126,6 @@ def compare(tiny):
         "ours": {"cpu_ms": ours},
         "baseline": {"cpu_ms": baseline},
         "stall_ratio": large["stall_ms"] / small["stall_ms"],
+        "busy_ratio": large["busy_ms"] / small["busy_ms"],
         "stalls": [small, large],
     }

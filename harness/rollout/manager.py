@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
 
-from harness.aio import Pace, in_thread
+from harness.aio import Pace, in_thread, sharing_the_gil_often
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch, Row, TrainBatch
 from harness.collector import collecting_in_small_steps
@@ -26,7 +26,7 @@ from harness.rollout.source import Position
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Workers, stand_ins
 from harness.seeds import seed_globals
-from harness.state import VERSION_AT_DISPATCH, RolloutState, Status, drop_failed_for_training, is_skipped
+from harness.state import VERSION_AT_DISPATCH, Metrics, RolloutState, Status, drop_failed_for_training, is_skipped
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class RolloutManager:
     def _gathering(self) -> Iterator[None]:
         # Environments in this process leave cycles, which must be collected as they go.
         collector = collecting_in_small_steps() if worker_count(self._args) else nullcontext()
-        with collector, self._scheduler.warning_of_stalls():
+        with collector, sharing_the_gil_often(), self._scheduler.warning_of_stalls():
             yield
 
     async def _collect(self, step: int, version: int) -> Batch:
@@ -87,7 +87,7 @@ class RolloutManager:
         cancelled = await self._cancel_surplus(step, version)
         accepted = _flat(gathered.accepted)
         batch = Batch(step=step, samples=_flat(gathered.finished) + gathered.skipped + cancelled)
-        batch.metrics = await in_thread(metrics.measure_training, self._args, gathered.before_hooks)
+        batch.metrics = await in_thread(self._measure_and_free, gathered.before_hooks)
         batch.metrics["rollout/staleness_max"] = gathered.staleness
 
         await _call_in_place(self._hooks.sample_filter, gathered.accepted)
@@ -107,6 +107,12 @@ class RolloutManager:
         elif len(gathered.accepted) < self._args.rollout_batch_size:
             log.warning("step %d has a short batch: %s", step, _reasons(batch.samples))
         return batch
+
+    def _measure_and_free(self, copies: list[RolloutState]) -> Metrics:
+        found = metrics.measure_training(self._args, copies)
+        while copies:  # Freeing thousands at once would hold the GIL throughout.
+            copies.pop()
+        return found
 
     async def _gather(self, step: int, version: int) -> _Gathered:
         """Take groups until the batch is full, or the replacements are spent."""

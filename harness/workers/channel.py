@@ -19,7 +19,7 @@ from harness.workers.own_tasks import DifferentTasks, UnknownTask
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MESSAGES_PER_TURN = 16
+MESSAGES_PER_TURN = 8
 """Of the event loop, so that a burst of thousands holds it up no longer than a few do."""
 UNHURRIED_S = 0.05
 """Waking the other process costs more than a result does, so while more are coming, some wait this long for them."""
