@@ -3,6 +3,7 @@
 from harness.adapter.rollout_fn import VerifiersRolloutFn
 from harness.algorithms.algorithm import to_train_batch
 from harness.config.load import load_config
+from harness.errors import ModelMistake
 from harness.rollout.passk import pass_at_k
 from harness.rollout.request import RolloutRequest
 from harness.state import Branch, RolloutGroup, RolloutState, Status, drop_failed_for_training
@@ -10,6 +11,7 @@ from harness.store.reading import read_rollouts
 
 __all__ = [
     "Branch",
+    "ModelMistake",
     "RolloutGroup",
     "RolloutRequest",
     "RolloutState",

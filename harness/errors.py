@@ -20,6 +20,13 @@ class EngineError(RunError):
     """An engine could not serve a request, within its retries."""
 
 
+class ModelMistake(Exception):
+    """For your own agent to raise when the model's reply leaves it no way on. The rollout is scored, not dropped."""
+
+    def __init__(self, reason: object = "") -> None:
+        super().__init__(reason)
+
+
 def describe(error: BaseException) -> str:
     """`error` on one line, without secrets."""
     text = " ".join(scrub(str(error)).split())

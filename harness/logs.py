@@ -1,5 +1,6 @@
 """What a job's processes write to stderr: their logs, and no secret, whoever writes it."""
 
+import functools
 import logging
 import sys
 from collections.abc import Iterator
@@ -43,3 +44,9 @@ def logging_to_stderr() -> Iterator[None]:
     logging.getLogger("verifiers").setLevel(logging.CRITICAL)  # Its errors reach the samples, as causes.
     with redirect_stderr(cast(TextIO, _Scrubbing(sys.stderr))):
         yield
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    """For what every rollout would say again."""
+    logging.getLogger(__name__).warning("%s", message)

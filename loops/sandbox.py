@@ -1,5 +1,6 @@
 """The sandbox loop: each rollout's runtime is a bubblewrap box."""
 
+from harness.adapter.placement import RuntimeConfig
 from harness.state import Mode, RolloutState, drop_failed_for_training
 from loops.base import BaseLoop
 from loops.box.runtime import BubblewrapConfig
@@ -8,7 +9,9 @@ from loops.placement import BasePlacement
 
 class InBoxes(BasePlacement):
     loop_name = "sandbox"
-    default_agent = "shell"
+
+    def default_agent(self, runtime: RuntimeConfig) -> str:
+        return "shell"
 
     def runtime(self) -> BubblewrapConfig:
         return BubblewrapConfig(options=self.env.sandbox, run_folder=self.args.output_dir)

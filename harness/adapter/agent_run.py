@@ -12,7 +12,7 @@ from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
 from verifiers.v1.session import RolloutSession
 
 from harness.activity import waiting_for
-from harness.adapter.client import CONTEXT_FULL, EngineClient
+from harness.adapter.client import CONTEXT_FULL, Asked, EngineClient
 from harness.adapter.toolsets import Tool
 from harness.seeds import OwnDraws
 
@@ -25,20 +25,23 @@ def opening_messages(data: vf.TaskData) -> list[dict[str, Any]]:
 
 
 class InProcessAgent(vf.Harness[Any]):
-    """An agent that takes its turns through `AgentRun`, and so can use toolsets in this process."""
+    """An agent that runs in this process, and so can use toolsets here through its `AgentRun`."""
 
     APPENDS_SYSTEM_PROMPT = SUPPORTS_MCP = SUPPORTS_RESUME = SUPPORTS_TOOL_INTERCEPTION = True
     EXECUTES_CODE = NEEDS_CONTAINER = False
+    is_built_in = True
+    """False if it runs a user's code."""
+    takes_toolsets = True
 
     def own_tools(self) -> list[vf.Tool]:
-        """Those that it offers the model whatever the task is."""
+        """Those that it offers the model whatever the task is, as far as they are known."""
         return []
 
 
 class AgentRun:
     """One seat's conversation in one episode."""
 
-    def __init__(self, session: RolloutSession, client: vf.Client, draws: OwnDraws | None) -> None:
+    def __init__(self, session: RolloutSession, client: EngineClient | vf.Client, draws: OwnDraws | None) -> None:
         self.session = session
         self.client = client
         self.tools: list[Tool] = []
@@ -104,7 +107,7 @@ class AgentRun:
 
     async def _ask(self, turn: PendingTurn) -> vf.Response:
         if isinstance(self.client, EngineClient):
-            return await self.client.reply(turn, {})
+            return (await self.client.reply(turn, Asked())).response
         ctx = self.session.ctx
         dialect = ChatDialect()
         body: dict[str, Any] = {"messages": [message_to_wire(message) for message in turn.prompt]}

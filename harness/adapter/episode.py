@@ -9,9 +9,10 @@ import verifiers.v1 as vf
 from verifiers.v1.session import RolloutSession
 
 from harness.activity import Activity
-from harness.adapter import patches, toolsets
+from harness.adapter import crashes, patches, toolsets
 from harness.adapter.agent_run import AgentRun, InProcessAgent
 from harness.adapter.client import EngineClient
+from harness.adapter.dialects import OverHttp
 from harness.adapter.endpoints import RetryingClient, falls_back_to_hosted
 from harness.adapter.placement import Seat
 from harness.config.rules import check_trainable
@@ -41,7 +42,7 @@ class Episode:
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client:
         seat = self.seats[session.trace.agent.name]
-        client: vf.Client
+        client: EngineClient | vf.Client
         if self.chat and seat.plays_the_model:
             if self.mode == "train" and session.trace.agent.trainable:
                 check_trainable(seat.sampling)
@@ -51,7 +52,13 @@ class Episode:
             client = RetryingClient(endpoint_client())
         self.runs[session.trace.id] = AgentRun(session, client, self.draws)
         self.activity.set("agent")
-        return client
+        return OverHttp(client) if isinstance(client, EngineClient) else client
+
+    def excuses_crash(self, session: vf.HarnessSession, error: vf.HarnessError) -> bool:
+        if isinstance(session.harness, InProcessAgent) and session.harness.is_built_in:  # Its crash is our fault.
+            return False
+        client = self.runs[session.trace.id].client
+        return crashes.excuse(error, session, client, scores_all=self.env.on_agent_crash == "score")
 
     def close_run(self) -> None:
         self.activity.set("grader")

@@ -5,7 +5,7 @@ Some of its functions are wrapped. Outside our episodes, and for its own runtime
 
 import asyncio
 import copy
-import importlib
+import pkgutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -14,11 +14,13 @@ from typing import Any, Protocol, cast
 import verifiers.v1 as vf
 from aiohttp import web
 from openai import AsyncOpenAI
+from verifiers.v1.dialects import AnthropicDialect, Dialect
 from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.session import RolloutSession
 from verifiers.v1.utils.decorators import invoke
 
+from harness.adapter.dialects import OverHttp
 from harness.adapter.endpoints import RETRIES
 from harness.seeds import OwnDraws
 from harness.tenant import Contained
@@ -38,6 +40,8 @@ class EpisodeCalls(Protocol):
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
 
+    def excuses_crash(self, session: vf.HarnessSession, error: vf.HarnessError) -> bool: ...
+
     def close_run(self) -> None: ...
 
     def serve_tools(self, stock: ServeTools, own: list[vf.Toolset], runtime: vf.Runtime, **how: Any) -> ToolServers: ...
@@ -48,10 +52,10 @@ class EpisodeCalls(Protocol):
 current_episode: ContextVar[EpisodeCalls | None] = ContextVar("episode", default=None)
 
 
-def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
-    module = importlib.import_module(module_name)
-    stock = getattr(module, name)
-    setattr(module, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+def _wrap(owner_name: str, name: str, wrapper: Callable[..., Any]) -> None:
+    owner = pkgutil.resolve_name(owner_name if ":" in owner_name else f"{owner_name}:")
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
 def _runtime_class(stock: Callable[[object], type[vf.Runtime]], config: object) -> type[vf.Runtime]:
@@ -84,6 +88,16 @@ async def _invoke_all(stock: object, fns: list[Callable[..., Any]], available: d
     return await asyncio.gather(*(_invoke(invoke, fn, available) for fn in fns))
 
 
+async def _agent_turn(stock: Callable[..., Awaitable[None]], session: vf.HarnessSession, *args: Any) -> None:
+    try:
+        await stock(session, *args)
+    except vf.HarnessError as error:
+        episode = current_episode.get()
+        if not (episode and episode.excuses_crash(session, error)):
+            raise
+
+
+_wrap("verifiers.v1.harness:HarnessSession", "turn", _agent_turn)
 _wrap("verifiers.v1.rollout", "invoke", _invoke)
 _wrap("verifiers.v1.task", "invoke_all", _invoke_all)
 _wrap("verifiers.v1.runtimes", "_runtime_cls", _runtime_class)
@@ -111,13 +125,24 @@ class Gateway(InterceptionServer):
         if episode := current_episode.get():
             episode.close_run()
 
+    async def handle_request(self, request: web.Request, dialect: Dialect) -> web.StreamResponse:
+        session = self.sessions.get(dialect.secret(request.headers))
+        if session and isinstance(session.client, OverHttp):
+            dialect = session.client.exchange(dialect)
+        try:
+            return await super().handle_request(request, dialect)
+        except ValueError as error:  # The body is no JSON object.
+            return web.json_response(dialect.error_body(str(error)), status=400)
+
     async def handle_models(self, request: web.Request) -> web.Response:
-        """An engine has no list of models to relay, so the run's model is the list."""
-        session = self.sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        if session is None or not isinstance(session.ctx.client, vf.TrainClientConfig):
+        """An engine has no list of models to relay, so the run's model is the list, in both makers' forms."""
+        session = self.sessions.get(AnthropicDialect().secret(request.headers))  # It also takes a bearer token.
+        if session is None or not isinstance(session.client, OverHttp):
             return await super().handle_models(request)
-        model = {"id": session.ctx.model, "object": "model", "created": 0, "owned_by": "harness"}
-        return web.json_response({"object": "list", "data": [model]})
+        name = session.ctx.model
+        model = {"id": name, "object": "model", "created": 0, "owned_by": "harness"}
+        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        return web.json_response({"object": "list", "data": [model], "has_more": False})
 
 
 @asynccontextmanager

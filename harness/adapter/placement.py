@@ -24,6 +24,8 @@ class Seat:
     agent: vf.Harness
     is_ours: bool
     """Whether the loop made `agent`, and not Verifiers."""
+    lacks_the_default_shell: bool
+    """Whether nobody named an agent, so that Verifiers would give it a shell, and we give it none."""
     runtime: RuntimeConfig
     plays_the_model: bool
     """False if it has an endpoint of its own."""
@@ -35,8 +37,11 @@ class Placement(Protocol):
 
     def __init__(self, args: Config, env: EnvConfig) -> None: ...
 
-    def agent(self, seat: str, table: dict[str, Any] | None) -> vf.Harness:
-        """One of our agents, from the seat's `harness` table; with None, the loop's default."""
+    def agent(self, seat: str, table: dict[str, Any]) -> vf.Harness:
+        """One of our agents, from the seat's `harness` table."""
+
+    def default_agent(self, runtime: RuntimeConfig) -> str:
+        """The id of the agent for a seat that names none."""
 
     def runtime(self) -> RuntimeConfig:
         """The runtime of a seat that names none."""

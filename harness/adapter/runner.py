@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import verifiers.v1 as vf
+from verifiers.v1.acp import ACPHarness
 from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.env import RunSlot
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
@@ -17,7 +18,7 @@ from harness.adapter.environment import blaming, resolve
 from harness.adapter.episode import Episode
 from harness.adapter.placement import Placement
 from harness.adapter.samples import stage_reached, to_samples
-from harness.adapter.seats import arrange
+from harness.adapter.seats import arrange, check_needs_no_shell, needs_a_shell
 from harness.config.schema import Config, EnvConfig
 from harness.config.verifiers_tables import check_client
 from harness.engines.protocol import Engine
@@ -50,6 +51,7 @@ class EpisodeRunner:
             taskset = self._env.taskset
             self._shared_toolsets = taskset.toolsets(taskset.config)
             self._toolsets = [*self._shared_toolsets, *taskset.task_type().toolsets(taskset.config.task)]
+            self._shell_less = [name for name, seat in self.seats.items() if seat.lacks_the_default_shell]
             self._check_seats()
             self._context = self._model_context()
         # The environment's defaults name variables that the recipe does not.
@@ -61,12 +63,19 @@ class EpisodeRunner:
 
     def _check_seats(self) -> None:
         self._placement.check_seats(list(self.seats.values()))
+        if self._shell_less and not self._toolsets:
+            check_needs_no_shell(self._config, self._shell_less[0], self._env.taskset.task_type())
         for seat in self.seats.values():
             agent = seat.agent
             if len(self.seats) == 1:  # With several, which of them gets the taskset's tasks shows only in play.
                 runtime: Any = seat.runtime
                 validate_pairing(agent, self._env.taskset.task_type(), runtime, tools=self._toolsets)
-            has_own_tools = agent.own_tools() if isinstance(agent, InProcessAgent) else agent.config.id == "bash"
+                if self._toolsets and isinstance(agent, InProcessAgent) and not agent.takes_toolsets:
+                    raise UsageError(
+                        f"environment {self._config.name!r} has toolsets, which your agent would never offer: "
+                        "give it the parameters `tools` and `call_tool`"
+                    )
+            has_own_tools = agent.own_tools() if isinstance(agent, InProcessAgent) else _calls_tools(agent)
             uses_tools = has_own_tools or self._toolsets
             if uses_tools and seat.plays_the_model and self.chat and not self.chat.shows_tools:
                 raise UsageError(
@@ -83,7 +92,9 @@ class EpisodeRunner:
         return vf.ModelContext(args.model, client, sampling)
 
     def check_task(self, task: vf.Task) -> None:
-        """Refuse a task whose image some seat could not provide."""
+        """Refuse a task whose image or shell some seat could not provide."""
+        if self._shell_less and not self._toolsets and (task.data.workdir or task.data.artifacts):
+            raise UsageError(needs_a_shell(self._config, self._shell_less[0], "its tasks work on files"))
         if task.data.image is None:
             return
         with blaming(self._config):
@@ -201,3 +212,8 @@ class EpisodeRunner:
         except Exception as error:
             return Fault("environment", describe(error))
         return None
+
+
+def _calls_tools(agent: vf.Harness) -> bool:
+    """Of Verifiers' agents, those that are known to. Any other shows it at its first request."""
+    return agent.config.id == "bash" or isinstance(agent, ACPHarness)

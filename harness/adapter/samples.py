@@ -6,12 +6,13 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
 from harness.adapter.client import CONTEXT_FULL, EngineClient, Fault
+from harness.adapter.crashes import AGENT_CRASH, SANDBOX_LIMIT
 from harness.adapter.episode import Episode
 from harness.state import SKIPPED, RolloutState, Status, fail
 
-SANDBOX_LIMIT = "sandbox_limit"
 _LIMITS = (
     SANDBOX_LIMIT,
+    AGENT_CRASH,
     "max_turns",
     "max_input_tokens",
     "max_output_tokens",
@@ -90,6 +91,7 @@ def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) ->
     if limit := _limit_met(trace):
         sample.status = Status.TRUNCATED
         sample.cause = limit
+        sample.error = trace.info.get(AGENT_CRASH)
     return sample
 
 
@@ -105,6 +107,8 @@ def _first_fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClie
     for trace in episode.traces:
         if (client := clients.get(trace.id)) and client.fault:
             return client.fault
+        if client and client.refusal and not (trace.ok and trace.num_turns):
+            return Fault("agent", client.refusal)
         if trace.is_timeout:
             while_grading = trace.stop_condition in ("scoring_timeout", "finalize_timeout")
             return Fault("grader_timeout" if while_grading else "deadline", str(trace.stop_condition))

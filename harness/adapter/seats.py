@@ -1,5 +1,6 @@
 """Who plays each seat of an environment, where, and against which model. What cannot work is refused here."""
 
+import inspect
 import logging
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.config.keys import validate
 from harness.config.schema import Config, EnvConfig, SamplingConfig
 from harness.engines.protocol import Sampling
 from harness.errors import UsageError
+from harness.logs import warn_once
 from harness.models.chat_format import ChatFormat
 
 log = logging.getLogger(__name__)
@@ -37,13 +39,19 @@ def arrange(
         names_the_model = spec.model in (None, args.model)
         if on_engine and not names_the_model:
             raise UsageError(f"env.{name}.model names another model, so it needs env.{name}.client.base_url")
-        agent, is_ours = _choose_agent(name, spec, env, resolved, placement)
+        runtime = spec.runtime if "runtime" in spec.model_fields_set else placement.runtime()
+        named = _named_agent(name, spec, env, resolved)
+        if isinstance(named, vf.HarnessConfig):
+            agent = vf.load_harness(named)
+        else:
+            agent = placement.agent(name, named or {"id": placement.default_agent(runtime)})
         own_sampling = spec.sampling.model_dump(exclude_none=True) if on_engine and spec.sampling else {}
         sampling = validate(SamplingConfig, dict(args.sampling) | own_sampling, f"env.{name}.sampling.")
         seat = Seat(
             agent=agent,
-            is_ours=is_ours,
-            runtime=spec.runtime if "runtime" in spec.model_fields_set else placement.runtime(),
+            is_ours=not isinstance(named, vf.HarnessConfig),
+            lacks_the_default_shell=named is None and not agent.EXECUTES_CODE,
+            runtime=runtime,
             plays_the_model=spec.client is None and names_the_model,
             sampling=Sampling(**dict(sampling), stop_token_ids=chat.stop_ids if chat else []),
         )
@@ -59,20 +67,39 @@ def arrange(
     return resolved.config.model_copy(update=specs), seats
 
 
-def _choose_agent(
-    name: str, spec: vf.AgentConfig, env: EnvConfig, resolved: ResolvedEnv, placement: Placement
-) -> tuple[vf.Harness, bool]:
-    """The seat's agent, and whether it is one of ours."""
+def _named_agent(
+    name: str, spec: vf.AgentConfig, env: EnvConfig, resolved: ResolvedEnv
+) -> dict[str, Any] | vf.HarnessConfig | None:
+    """The table of one of our agents, or the config of one of Verifiers'. None if the choice is left to us."""
     if name in resolved.our_agents:
-        return placement.agent(name, resolved.our_agents[name]), True
+        return resolved.our_agents[name]
     bundled = vf.default_agent_harness(resolved.config.taskset.id)
     named = spec.harness or (bundled if bundled.id != "bash" else None)
-    if named is None:
-        return placement.agent(name, None), True
-    if named.id == "null" and "harness" not in env.extras.get(name, {}):
+    if named and named.id == "null" and "harness" not in env.extras.get(name, {}):
         log.info("seat %r asks for the null agent, and gets its in-process twin, the chat agent", name)
-        return placement.agent(name, named.model_dump(exclude_unset=True) | {"id": "chat"}), True
-    return vf.load_harness(named), False
+        return named.model_dump(exclude_unset=True) | {"id": "chat"}
+    return named
+
+
+def needs_a_shell(env: EnvConfig, seat: str, because: str) -> str:
+    return (
+        f"environment {env.name!r} seems to rely on Verifiers' default agent, which has a shell: {because}. Here the "
+        f"seat {seat!r} would have no tools. Use loop = 'sandbox', or if it needs none, env.{seat}.harness.id = 'chat'"
+    )
+
+
+def check_needs_no_shell(env: EnvConfig, seat: str, task: type[vf.Task]) -> None:
+    """Verifiers has no word for it, so this goes by what the task's own methods ask for."""
+    rewards = [method for _, method in inspect.getmembers(task, inspect.isfunction) if hasattr(method, "reward")]
+    asked_for = [inspect.signature(reward).parameters for reward in rewards]
+    if task.NEEDS_CONTAINER:
+        raise UsageError(needs_a_shell(env, seat, "its task needs a container"))
+    if not any("runtime" in names for names in asked_for):
+        return
+    if not any("trace" in names for names in asked_for) and task.finalize is vf.Task.finalize:
+        raise UsageError(needs_a_shell(env, seat, "its rewards look at the runtime and not at the reply"))
+    if task.setup is not vf.Task.setup:
+        warn_once(needs_a_shell(env, seat, "its set-up and its rewards use the runtime"))
 
 
 def _for_verifiers(spec: vf.AgentConfig, seat: Seat, *, on_engine: bool) -> vf.AgentConfig:

@@ -51,11 +51,11 @@ class SamplingConfig(Table):
 class RendererConfig(Table):
     name: str = "auto"
     """A renderer of the `renderers` package (`qwen3`, ...), or `template` for the model's chat template.
-    `auto` takes the renderer registered for the hub name, and otherwise the template."""
+    `auto` takes a dedicated one that gives the same ids as the template, and otherwise the template."""
     enable_thinking: bool | None = None
     """Unset keeps the model's default."""
     thinking_retention: Literal["tool_cycle", "all"] | None = None
-    """`all` keeps earlier reasoning in the prompt, so that a run is one branch. Unset follows the model."""
+    """`all` keeps earlier reasoning in the prompt, so that a run is one branch. Unset follows model and agent."""
 
 
 class EngineConfig(Table):
@@ -187,6 +187,8 @@ class EnvConfig(OpenTable):
     """Verifiers' task selection: `include`, `exclude`, `skip`, `limit`, `shuffle`, `seed`."""
     allow_host_commands: bool = False
     """Let an agent run the model's commands on this machine, with no isolation."""
+    on_agent_crash: Literal["fail", "score"] = "fail"
+    """`score` takes any crash of the agent after a reply as the model's doing, and grades what was done."""
     sandbox: SandboxConfig = SandboxConfig()
 
     @model_validator(mode="after")

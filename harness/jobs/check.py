@@ -21,6 +21,7 @@ from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
 from harness.jobs.tasks import content
 from harness.models.files import check_trainable_model, context_limit
+from harness.models.findings import findings
 from harness.models.hardware import Hardware, detect_device
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
@@ -152,7 +153,7 @@ class Preflight:
         chat = self._setup.worker.environments.runner("train", self._args.env[0].name).chat
         assert chat
         tools = "shows tools" if chat.shows_tools else "cannot show tools, and none are used"
-        return f"the {chat.name} renderer {tools}"
+        return f"\n{'':15}".join([f"the {chat.renderer.name} renderer {tools}", *findings(chat)])
 
     async def _prompts(self) -> str:
         setup = self._setup

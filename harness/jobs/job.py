@@ -17,7 +17,7 @@ from harness.collector import loading_for_good
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import describe
-from harness.jobs.health import Health, Streaks, gap_limit
+from harness.jobs.health import Crashes, Health, Streaks, gap_limit
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
 from harness.jobs.setup import Setup
@@ -82,6 +82,7 @@ class Job:
         self._line: Metrics = {}
         """The figures so far of the step that is under way."""
         self._health = Health(gap_limit(self.learner.dtype, self.engine.dtype)) if self._steps else Health()
+        self._crashes = Crashes()
         self._streaks = Streaks()
         self._trackers = Trackers(plan.args, plan.folder, self.step)
         self._progress = Progress(self._steps, self.step)
@@ -124,6 +125,8 @@ class Job:
                 await self._evaluate()
         finally:
             self._write_line()
+        for warning in self._crashes.warnings(batch.samples):
+            log.warning("%s", warning)
         self._streaks.check(batch, report)
         await self._start_rollouts()
         if self._checkpoint_is_due:

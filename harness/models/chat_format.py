@@ -6,17 +6,18 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import orjson
-import renderers
-from renderers.base import MODEL_RENDERER_MAP, ParsedResponse
-from renderers.configs import config_from_name
+from renderers.base import ParsedResponse, ToolCallParseStatus
 
 from harness.config.schema import Config, RendererConfig
-from harness.errors import UsageError, describe
-from harness.models.files import eos_token_ids, load_tokenizer
-from harness.models.template import TemplateRenderer, Wire
+from harness.models.files import load_tokenizer
+from harness.models.rendering import stubs
+from harness.models.rendering.arguments import form_of, read_arguments
+from harness.models.rendering.choose import choose_renderer
+from harness.models.rendering.jinja import ThinkTags
+from harness.models.rendering.protocol import Continuation, Tools, Wire
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -44,37 +45,32 @@ def _with_quick_encode(tokenizer: "PreTrainedTokenizerFast") -> "PreTrainedToken
 
     quick = copy.copy(tokenizer)
     vars(quick)["encode"] = encode
+    quick.clean_up_tokenization_spaces = False  # It would change what the model said.
     return quick
 
 
 class ChatFormat:
-    """The renderer is chosen here and nowhere else: a dedicated one, or one derived from the chat template."""
-
     def __init__(self, model: str, config: RendererConfig) -> None:
+        self.config = config
+        self._model = model
         self.tokenizer = _with_quick_encode(load_tokenizer(model))
-        name = MODEL_RENDERER_MAP.get(model, "template") if config.name == "auto" else config.name
-        self.name = "template" if name == "default" else name
-        if self.name == "template" and not self.tokenizer.chat_template:
-            raise UsageError(f"the model {model!r} has no chat template; use an instruct model or renderer.name")
-        self._renderer: Any
-        try:
-            if self.name == "template":
-                self._renderer = TemplateRenderer(self.tokenizer, config, eos_token_ids(model))
-            else:
-                options = config.model_dump(exclude={"name"}, exclude_none=True)
-                kind: Any = type(config_from_name(name))
-                self._renderer = renderers.create_renderer(self.tokenizer, kind(**options))
-            self._renderer.render_ids([{"role": "user", "content": "a"}], add_generation_prompt=True)
-        except Exception as error:
-            raise UsageError(f"the renderer {name!r} does not fit {model!r}: {describe(error)[:300]}") from None
-        self.stop_ids: list[int] = self._renderer.get_stop_token_ids()
-        self.shows_tools: bool = getattr(self._renderer, "supports_tools", True)
+        self.renderer = renderer = choose_renderer(model, self.tokenizer, config)
+        self.stop_ids = renderer.stop_ids
+        self.shows_tools = renderer.shows_tools
+        self.tags = ThinkTags(self.tokenizer)
         self._prompts: OrderedDict[bytes, asyncio.Future[list[int]] | list[int]] = OrderedDict()
+        self._call_text = stubs.as_sampled(
+            renderer.text, self.tokenizer, stubs.reply_before([stubs.result()]), stubs.TOOLS
+        )
+        self._argument_form = form_of(self._call_text)
 
-    def render_now(self, messages: list[Wire], tools: list[Wire] | None) -> list[int]:
-        return self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True)
+    def with_thinking(self, enabled: bool) -> "ChatFormat":
+        return _cached(self._model, self.config.model_copy(update={"enable_thinking": enabled}).model_dump_json())
 
-    async def render(self, messages: list[Wire], tools: list[Wire] | None) -> list[int]:
+    def render_now(self, messages: list[Wire], tools: Tools) -> list[int]:
+        return self.renderer.ids(messages, tools)
+
+    async def render(self, messages: list[Wire], tools: Tools) -> list[int]:
         """A group's episodes share one rendering of their prompt, which nobody may change."""
         key = orjson.dumps([messages, tools])
         ids = self._prompts.get(key)
@@ -88,36 +84,54 @@ class ChatFormat:
                 self._prompts.popitem(last=False)
         return ids if isinstance(ids, list) else await asyncio.shield(ids)
 
-    async def extend(
-        self,
-        prompt: list[int],
-        reply: list[int],
-        tail: list[Wire],
-        tools: list[Wire] | None,
-        *,
-        reasoned: bool,
-    ) -> list[int] | None:
-        """`prompt` and `reply`, id for id, then `tail`. None if the format rewrites the history here."""
+    async def extend(self, turn: Continuation) -> list[int] | None:
+        """The prompt and the reply, id for id, then the tail. None if the format rewrites the history here."""
+        return await _sized(lambda: self.renderer.extend(turn), len(orjson.dumps(turn.tail)))
 
-        def work() -> list[int] | None:
-            if isinstance(self._renderer, TemplateRenderer):
-                return self._renderer.extend(prompt, reply, tail, tools, reasoned=reasoned)
-            bridged = self._renderer.bridge_to_next_turn(prompt, reply, tail, tools=tools)
-            return bridged and bridged.token_ids
+    async def parse(self, reply: list[int], prompt: list[int], tools: Tools) -> ParsedResponse:
+        return await _sized(lambda: self._parse(reply, prompt, tools), len(reply))
 
-        return await _sized(work, len(orjson.dumps(tail)))
+    def _parse(self, reply: list[int], prompt: list[int], tools: Tools) -> ParsedResponse:
+        parsed = self.renderer.parse(reply, prompt, tools)
+        if form := self._argument_form:
+            padded = f"\n{stubs.MARK}\n" in self._call_text
+            for call in parsed.tool_calls:
+                if call.name and call.status != ToolCallParseStatus.UNCLOSED_BLOCK and form.search(call.raw):
+                    call.arguments = read_arguments(form, call.raw, call.name, tools, padded=padded)
+        return parsed
 
-    async def parse(self, reply: list[int], prompt: list[int], tools: list[Wire] | None) -> ParsedResponse:
-        return await _sized(lambda: self._renderer.parse_response(reply, tools=tools, prompt_ids=prompt), len(reply))
+    def spoken(self, reply: list[int], *, reasoned: bool) -> str:
+        """The reply after its reasoning, with its calls as they were written."""
+        text = self.tokenizer.decode(reply[:-1] if reply[-1] in self.stop_ids else reply)
+        return text.split(self.tags.close, 1)[-1].lstrip("\n") if reasoned else text
 
-    def cut_at_stop(self, reply: list[int], stops: list[str]) -> list[int]:
-        """`reply` as an agent sees it: up to the first stop string. Only a token that straddles it changes."""
+    def call_opening(self, prompt: list[int], name: str) -> list[int]:
+        """The ids that begin a call of the tool `name` after `prompt`; of any tool, if that is empty."""
+        before, _, after = self._call_text.partition(stubs.TOOL_NAME)
+        if self.tags.left_open(prompt) and self.tags.close not in before:
+            before = self.tags.close + before
+        # Cut from a whole call, so that each token is one that the model would have there.
+        ids = self.tokenizer.encode(before + (name or stubs.TOOL_NAME) + after, add_special_tokens=False)
+        count = 0
+        while count < len(ids) - 1 and (before + name).startswith(
+            self.tokenizer.decode(ids[: count + 1]).rstrip("\ufffd")
+        ):
+            count += 1
+        # One more ends the name, which may be the start of another. A marker there would force an argument.
+        ends_the_name = bool(name) and ids[count] not in self.tokenizer.added_tokens_decoder
+        return ids[: count + ends_the_name]
+
+    def cut_at_stop(self, reply: list[int], stops: list[str]) -> tuple[list[int], str | None]:
+        """`reply` up to the first stop string, and that string. Only a token that straddles it changes."""
         text = self.tokenizer.decode(reply)
-        text = text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+        stop = min((stop for stop in stops if stop in text), key=text.index, default=None)
+        if stop is None:
+            return reply, None
+        text = text[: text.index(stop)]
         kept = len(reply)
         while not text.startswith(head := self.tokenizer.decode(reply[:kept])):
             kept -= 1
-        return reply[:kept] + self.tokenizer.encode(text[len(head) :], add_special_tokens=False)
+        return reply[:kept] + self.tokenizer.encode(text[len(head) :], add_special_tokens=False), stop
 
 
 async def _sized(work: Callable[[], T], size: int) -> T:

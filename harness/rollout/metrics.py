@@ -32,6 +32,8 @@ def _measure(args: Config, samples: list[RolloutState], n: int, prefix: str, pas
         "truncated_rate": fmean(sample.status == Status.TRUNCATED for sample in finished),
         "sampled_tokens": sum(trained_count(b) for s in finished for b in s.branches),
     }
+    if sampled := [sample for sample in finished if sample.branches]:
+        found["fork_rate"] = fmean(len(sample.branches) > 1 for sample in sampled)
     if scored := [sample.reward or 0.0 for sample in finished if is_scored(sample)]:
         found["reward_mean"] = fmean(scored)
     if passrate:

@@ -8,7 +8,8 @@ from harness.config.keys import validate
 from harness.config.schema import Config, SandboxConfig
 from harness.models.chat_format import chat_format
 from loops.agents.chat import ChatAgent
-from loops.agents.own import CommandAgent, CommandConfig, FunctionAgent, FunctionConfig
+from loops.agents.command import CommandAgent, CommandConfig
+from loops.agents.function import FunctionAgent, FunctionConfig
 from loops.agents.shell import ShellAgent, ShellConfig
 
 

@@ -22,6 +22,7 @@ from harness.errors import UsageError
 from loops.box import layout
 from loops.box.box import Box, Reply
 from loops.box.output import FLOOD_BYTES, Clipped, Pipe
+from loops.box.process import LiveProcess
 from loops.box.relay import Relay
 
 _INLINE_BYTES = 2**20
@@ -63,9 +64,9 @@ class BubblewrapRuntime(vf.Runtime):
         self.info = BaseRuntimeInfo(id=self.name)
         self._boxes: list[Box] = []
         self._online = False
-        self.killed_its_program = False
-        """Whether a limit ended the last `run_program`."""
+        self._killed_its_program = False
         self._pipes: list[Pipe] = []
+        self._live: list[LiveProcess] = []
         self._ports: list[int] = []
         self._relays: dict[int, Relay] = {}
 
@@ -90,6 +91,8 @@ class BubblewrapRuntime(vf.Runtime):
             await relay.close()
         for pipe in self._pipes:
             pipe.close()
+        for process in self._live:
+            process.close()
         while self._boxes:
             await self._boxes.pop().close()
 
@@ -102,8 +105,11 @@ class BubblewrapRuntime(vf.Runtime):
     async def _spawn(
         self, box: Box, argv: list[str], env: dict[str, str], fds: list[int]
     ) -> tuple[int, asyncio.Future[Reply]]:
+        return await box.request(*self._spawn_fields(argv, env), fds=fds)
+
+    def _spawn_fields(self, argv: list[str], env: dict[str, str]) -> list[str]:
         variables = [f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()]
-        return await box.request("spawn", self.config.workdir, str(len(argv)), *argv, *variables, fds=fds)
+        return ["spawn", self.config.workdir, str(len(argv)), *argv, *variables]
 
     async def execute(
         self,
@@ -139,15 +145,28 @@ class BubblewrapRuntime(vf.Runtime):
     async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
         return _result(await self.execute(argv, env))
 
-    async def run_program(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
-        """An agent's program, which alone needs a way to the model."""
+    async def _open_routes(self) -> None:
+        """For an agent's program, which alone needs a way to the model and the tools."""
         for port in self._ports:
             if not self._online and port not in self._relays:
                 listener = socket.socket(fileno=await self._box.descriptor("listen", str(port)))
                 self._relays[port] = Relay(listener, port)
+
+    async def run_program(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
+        await self._open_routes()
         ended = await self.execute(argv, env, limit=2**20)
-        self.killed_its_program = bool(ended.killed_for and ended.code)
+        self._killed_its_program = bool(ended.killed_for and ended.code)
         return _result(ended)
+
+    async def open_process(self, argv: list[str], env: dict[str, str]) -> LiveProcess:
+        await self._open_routes()
+        self._live.append(await LiveProcess.start(self._box, self._spawn_fields(argv, env)))
+        return self._live[-1]
+
+    @property
+    def killed_its_agent(self) -> bool:
+        """Whether a limit ended the last `run_program`, or a live process."""
+        return self._killed_its_program or any(process.was_killed_by_a_limit for process in self._live)
 
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
         with (

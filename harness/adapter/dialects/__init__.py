@@ -1,0 +1,54 @@
+"""Serves an engine to agents that speak HTTP: chat completions, OpenAI Responses and Anthropic Messages.
+
+Each dialect is read into the same messages, so the same conversation gives the same tokens in all.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.dialects import Dialect
+from verifiers.v1.graph import PendingTurn
+
+from harness.adapter.client import EngineClient
+from harness.adapter.dialects.chat import ChatCompletions
+from harness.adapter.dialects.exchange import Exchange
+from harness.adapter.dialects.messages import Messages
+from harness.adapter.dialects.responses import Responses
+
+DIALECTS: tuple[type[Exchange], ...] = (ChatCompletions, Responses, Messages)
+_BY_ROUTES = {dialect.routes: dialect for dialect in DIALECTS}
+
+
+class OverHttp(vf.Client):
+    """What Verifiers' server takes for a run's model client."""
+
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+
+    def exchange(self, stock: Dialect) -> Exchange:
+        """To stand for Verifiers' dialect during one request."""
+        return _BY_ROUTES[stock.routes](self._client)
+
+    async def get_response(
+        self,
+        dialect: Dialect,
+        body: dict[str, Any],
+        sampling: vf.SamplingConfig,
+        session_id: str | None = None,
+        turn: PendingTurn | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> vf.Response:
+        assert isinstance(dialect, Exchange) and turn
+        answer = await self._client.reply(turn, dialect.asked)
+        answer.response.raw = dialect.write(answer, body)
+        return answer.response
+
+    async def relay_aux(
+        self, dialect: Dialect, route: str, body: dict[str, Any], headers: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """Anthropic's `count_tokens`, the only such route."""
+        try:
+            return {"input_tokens": await self._client.count_tokens(self.exchange(dialect).parse_request(body))}
+        except ValueError as error:
+            raise vf.ProviderError(str(error), status_code=400) from None

@@ -1,0 +1,106 @@
+"""What the dialects share: one request, from Verifiers' parser to our reply."""
+
+import json
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import verifiers.v1 as vf
+from verifiers.v1.dialects import Dialect
+from verifiers.v1.types import content_text
+
+from harness.adapter.client import Answer, Asked, EngineClient
+from harness.adapter.dialects.fields import Fields, Json, Refusal
+from harness.errors import UsageError, describe
+from harness.logs import warn_once
+
+SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
+THINKING_FIELD = "chat_template_kwargs.enable_thinking"
+
+
+class Exchange(Dialect[Any]):
+    """A subclass also derives from Verifiers' own dialect, whose parsers it uses."""
+
+    title: ClassVar[str]
+    fields: ClassVar[Fields]
+
+    def __init__(self, client: EngineClient) -> None:
+        self.asked = Asked()
+        self._client = client
+        self._rewritten: vf.Request | None = None
+
+    @abstractmethod
+    def read(self, body: Json) -> tuple[vf.Request, Asked]:
+        """Raises a `Refusal` for what `fields` does not catch."""
+
+    @abstractmethod
+    def write(self, answer: Answer, body: Json) -> Json: ...
+
+    def parse_request(self, body: Json) -> vf.Request:
+        """Verifiers' server answers a `ValueError` with a 400."""
+        try:
+            return self._rewritten or self._parse(body)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            is_named = isinstance(error, Refusal)
+            why = str(error) if is_named else f"its messages or tools are malformed: {describe(error)[:300]}"
+        self._client.refusal = f"a request in {self.title} was refused: {why}"
+        warn_once(self._client.refusal)
+        raise ValueError(why)
+
+    def _parse(self, body: Json) -> vf.Request:
+        self.fields.check(body, self._client.sampling)
+        request, self.asked = self.read(body)
+        if not request.messages:
+            raise Refusal("input" if "input" in self.fields.honoured else "messages", "is empty")
+        self._choose_thinking((body.get("chat_template_kwargs") or {}).get("enable_thinking"))
+        request.tools = [_plain_tool(tool) for tool in request.tools] if request.tools else None
+        offered = [tool.name for tool in request.tools or ()]
+        if self.asked.calls == "required" and not (offered and self.asked.required_tool in ("", *offered)):
+            raise Refusal("tool_choice", "requires a tool that is not among `tools`")
+        self._make_plain(request.messages)
+        return request
+
+    def _choose_thinking(self, wanted: object) -> None:
+        chat = self._client.chat
+        if wanted is None or wanted == chat.config.enable_thinking:
+            return
+        if not isinstance(wanted, bool) or chat.config.enable_thinking is not None:
+            raise Refusal(THINKING_FIELD, "must be a boolean that agrees with the run's renderer.enable_thinking")
+        try:
+            self.asked.chat = chat.with_thinking(wanted)
+        except UsageError as error:
+            raise Refusal(THINKING_FIELD, f"cannot be honoured: {error}") from None
+
+    def _make_plain(self, messages: vf.Messages) -> None:
+        """Take out what only a dialect has, so that a reply that comes back equals the one that we made."""
+        names: dict[str, str] = {}
+        for position, message in enumerate(messages):
+            if isinstance(message, vf.AssistantMessage):
+                message.provider_state = None
+                self._client.replies.restore(message, position)
+                names |= {call.id: call.name for call in message.tool_calls or ()}
+                continue
+            if not isinstance(message.content, str):
+                message.content = content_text(message.content)
+            if isinstance(message, vf.ToolMessage):
+                message.name = message.name or names.get(message.tool_call_id)
+
+    def apply_overrides(self, body: Json, model: str, sampling: vf.SamplingConfig) -> Json:
+        if not isinstance(body, dict):
+            raise ValueError("the body must be a JSON object")
+        return body | {"model": model}
+
+    def rewrite_request(self, body: Json, before: vf.Request, after: vf.Request) -> None:
+        """Nothing reads the body's messages again, so an interceptor's changes need not be written into it."""
+        self._rewritten = after
+
+    def mediate_external_capabilities(self, body: Json, policy: object) -> tuple[Json, list[str]]:
+        """An engine fetches nothing, so a task's network rules have nothing to take out."""
+        return body, []
+
+
+def _plain_tool(tool: vf.Tool) -> vf.Tool:
+    return vf.Tool(name=tool.name, description=tool.description, parameters=tool.parameters, strict=tool.strict or None)
+
+
+def event(kind: str, **fields: object) -> bytes:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode()
