@@ -11,6 +11,7 @@ from harness.collector import loading_for_good
 from harness.testing import ScriptedServer
 from tests.support import ADMIN_KEY, make_tiny_model, probe, real_server
 
+pytest.register_assert_rewrite("tests.conversing", "tests.speakers")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 
@@ -21,7 +22,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a failure under lines about each save.
 
-PROGRAMS = {"bwrap": "bubblewrap", "chromium": "chromium", "slurmd": "slurmd slurmctld slurm-client iproute2"}
+PROGRAMS = {
+    "bwrap": "sudo apt-get install bubblewrap",
+    "chromium": "sudo apt-get install chromium",
+    "slurmd": "sudo apt-get install slurmd slurmctld slurm-client iproute2",
+    "micromamba": "it fetches the Node.js that agents need; see mamba.readthedocs.io",
+}
 LONGEST_FIRST = (
     "e2e/",
     "tests/workers/",
@@ -62,7 +68,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if not shutil.which(mark.args[0]) and not os.environ.get("CI"):
-            pytest.skip(f"{item.name} needs {mark.args[0]}: sudo apt-get install {PROGRAMS[mark.args[0]]}")
+            pytest.skip(f"{item.name} needs {mark.args[0]}: {PROGRAMS[mark.args[0]]}")
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,7 @@ def test_the_python_examples_run(folder):
 @pytest.mark.parametrize("recipe", blocks("toml"), ids=range(len(blocks("toml"))))
 def test_the_recipes_run(folder, scripted, recipe):
     settings = {key: scripted[key] for key in ("model", "engine")} | {"steps": 1} | tomllib.loads(recipe)
-    if "mini-swe-agent" in recipe:  # The end-to-end suite installs and runs it.
+    if "/opt/agents" in recipe:  # The end-to-end suite installs and runs it.
         assert load_config(settings).env[0].loop == "sandbox"
         return
     assert main(["train", str(write_recipe(folder, settings)), "--output-dir", "run"]) == 0

@@ -6,6 +6,7 @@ import pytest
 
 from harness import Status, VerifiersRolloutFn, pass_at_k
 from harness.errors import UsageError
+from harness.testing import tool_call
 from tests.support import chat_endpoint, config, decode, probe, run_group
 
 
@@ -97,3 +98,36 @@ async def test_one_of_verifiers_own_runtimes_can_be_chosen():
 async def test_shared_tools_reach_only_the_tasksets_own_tasks():
     _, policy = await run_group(["Hi", "1", "###DONE###"], probe(id="user-sim", taskset={"shared_tools": True}))
     assert ["calc_add" in decode(prompt) for prompt in policy.prompts] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"taskset": {"id": "shell-env"}}, "rewards look at the runtime and not at the reply"),
+        ({"taskset": {"id": "shell-env"}, "id": "best-of-n"}, "would have no tools"),
+        ({"taskset": {"id": "bash-seat-env"}}, "'bash' would run the model's commands on this machine"),
+        ({"taskset": {"id": "bash-seat-env"}, "coder": {"max_turns": 3}}, "'bash' would run"),
+    ],
+)
+def test_a_seat_that_needs_a_shell_is_never_left_without(env, message):
+    with pytest.raises(UsageError, match=message):
+        VerifiersRolloutFn(config(env=env))
+
+
+@pytest.mark.needs("bwrap")
+async def test_in_a_box_it_gets_one():
+    env = {"taskset": {"id": "shell-env"}, "loop": "sandbox"}
+    [sample], _ = await run_group([tool_call("bash", command="touch made"), "Done"], env)
+    assert sample.reward == 1
+
+
+def test_a_seat_with_a_container_of_its_own_gets_one_too():
+    from loops import LocalhostLoop
+
+    loop = LocalhostLoop(config(env={"taskset": {"id": "shell-env"}, "agent": {"runtime": {"type": "docker"}}}))
+    assert loop._runner.seats["agent"].agent.config.id == "shell"
+
+
+async def test_a_user_who_names_the_chat_agent_gets_it():
+    [sample], _ = await run_group(["No"], {"taskset": {"id": "shell-env"}, "agent": {"harness": {"id": "chat"}}})
+    assert sample.reward == 0

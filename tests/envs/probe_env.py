@@ -81,6 +81,8 @@ class ProbeTask(vf.Task[vf.TaskData, Counter, ProbeTaskConfig]):
                 return sum(said.encode()) % 2
             case "total":
                 return trace.state.total
+            case "total is 42":
+                return float(trace.state.total == 42)
             case "lines":
                 return len(trace.tool_messages[-1].content.split())
             case "constant":
