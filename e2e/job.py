@@ -18,6 +18,7 @@ def run_main_job(recipe, loop, folder, tolerance, lr=1e-4):
     env = probe(
         {"reward": "parity", "setup": "true"},
         loop=loop,
+        agent={"harness": {"id": "chat" if loop == "localhost" else "shell"}},
         followups=["Say something else."],
         taskset={"prompt": "Invent a name for planet"},
     )

@@ -75,7 +75,6 @@ class EngineClient:
         self._calls = 0
 
     async def reply(self, turn: PendingTurn, asked: Asked) -> Answer:
-        self.refusal = None
         try:
             return await self._reply(turn, asked)
         except vf.ProviderError:
@@ -105,7 +104,7 @@ class EngineClient:
         finished = generated.finish_reason == "stop"
         # A call that the token limit cut short is no call. Any other bad one is answered with an error.
         calls = [call for call in parsed.tool_calls if finished or call.status != ToolCallParseStatus.UNCLOSED_BLOCK]
-        if calls and asked.calls == "none":
+        if calls and (asked.calls == "none" or not tools):  # To Llama's reader, any JSON with a name is a call.
             parsed.content = chat.spoken(reply, reasoned=reasoned)
             calls = []
         is_whole = asked.parallel_calls or len(calls) < 2

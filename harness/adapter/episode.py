@@ -57,6 +57,11 @@ class Episode:
     def excuses_crash(self, session: vf.HarnessSession, error: vf.HarnessError) -> bool:
         if isinstance(session.harness, InProcessAgent) and session.harness.is_built_in:  # Its crash is our fault.
             return False
+        agent = session.trace.agent
+        if not (
+            agent.trainable and self.seats[agent.name].plays_the_model
+        ):  # A helper's crash is not the policy's doing.
+            return False
         client = self.runs[session.trace.id].client
         return crashes.excuse(error, session, client, scores_all=self.env.on_agent_crash == "score")
 

@@ -107,7 +107,7 @@ def _first_fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClie
     for trace in episode.traces:
         if (client := clients.get(trace.id)) and client.fault:
             return client.fault
-        if client and client.refusal and not (trace.ok and trace.num_turns):
+        if client and client.refusal:  # Even if the agent swallowed it, the model never got its turn.
             return Fault("agent", client.refusal)
         if trace.is_timeout:
             while_grading = trace.stop_condition in ("scoring_timeout", "finalize_timeout")

@@ -153,7 +153,7 @@ class Preflight:
         chat = self._setup.worker.environments.runner("train", self._args.env[0].name).chat
         assert chat
         tools = "shows tools" if chat.shows_tools else "cannot show tools, and none are used"
-        return f"\n{'':15}".join([f"the {chat.renderer.name} renderer {tools}", *findings(chat)])
+        return "; ".join([f"the {chat.renderer.name} renderer {tools}", *findings(chat)])
 
     async def _prompts(self) -> str:
         setup = self._setup

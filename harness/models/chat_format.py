@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 import orjson
-from renderers.base import ParsedResponse, ToolCallParseStatus
+from renderers.base import ParsedResponse, ParsedToolCall, ToolCallParseStatus
 
 from harness.config.schema import Config, RendererConfig
 from harness.models.files import load_tokenizer
@@ -27,6 +27,8 @@ T = TypeVar("T")
 INLINE_BYTES = 8_000
 """Less text than this is tokenised on the event loop, where it costs less than the trip to a thread."""
 PROMPTS_KEPT = 64
+MAX_NESTING = 64
+"""Of a call's arguments. Deeper ones make it malformed, as they would break whatever reads them next."""
 
 _THREAD = ThreadPoolExecutor(1, "tokenizer")
 
@@ -92,6 +94,17 @@ class ChatFormat:
         return await _sized(lambda: self._parse(reply, prompt, tools), len(reply))
 
     def _parse(self, reply: list[int], prompt: list[int], tools: Tools) -> ParsedResponse:
+        try:
+            parsed = self._read(reply, prompt, tools)
+            if not any(_is_nested_deeper(call.arguments, MAX_NESTING) for call in parsed.tool_calls):
+                return parsed
+        except (ValueError, RecursionError):  # Python's own limits on JSON, which a model that repeats itself meets.
+            pass
+        reasoned = self.tags.close in self.tokenizer.decode(reply)
+        call = ParsedToolCall(raw=self.spoken(reply, reasoned=reasoned), status=ToolCallParseStatus.INVALID_JSON)
+        return ParsedResponse(content="", reasoning_content="" if reasoned else None, tool_calls=[call])
+
+    def _read(self, reply: list[int], prompt: list[int], tools: Tools) -> ParsedResponse:
         parsed = self.renderer.parse(reply, prompt, tools)
         if form := self._argument_form:
             padded = f"\n{stubs.MARK}\n" in self._call_text
@@ -132,6 +145,11 @@ class ChatFormat:
         while not text.startswith(head := self.tokenizer.decode(reply[:kept])):
             kept -= 1
         return reply[:kept] + self.tokenizer.encode(text[len(head) :], add_special_tokens=False), stop
+
+
+def _is_nested_deeper(value: object, levels: int) -> bool:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 0 or _is_nested_deeper(item, levels - 1) for item in inside)
 
 
 async def _sized(work: Callable[[], T], size: int) -> T:

@@ -137,3 +137,12 @@ def test_the_docs_list_every_field():
         row = next(line for line in page.splitlines() if line.lower().startswith(f"| {kind}"))
         for dialect, cell in zip(DIALECTS, row.split("|")[2:5], strict=True):
             assert set(cell.split("`")[1::2]) == set(getattr(dialect.fields, kind)), (kind, dialect.title)
+
+
+async def test_a_refusal_that_ends_a_run_fails_it_even_if_the_agent_swallows_it(hook):
+    async def talk(speaker):
+        await sending({})(speaker)
+        await sending({"n": 2})(speaker)
+
+    _, sample, _ = await conversing(hook, Chat, talk, ["1"])
+    assert (sample.status, sample.cause) == (Status.FAILED, "agent")

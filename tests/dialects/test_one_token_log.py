@@ -46,7 +46,11 @@ async def test_the_same_conversation_gives_the_same_tokens_in_each(hook):
         '<tool_call>{"name": "look", "arguments": [1]}</tool_call>',
         '<tool_call>{"name": "look", "arguments": {"at": "\\ud83d"}}</tool_call>',
         '<tool_call>{"name": "look"',
+        '<tool_call>{"name": "look", "arguments": {"at": ' + "[" * 1100 + "</tool_call>",
+        '<tool_call>{"name": "look", "arguments": {"at": ' + "[" * 300 + "]" * 300 + "}}</tool_call>",
+        '<tool_call>{"name": "look", "arguments": {"at": ' + "9" * 4400 + "}}</tool_call>",
     ],
+    ids=["cut", "no object", "half a pair", "unclosed", "endless", "deep", "huge number"],
 )
 async def test_a_malformed_call_stays_in_the_next_prompts_as_it_was_sampled(hook, kind, call):
     async def talk(speaker):
@@ -56,7 +60,9 @@ async def test_a_malformed_call_stays_in_the_next_prompts_as_it_was_sampled(hook
         speaker.say("And?")  # The template now drops the reasoning, so all is rendered anew.
         await speaker.ask()
 
-    _, sample, policy = await conversing(hook, kind, talk, [call, "<think>a</think>b", "1"], stream=True)
+    _, sample, policy = await conversing(
+        hook, kind, talk, [call, "<think>a</think>b", "1"], stream=True, sampling={"max_tokens": 5000}
+    )
     assert [f"assistant\n{call}<|im_end|>" in decode(prompt) for prompt in policy.prompts] == [False, True, True]
     assert (sample.reward, len(sample.branches)) == (1, 2)
 
@@ -147,6 +153,8 @@ async def test_messages_name_their_stop_sequence_count_tokens_and_list_the_model
         billed = [{"type": "text", "text": "x-anthropic-billing-header: cch=1"}, {"type": "text", "text": "Hi"}]
         reply = await speaker.client.messages.create(**request, system=billed, max_tokens=50, stop_sequences=["X", "c"])
         counted = await speaker.client.messages.count_tokens(**request, system="Hi")
+        history = [*request["messages"], {"role": "assistant", "content": "ab"}]
+        assert await speaker.client.messages.count_tokens(model="m", messages=history)
         assert len([model async for model in speaker.client.models.list()]) == 1
         return reply, counted.input_tokens
 
@@ -203,3 +211,24 @@ async def test_responses_take_custom_and_namespaced_tools_and_sealed_reasoning(h
     assert (look.namespace, look.name, json.loads(look.arguments)) == ("mcp__maps", "look", {"at": "x"})
     assert len(sample.branches) == 1 and "web_search" not in decode(policy.prompts[0])
     assert policy.prompts[1][len(policy.prompts[0]) :][: len(encode(reply))] == encode(reply)
+
+
+@EVERY_DIALECT
+async def test_without_tools_a_call_is_only_text(hook, kind):
+    said, _, _ = await conversing(hook, kind, asking(), [f"Write {ODD_CALL} to call", "1"], tools=())
+    assert (said.content, said.calls) == (f"Write {ODD_CALL} to call", [])
+
+
+@EVERY_DIALECT
+async def test_two_turns_of_the_assistant_stay_two(hook, kind):
+    async def talk(speaker):
+        speaker.say("Go")
+        await speaker.ask()
+        speaker.history.append({"role": "assistant", "content": "note"})
+        speaker.say("More")
+        await speaker.ask()
+
+    _, sample, policy = await conversing(hook, kind, talk, ["a", "1"])
+    assert (
+        "a<|im_end|>\n<|im_start|>assistant\nnote<|im_end|>" in decode(policy.prompts[1]) and len(sample.branches) == 1
+    )

@@ -253,3 +253,9 @@ async def test_a_functions_own_default_for_tools_stays(own):
 
     [sample], _ = await run_group(["2"], own(agent))
     assert sample.reward == 1
+
+
+async def test_a_helpers_crash_is_not_the_policys_doing(hook):
+    user = {"harness": {"id": "function", "path": hook(reads_json)}}
+    [sample], _ = await run_group(lambda *_: "no JSON", probe(id="user-sim", user=user, on_agent_crash="score"))
+    assert (sample.status, sample.cause) == (Status.FAILED, "agent")

@@ -7,6 +7,7 @@ import pytest
 from harness import Status
 from harness.config.schema import RendererConfig
 from harness.errors import UsageError
+from harness.logs import warn_once
 from harness.models import files
 from harness.models.chat_format import ChatFormat
 from harness.models.files import load_tokenizer
@@ -71,9 +72,10 @@ async def test_a_thought_that_the_prompt_opens_is_reasoning(playing, template):
     ("template", "ending"),
     [("plain", "assistant\n<think>\n\n</think>\n\n"), ("opens a thought", "assistant\n<think>\n\n</think>\n\n")],
 )
-async def test_a_template_without_a_switch_is_made_not_to_think(playing, template, ending):
+async def test_a_template_without_a_switch_is_made_not_to_think(playing, template, ending, caplog):
+    warn_once.cache_clear()
     sample, prompts = await playing(template, ["a", "1"], probe(followups=["b"]), renderer={"enable_thinking": False})
-    assert all(prompt.endswith(ending) for prompt in prompts)
+    assert all(prompt.endswith(ending) for prompt in prompts) and "ignores renderer.enable_thinking" in caplog.text
     assert (sample.reward, len(sample.branches)) == (1, 1)
 
 
@@ -167,7 +169,7 @@ async def test_glue_that_depends_on_the_history_still_carries_the_sampled_ids(pl
 
 
 @pytest.mark.parametrize("renderer", ["template", "qwen3.5"])
-@pytest.mark.parametrize("text", ["007", "true", '{"a": 1}', "    indented\n", '"quoted"'])
+@pytest.mark.parametrize("text", ["007", "true", '{"a": 1}', "    indented\n", '"quoted"', "a</parameter>b"])
 async def test_an_xml_call_gives_a_string_parameter_its_very_text(playing, renderer, text):
     parameters = f"<parameter=text>\n{text}\n</parameter>\n<parameter=times>\n1\n</parameter>"
     call = f"<tool_call>\n<function=calc_repeat>\n{parameters}\n</function>\n</tool_call>"
@@ -225,3 +227,10 @@ async def test_a_required_call_closes_the_thought_that_the_prompt_opens(hook, tm
 )
 def test_the_findings_say_what_a_template_does(tmp_path, trait, finding):
     assert finding in findings(ChatFormat(TEMPLATES[trait].save(tmp_path), RendererConfig()))
+
+
+@pytest.mark.parametrize(("stop", "ending"), [("<|done|>", f"<|done|>{END}"), (END, END)])
+async def test_a_turn_that_ends_with_two_markers_gets_neither_twice(playing, stop, ending):
+    template = Template(jinja(footer="('<|done|>' if m.role == 'assistant') ~ '<|im_end|>'"))
+    _, prompts = await playing(template, [f"a{stop}", "1"], probe(followups=["b"]))
+    assert prompts[1].startswith(f"{prompts[0]}a{ending}<|im_start|>user")

@@ -4,6 +4,7 @@ import urllib.request
 import pytest
 
 from tests.support import SMOL, make_tiny_model, probe, run_command
+from tests.templates import TEMPLATES
 
 
 @pytest.fixture
@@ -76,3 +77,10 @@ def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(
     assert check(engine={"urls": [sglang_url]}) == {}
     assert "other weights" in check(engine={"urls": [sglang_url]}, model=other)["logprobs"]
     assert state() == before
+
+
+def test_it_prints_what_the_template_does(tiny_model, tmp_path, capsys):
+    model = TEMPLATES["raises on a system role"].save(tmp_path / "model", tiny_model)
+    run_command("check", tmp_path, {"model": model, "env": probe(), "sampling": {"max_tokens": 4}})
+    [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("ok   template")]
+    assert "a turn ends at <|im_end|>" in line and "no system role" in line

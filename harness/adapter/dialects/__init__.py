@@ -49,6 +49,6 @@ class OverHttp(vf.Client):
     ) -> dict[str, Any]:
         """Anthropic's `count_tokens`, the only such route."""
         try:
-            return {"input_tokens": await self._client.count_tokens(self.exchange(dialect).parse_request(body))}
+            return {"input_tokens": await self._client.count_tokens(self.exchange(dialect).parse(body))}
         except ValueError as error:
             raise vf.ProviderError(str(error), status_code=400) from None

@@ -35,6 +35,8 @@ class ChatCompletions(Exchange, ChatDialect):
         messages = []
         for where, message in objects(body, "messages"):
             check_kind(where, message.get("role"), _ROLES, "role")
+            if unknown := next((key for key in ("function_call", "audio") if message.get(key)), None):
+                raise Refusal(f"{where}.{unknown}")
             check_parts(message, "content", f"{where}.", ("text",))
             for place, call in objects(message, "tool_calls", f"{where}."):
                 check_kind(place, call.get("type"), ("function", None))

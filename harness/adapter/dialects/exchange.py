@@ -22,6 +22,8 @@ class Exchange(Dialect[Any]):
 
     title: ClassVar[str]
     fields: ClassVar[Fields]
+    continues_a_last_reply = False
+    """Whether, by the API, an assistant message at the end is the start of the reply. Otherwise it is a whole turn."""
 
     def __init__(self, client: EngineClient) -> None:
         self.asked = Asked()
@@ -37,14 +39,24 @@ class Exchange(Dialect[Any]):
 
     def parse_request(self, body: Json) -> vf.Request:
         """Verifiers' server answers a `ValueError` with a 400."""
+        self._client.refusal = None
         try:
-            return self._rewritten or self._parse(body)
+            request = self._rewritten or self.parse(body)
+            if request.messages[-1].role == "assistant" and self.continues_a_last_reply:
+                raise Refusal("messages", "ends with the start of the assistant's reply, which is not supported")
+        except ValueError as error:
+            self._client.refusal = f"a request in {self.title} was refused: {error}"
+            warn_once(self._client.refusal)
+            raise
+        return request
+
+    def parse(self, body: Json) -> vf.Request:
+        try:
+            return self._parse(body)
+        except Refusal:
+            raise
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            is_named = isinstance(error, Refusal)
-            why = str(error) if is_named else f"its messages or tools are malformed: {describe(error)[:300]}"
-        self._client.refusal = f"a request in {self.title} was refused: {why}"
-        warn_once(self._client.refusal)
-        raise ValueError(why)
+            raise ValueError(f"its messages or tools are malformed: {describe(error)[:300]}") from None
 
     def _parse(self, body: Json) -> vf.Request:
         self.fields.check(body, self._client.sampling)

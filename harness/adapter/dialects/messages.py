@@ -9,7 +9,7 @@ from verifiers.v1.dialects.anthropic import parse_content, parse_messages
 
 from harness.adapter.client import Answer, Asked
 from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, Exchange, event
-from harness.adapter.dialects.fields import Fields, Json, Refusal, check_kind, check_parts, objects, stop_strings, typed
+from harness.adapter.dialects.fields import Fields, Json, check_kind, check_parts, objects, stop_strings, typed
 from harness.adapter.replies import json_text
 from harness.models.rendering.fitting import is_object
 
@@ -21,6 +21,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 class Messages(Exchange, AnthropicDialect):
     title = "Anthropic Messages"
+    continues_a_last_reply = True
     fields = Fields(
         honoured=(
             "system",
@@ -39,8 +40,6 @@ class Messages(Exchange, AnthropicDialect):
 
     def read(self, body: Json) -> tuple[vf.Request, Asked]:
         messages = [*_system(body), *(each for pair in objects(body, "messages") for each in _messages(*pair))]
-        if messages and messages[-1].role == "assistant":
-            raise Refusal("messages", "ends with the start of the assistant's reply, which is not supported")
         for where, tool in objects(body, "tools"):
             check_kind(where, tool.get("type"), ("custom", None))
         tools = [{key: value for key, value in tool.items() if value is not None} for _, tool in objects(body, "tools")]

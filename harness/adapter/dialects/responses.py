@@ -1,7 +1,10 @@
 """OpenAI's Responses, without its stored state: each request brings the whole conversation."""
 
 import base64
+import functools
+import itertools
 import json
+from collections.abc import Iterator
 
 import verifiers.v1 as vf
 from verifiers.v1.dialects import ResponsesDialect
@@ -43,11 +46,10 @@ class Responses(Exchange, ResponsesDialect):
     def read(self, body: Json) -> tuple[vf.Request, Asked]:
         if "message.output_text.logprobs" in (typed(body, "include", list) or ()):
             raise Refusal("include", "asks for logprobs, which only chat completions give")
-        items = body.get("input")
-        if not isinstance(items, str):
-            items = [_item(where, item) for where, item in objects(body, "input")]
-        native = {"instructions": typed(body, "instructions", str), "input": items, "tools": _offered(body)}
-        request = ResponsesDialect.parse_request(self, native)
+        items = [{"role": "user", "content": body["input"]}] if isinstance(body.get("input"), str) else _items(body)
+        parse = functools.partial(ResponsesDialect.parse_request, self)
+        request = parse({"instructions": typed(body, "instructions", str), "tools": _offered(body)})
+        request.messages += [message for part in _parted(items) for message in parse({"input": part}).messages]
         self._native_tools = {_flat_name(tool.namespace, tool.name): tool for tool in request.tools or ()}
         request.tools = [_as_function(name, tool) for name, tool in self._native_tools.items()]
         asked = Asked(
@@ -142,6 +144,20 @@ def _offered(body: Json) -> list[Json]:
             check_kind(place, member.get("type"), ("function", "custom"))
         tools.append(tool)
     return tools
+
+
+def _items(body: Json) -> list[Json]:
+    return [_item(where, item) for where, item in objects(body, "input")]
+
+
+def _parted(items: list[Json]) -> Iterator[list[Json]]:
+    """Cut between two turns of the assistant, which Verifiers' parser would fold into one."""
+    start = 0
+    for number, (before, item) in enumerate(itertools.pairwise(items), 1):
+        if before.get("role") == "assistant" and (item.get("role") == "assistant" or item.get("type") == "reasoning"):
+            yield items[start:number]
+            start = number
+    yield items[start:]
 
 
 def _item(where: str, item: Json) -> Json:

@@ -9,9 +9,11 @@ from typing import Any
 
 from harness.models.rendering.protocol import Tools
 
+_VALUE = r"(.*?)</parameter>(?=\s*(?:<parameter|</function>|</invoke>|$))"
+"""It may hold its own closing tag, unless another part of the call follows that."""
 _FORMS = [
-    re.compile(r"<parameter=([^>]+)>(.*?)</parameter>", re.DOTALL),
-    re.compile(r'<parameter name="([^"]+)">(.*?)</parameter>', re.DOTALL),
+    re.compile(rf"<parameter=([^>]+)>{_VALUE}", re.DOTALL),
+    re.compile(rf'<parameter name="([^"]+)">{_VALUE}', re.DOTALL),
     re.compile(r"<arg_key[^>]*>(.*?)</arg_key[^>]*>\s*<arg_value[^>]*>(.*?)</arg_value[^>]*>", re.DOTALL),
 ]
 _AS_PYTHON_PRINTS = {"True": True, "False": False, "None": None}

@@ -8,6 +8,7 @@ from renderers.base import MODEL_RENDERER_MAP
 
 from harness.config.schema import RendererConfig
 from harness.errors import UsageError, describe
+from harness.logs import warn_once
 from harness.models.files import eos_token_ids, model_config
 from harness.models.rendering import stubs
 from harness.models.rendering.dedicated import DedicatedRenderer, thinking_switch
@@ -19,15 +20,16 @@ from harness.models.rendering.template import TemplateRenderer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_BY_MODEL_TYPE = {"gpt_oss": "gpt-oss", "deepseek_v4": "deepseek-v4"}
-"""Families whose makers define the format by a program, and not by a template."""
-_CANDIDATES = [name for name in dict.fromkeys(MODEL_RENDERER_MAP.values()) if name not in _BY_MODEL_TYPE.values()]
+_BY_MODEL_TYPE = {"gpt_oss": ("gpt-oss", "<|channel|>"), "deepseek_v4": ("deepseek-v4", "</think>")}
+"""Families whose makers define the format by a program, and not by a template. Each with a token that it needs."""
+_CANDIDATES = [name for name in dict.fromkeys(MODEL_RENDERER_MAP.values()) if name not in dict(_BY_MODEL_TYPE.values())]
 
 
 def choose_renderer(model: str, tokenizer: "PreTrainedTokenizerFast", config: RendererConfig) -> Renderer:
     name = {"default": "template"}.get(config.name, config.name)
-    if name == "auto":
-        name = _BY_MODEL_TYPE.get(model_config(model).get("model_type", ""), name)
+    family, marker = _BY_MODEL_TYPE.get(model_config(model).get("model_type", ""), (name, None))
+    if name == "auto" and marker in tokenizer.get_added_vocab():
+        name = family
     if name in ("auto", "template") and not tokenizer.chat_template:
         raise UsageError(f"the model {model!r} has no chat template; use an instruct model or renderer.name")
     try:
@@ -45,11 +47,17 @@ class _Choice:
 
     def make(self, name: str) -> Renderer:
         if name not in ("auto", "template"):
-            return self._named(name)
-        if name == "auto" and (family := self._family()):
+            return self._named(name, self._config.enable_thinking)
+        thinks = self._config.enable_thinking
+        template = ChatTemplate(self._tokenizer, thinks)
+        if name == "auto" and not template.forces_thinking_off and (family := self._family()):
             with contextlib.suppress(ValueError):  # It lacks a setting, for which the template may have a way.
-                return self._named(family)
-        template = ChatTemplate(self._tokenizer, self._config.enable_thinking)
+                return self._named(family, thinks if template.switch else None)
+        if template.forces_thinking_off:
+            warn_once(
+                "the chat template ignores renderer.enable_thinking, so each prompt ends with an empty thought; "
+                "remove the setting if this model never thinks"
+            )
         return TemplateRenderer(template, self._config.thinking_retention, self._eos_ids, self._candidates())
 
     def _family(self) -> str | None:
@@ -72,10 +80,9 @@ class _Choice:
                 continue
             yield renderer
 
-    def _named(self, name: str) -> DedicatedRenderer:
+    def _named(self, name: str, thinks: bool | None) -> DedicatedRenderer:
         options = self._config.model_dump(exclude={"name", "enable_thinking"}, exclude_none=True)
         switch = thinking_switch(name)
-        thinks = self._config.enable_thinking
         if thinks is None and switch:
             thinks = self._thinks_by_default()
         if thinks is not None:

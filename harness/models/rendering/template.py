@@ -6,6 +6,7 @@ conversation, so that a turn costs the same however long the history is.
 
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 
 from renderers.base import ParsedResponse
 from renderers.parsers import TOOL_PARSERS
@@ -100,6 +101,9 @@ class TemplateRenderer:
         ids = self._encode(glue[marker.start() :])
         if not turn.reply or turn.reply[-1] not in self.stop_ids:
             return turn.prompt + turn.reply + ids
+        markers = list(takewhile(self.stop_ids.__contains__, ids))
+        if turn.reply[-1] in markers:
+            return turn.prompt + turn.reply + ids[markers.index(turn.reply[-1]) + 1 :]
         if ids[0] in self._closers:  # Any stop token can stand for it.
             return turn.prompt + turn.reply + ids[1:]
         return turn.prompt + turn.reply[:-1] + ids  # It names the next speaker, whom the model may have misjudged.
