@@ -70,7 +70,7 @@ async def _try_setup(agent: vf.Harness, config: BubblewrapConfig) -> None:
     except Exception as error:
         raise UsageError(
             f"Verifiers' agent {agent.config.id!r} cannot set itself up in a box without a network: mount what it "
-            "installs (see docs/agents.md), set env.sandbox.network = 'setup', or use harness.id = 'shell'. "
+            "installs (see docs/loops.md), set env.sandbox.network = 'setup', or use harness.id = 'shell'. "
             f"It said: {describe(error)[-400:]}"
         ) from None
     finally:

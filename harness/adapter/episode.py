@@ -58,9 +58,8 @@ class Episode:
         if isinstance(session.harness, InProcessAgent) and session.harness.is_built_in:  # Its crash is our fault.
             return False
         agent = session.trace.agent
-        if not (
-            agent.trainable and self.seats[agent.name].plays_the_model
-        ):  # A helper's crash is not the policy's doing.
+        is_the_policy = agent.trainable and self.seats[agent.name].plays_the_model
+        if not is_the_policy:
             return False
         client = self.runs[session.trace.id].client
         return crashes.excuse(error, session, client, scores_all=self.env.on_agent_crash == "score")

@@ -6,18 +6,21 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from typing import TYPE_CHECKING, TypeVar
 
 import orjson
 from renderers.base import ParsedResponse, ParsedToolCall, ToolCallParseStatus
 
 from harness.config.schema import Config, RendererConfig
+from harness.logs import warn_once
 from harness.models.files import load_tokenizer
 from harness.models.rendering import stubs
 from harness.models.rendering.arguments import form_of, read_arguments
 from harness.models.rendering.choose import choose_renderer
 from harness.models.rendering.jinja import ThinkTags
 from harness.models.rendering.protocol import Continuation, Tools, Wire
+from harness.models.rendering.template import NO_SWITCH
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -61,9 +64,8 @@ class ChatFormat:
         self.shows_tools = renderer.shows_tools
         self.tags = ThinkTags(self.tokenizer)
         self._prompts: OrderedDict[bytes, asyncio.Future[list[int]] | list[int]] = OrderedDict()
-        self._call_text = stubs.as_sampled(
-            renderer.text, self.tokenizer, stubs.reply_before([stubs.result()]), stubs.TOOLS
-        )
+        call = stubs.reply_before([stubs.result()])
+        self._call_text = stubs.as_sampled(renderer.text, self.tokenizer, call, stubs.TOOLS)
         self._argument_form = form_of(self._call_text)
 
     def with_thinking(self, enabled: bool) -> "ChatFormat":
@@ -125,11 +127,8 @@ class ChatFormat:
             before = self.tags.close + before
         # Cut from a whole call, so that each token is one that the model would have there.
         ids = self.tokenizer.encode(before + (name or stubs.TOOL_NAME) + after, add_special_tokens=False)
-        count = 0
-        while count < len(ids) - 1 and (before + name).startswith(
-            self.tokenizer.decode(ids[: count + 1]).rstrip("\ufffd")
-        ):
-            count += 1
+        heads = (self.tokenizer.decode(ids[:end]).rstrip("\ufffd") for end in range(1, len(ids)))
+        count = sum(1 for _ in takewhile((before + name).startswith, heads))
         # One more ends the name, which may be the start of another. A marker there would force an argument.
         ends_the_name = bool(name) and ids[count] not in self.tokenizer.added_tokens_decoder
         return ids[: count + ends_the_name]
@@ -163,4 +162,7 @@ def _cached(model: str, config: str) -> ChatFormat:
 
 def chat_format(args: Config) -> ChatFormat:
     """The one that all of a process's environments share."""
-    return _cached(args.model, args.renderer.model_dump_json())
+    chat = _cached(args.model, args.renderer.model_dump_json())
+    if NO_SWITCH in chat.renderer.workarounds:
+        warn_once(f"{NO_SWITCH}. Remove the setting if this model never thinks")
+    return chat

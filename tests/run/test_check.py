@@ -82,5 +82,7 @@ def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(
 def test_it_prints_what_the_template_does(tiny_model, tmp_path, capsys):
     model = TEMPLATES["raises on a system role"].save(tmp_path / "model", tiny_model)
     run_command("check", tmp_path, {"model": model, "env": probe(), "sampling": {"max_tokens": 4}})
-    [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("ok   template")]
+    printed = capsys.readouterr()
+    assert "enable_thinking" not in printed.err
+    [line] = [line for line in printed.out.splitlines() if line.startswith("ok   template")]
     assert "a turn ends at <|im_end|>" in line and "no system role" in line

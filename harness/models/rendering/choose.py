@@ -1,6 +1,7 @@
 """Chooses a model's renderer by its files alone, so that a hub name, a download and a checkpoint get the same."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,6 @@ from renderers.base import MODEL_RENDERER_MAP
 
 from harness.config.schema import RendererConfig
 from harness.errors import UsageError, describe
-from harness.logs import warn_once
 from harness.models.files import eos_token_ids, model_config
 from harness.models.rendering import stubs
 from harness.models.rendering.dedicated import DedicatedRenderer, thinking_switch
@@ -53,11 +53,6 @@ class _Choice:
         if name == "auto" and not template.forces_thinking_off and (family := self._family()):
             with contextlib.suppress(ValueError):  # It lacks a setting, for which the template may have a way.
                 return self._named(family, thinks if template.switch else None)
-        if template.forces_thinking_off:
-            warn_once(
-                "the chat template ignores renderer.enable_thinking, so each prompt ends with an empty thought; "
-                "remove the setting if this model never thinks"
-            )
         return TemplateRenderer(template, self._config.thinking_retention, self._eos_ids, self._candidates())
 
     def _family(self) -> str | None:
@@ -65,9 +60,8 @@ class _Choice:
         template = ChatTemplate(self._tokenizer, None)
         thinking = {template.switch: True} if template.switch else {}
         for renderer in self._candidates():
-            if all(
-                self._agree(renderer, template, messages, tools, **thinking) for messages, tools in _conversations()
-            ):
+            agrees = functools.partial(self._agree, renderer, template, **thinking)
+            if all(agrees(messages, tools) for messages, tools in _conversations()):
                 return renderer.name
         return None
 

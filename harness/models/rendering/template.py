@@ -19,6 +19,8 @@ from harness.models.rendering.protocol import Continuation, Reader, Tools, Wire
 from harness.models.rendering.reading import TemplateReader
 from harness.models.rendering.stubs import AGAIN, MARK, TOOL_NAME, TOOLS, USER
 
+NO_SWITCH = "the template ignores renderer.enable_thinking, so each prompt ends with an empty thought"
+
 
 class TemplateRenderer:
     name = "template"
@@ -33,7 +35,7 @@ class TemplateRenderer:
         self.stop_ids = sorted(eos_ids | self._closers)
         self.workarounds = template.fitting.workarounds
         if template.forces_thinking_off:
-            self.workarounds.append("it has no thinking switch, so each prompt ends with an empty thought")
+            self.workarounds.append(NO_SWITCH)
         reader = self._find_reader(others)
         self.shows_tools = reader is not None
         self._read = reader or TemplateReader(template, None)
