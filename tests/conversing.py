@@ -165,8 +165,8 @@ class Stage:
             assert json.dumps([call[1:] for call in said.calls], sort_keys=True) == json.dumps(
                 turn.calls, sort_keys=True
             )
-            reasoning = said.reasoning.strip() if self._template.trims else said.reasoning
-            assert (said.content, reasoning) == (turn.content, turn.reasoning or "")
+            heard = [text.strip() if self._template.trims else text for text in (said.content, said.reasoning)]
+            assert heard == [turn.content, turn.reasoning or ""]
             self.turns += 1
             history += [self._message(said.reasoning, said.content, said.calls), *_following(said.calls, turn.follows)]
             if said.calls:

@@ -1,7 +1,6 @@
 """Chooses a model's renderer by its files alone, so that a hub name, a download and a checkpoint get the same."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -60,8 +59,8 @@ class _Choice:
         template = ChatTemplate(self._tokenizer, None)
         thinking = {template.switch: True} if template.switch else {}
         for renderer in self._candidates():
-            agrees = functools.partial(self._agree, renderer, template, **thinking)
-            if all(agrees(messages, tools) for messages, tools in _conversations()):
+            probes = _conversations()
+            if all(self._agree(renderer, template, messages, tools, **thinking) for messages, tools in probes):
                 return renderer.name
         return None
 
