@@ -25,7 +25,7 @@ MODELS = {
     "qwen3_6": ("qwen3.6", CHATML | {"always_thinks": True}),
     "qwen3_8": ("qwen3.8", CHATML | {"always_thinks": True}),
     "nemotron_3_nano": ("nemotron-3", CHATML | {"always_thinks": True}),
-    "glm4moe": ("glm-4.5", GLM | {"always_thinks": True}),
+    "glm4moe": ("template", GLM | {"always_thinks": True}),
     "glm5": ("glm-5", GLM | {"always_thinks": True}),
     "glm5_2": ("template", GLM | {"always_thinks": True}),
     "llama3_1": ("llama-3", LLAMA | {"thinks": False, "bare_calls": True}),

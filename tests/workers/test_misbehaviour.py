@@ -219,7 +219,7 @@ def test_a_signal_ends_a_job_whose_worker_is_frozen_and_all_that_it_started(scri
     def reply(prompt, seed):
         if "Boxed" in prompt:
             return "```bash\nsleep 3602\n```" if metrics(run) else str(seed)
-        if metrics(run) and commands() >= {"sleep 3600", "sleep 3601", "sleep 3602"}:
+        if metrics(run) and not frozen and commands() >= {"sleep 3600", "sleep 3601", "sleep 3602"}:
             return frozen.append(time.monotonic()) or "power"
         return saying("tool:print") if metrics(run) else str(seed)
 

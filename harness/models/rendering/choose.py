@@ -116,7 +116,7 @@ def _conversations() -> Iterator[tuple[list[Wire], Tools]]:
         (padded, None),
         ([USER, call, one], TOOLS),
         ([USER, call | {"content": "zqxsaid"}, one, ANSWER, AGAIN], TOOLS),
-        ([USER, stubs.calling([one, two], text="a"), one, two], TOOLS),
+        ([USER, stubs.calling([one, two], text="a") | {"content": "zqxsaid"}, one, two], TOOLS),
     ):
         yield messages, tools
         yield list(map(stubs.thinking, messages)), tools
