@@ -48,7 +48,10 @@ def test_exactly_the_guilty_fail_and_the_others_score_as_in_a_clean_run(tiny_mod
         drill = run("drill", settings, task)
     guilty = {place for place, sample in clean.items() if sample.metrics["guilty"]}
     assert 70 <= len(guilty) <= 150 and len(clean) == 2000
-    assert {place for place, sample in drill.items() if sample.fate == "failed"} == guilty
+    failed = {place for place, sample in drill.items() if sample.fate == "failed"}
+    for place in failed - guilty:
+        print("innocent:", drill[place].cause, drill[place].error)
+    assert failed == guilty
     assert all(drill[place].reward == clean[place].reward >= 1 for place in clean.keys() - guilty)
     causes = Counter(drill[place].cause for place in guilty)
     print(causes)
