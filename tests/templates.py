@@ -6,11 +6,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
+
+from harness.testing import stub_model
 
 END = "<|im_end|>"
-CHATML = ["<|endoftext|>", "<|im_start|>", END]
-MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
 JSON_CALL = "'<tool_call>\n' ~ {'name': f.name, 'arguments': f.arguments} | tojson ~ '\n</tool_call>'"
 XML_CALL = """'<tool_call>\n<function=' ~ f.name ~ '>\n' }}{% for k, v in f.arguments | items %}\
 {{ '<parameter=' ~ k ~ '>\n' ~ (v | tojson if v is mapping or (v is iterable and v is not string) else v) \
@@ -69,12 +69,7 @@ class Template:
         Path(folder).mkdir(parents=True, exist_ok=True)
         if base:
             shutil.copytree(base, folder, dirs_exist_ok=True)
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(CHATML)
-        tokenizer.add_tokens(MARKERS)
+        tokenizer = Tokenizer.from_file(str(Path(stub_model(), "tokenizer.json")))
         spelled = re.findall(r"<\|[^<>'\" ]+>", self.text)
         tokenizer.add_special_tokens(sorted({*spelled, *self.stops, *self.markers, *filter(None, [self.bos])}))
         tokenizer.add_tokens(sorted(set(re.findall(r"</?arg_(?:key|value)>", self.text))))

@@ -25,15 +25,16 @@ class History:
         self._with_tools = with_tools
         if template.forces_thinking_off:  # The empty thoughts are ours, and the template has no say in them.
             retention = "all"
+        roles = ("user", "tool") if with_tools else ("user",)
         self._keeps = {
             (role, reasoned): self._probe(role, retention, reasoned=reasoned)
-            for role in ("user", "tool")[: 1 + with_tools]
+            for role in roles
             for reasoned in (False, True)
         }
         self.shapes_the_glue = any(
             text_after_reply(template, past, tail, tools)
             != text_after_reply(template, stand_in_past(past), tail, tools)
-            for role, _ in self._keeps
+            for role in roles
             for past, tail, tools in self._turns(role)
         )
 
