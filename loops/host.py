@@ -5,13 +5,16 @@ import tempfile
 from pathlib import Path
 
 import verifiers.v1 as vf
+from pydantic import Field
 from verifiers.v1.runtimes import SubprocessRuntime
 
+from harness.logs import warn_once
 from harness.scratch import scratch_prefix
 
 
 class HostRuntime(SubprocessRuntime):
     _folder: Path | None = None
+    _is_grading = False
 
     @property
     def workdir(self) -> Path:
@@ -26,6 +29,14 @@ class HostRuntime(SubprocessRuntime):
     async def start(self) -> None:
         self.info.id = tempfile.gettempdir()  # Where Verifiers lets a tool server keep temporary files.
 
+    async def begin_grading(self) -> None:
+        self._is_grading = True
+
+    async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
+        if self._is_grading and (warning := getattr(self.config, "warning", None)):
+            warn_once(warning)
+        return await super().run(argv, env)
+
     async def stop(self) -> None:
         self.stopped = True
         if self._folder:
@@ -37,5 +48,8 @@ class HostRuntime(SubprocessRuntime):
 
 
 class HostConfig(vf.SubprocessConfig):
+    warning: str | None = Field(default=None, exclude=True)
+    """For when a reward runs a command."""
+
     def runtime_class(self) -> type[HostRuntime]:
         return HostRuntime

@@ -17,7 +17,13 @@ class OnThisMachine(BasePlacement):
         return "chat" if isinstance(runtime, vf.SubprocessConfig) else "shell"
 
     def runtime(self) -> HostConfig:
-        return HostConfig()
+        if self.env.allow_host_commands:
+            return HostConfig()
+        return HostConfig(
+            warning=f"a reward of {self.env.name!r} runs commands on this machine, with no isolation. If they hold the "
+            "model's code, box them: set env.loop = 'sandbox', and env.agent.harness.id = 'chat' to keep the agent. "
+            "If not, env.allow_host_commands silences this"
+        )
 
     def keep(self, samples: list[RolloutState], mode: Mode) -> list[RolloutState]:
         return drop_failed_for_training(samples, mode)

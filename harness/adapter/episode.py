@@ -39,6 +39,8 @@ class Episode:
     """By the id of each run's trace."""
     draws: OwnDraws | None
     """None in a user's program, whose generators are not ours to seed."""
+    grader_lacks: str | None = None
+    """What a grader's output suggests that it needed and did not have."""
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client:
         seat = self.seats[session.trace.agent.name]
@@ -87,6 +89,8 @@ class Episode:
             if remote or how["shared"]:
                 urls = await stack.enter_async_context(stock(remote, runtime, **how))
             yield urls
+        if begin_grading := getattr(runtime, "begin_grading", None):  # Only a loop's own runtime has it.
+            await begin_grading()
 
     def check_judge(self, config: vf.BaseClientConfig) -> None:
         if falls_back_to_hosted(config, str(self.env.extras)):
@@ -98,6 +102,13 @@ async def _host(toolset: vf.Toolset, task: vf.TaskData, stack: AsyncExitStack) -
         return await stack.enter_async_context(toolsets.host(toolset, task))
     except Exception as error:
         raise vf.ToolsetError(f"{type(toolset).__name__} set-up: {describe(error)}") from error
+
+
+def note_grader_trouble(need: str, sign: str) -> None:
+    """For a runtime to call."""
+    episode = patches.current_episode.get()
+    if isinstance(episode, Episode) and not episode.grader_lacks:
+        episode.grader_lacks = f"{need}: {sign}"
 
 
 def run_of(trace: vf.Trace) -> AgentRun:

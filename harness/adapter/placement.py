@@ -1,6 +1,7 @@
 """The seam between the adapter and `loops`: all that the adapter asks of a loop, which it finds by entry point."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, ClassVar, Protocol, Self
@@ -32,6 +33,19 @@ class Seat:
     sampling: Sampling
 
 
+class Unplaceable(Exception):
+    """An episode cannot start, as its image cannot be had."""
+
+
+class NeededImage(Protocol):
+    @property
+    def key(self) -> Hashable:
+        """The same for all who need it."""
+
+    def held(self, *, refresh: bool) -> AbstractAsyncContextManager[None]:
+        """Fetches it if need be. With `refresh`, a tag is looked up again. Raises `Unplaceable`."""
+
+
 class Placement(Protocol):
     """Where and how one environment's agents act."""
 
@@ -49,8 +63,14 @@ class Placement(Protocol):
     def check_seats(self, seats: Sequence[Seat]) -> None:
         """Refuse a setting that none of these seats would honour."""
 
-    def check_runtime(self, runtime: RuntimeConfig) -> None:
-        """Refuse a runtime, as a task has changed it, that could not start."""
+    def check_task(self, seats: Sequence[Seat], task: vf.Task) -> None:
+        """Refuse a task whose runtime could not start."""
+
+    def images_of(self, seats: Sequence[Seat], task: vf.Task) -> Sequence[NeededImage]:
+        """Those that the loop itself must fetch."""
+
+    def admitting(self, seats: Sequence[Seat], task: vf.Task) -> AbstractAsyncContextManager[object]:
+        """Around an episode, and outside its deadline: waits until it can start. Raises `Unplaceable`."""
 
     async def try_out(self, seats: Sequence[Seat]) -> None:
         """Before the first rollout, so that what this machine lacks is one error and not one per rollout."""

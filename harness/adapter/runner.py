@@ -1,7 +1,9 @@
 """Plays groups of episodes of one Verifiers environment against an engine."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 import verifiers.v1 as vf
@@ -16,7 +18,7 @@ from harness.adapter.agent_run import InProcessAgent, opening_messages
 from harness.adapter.client import Fault
 from harness.adapter.environment import blaming, resolve
 from harness.adapter.episode import Episode
-from harness.adapter.placement import Placement
+from harness.adapter.placement import NeededImage, Placement, Unplaceable
 from harness.adapter.samples import stage_reached, to_samples
 from harness.adapter.seats import arrange, check_needs_no_shell, needs_a_shell
 from harness.config.schema import Config, EnvConfig
@@ -95,12 +97,20 @@ class EpisodeRunner:
         """Refuse a task whose image or shell some seat could not provide."""
         if self._shell_less and not self._toolsets and (task.data.workdir or task.data.artifacts):
             raise UsageError(needs_a_shell(self._config, self._shell_less[0], "its tasks work on files"))
-        if task.data.image is None:
-            return
         with blaming(self._config):
-            for seat in self.seats.values():
+            for seat in self.seats.values() if task.data.image is not None else ():
                 runtime: Any = seat.runtime
-                self._placement.check_runtime(resolve_runtime_config(runtime, task))
+                resolve_runtime_config(runtime, task)
+            self._placement.check_task(list(self.seats.values()), task)
+
+    def images_of(self, task: vf.Task) -> Sequence[NeededImage]:
+        return self._placement.images_of(list(self.seats.values()), task)
+
+    def stand_in(self, agent: vf.Harness) -> None:
+        """Before `start`: `agent` takes the seats of the run's model."""
+        for name, seat in self.seats.items():
+            if seat.plays_the_model:
+                self.seats[name] = replace(seat, agent=agent, is_ours=True)
 
     def prompt_length(self, task: vf.Task) -> int:
         """Tokens in the task's own first prompt, with the tools that are known before a rollout."""
@@ -187,7 +197,11 @@ class EpisodeRunner:
                     activity=activity,
                     draws=OwnDraws(seed) if self.seeds_globals else None,
                 )
-                fault = await self._run_slot(slot, episode)
+                try:
+                    async with self._placement.admitting(list(self.seats.values()), task):
+                        fault = await self._run_slot(slot, episode)
+                except Unplaceable as error:
+                    fault = Fault("image", str(error))
         samples = to_samples(self._env, slot, episode, fault, self._args.sampling.temperature)
         for sample in samples:
             sample.episode = number

@@ -8,8 +8,12 @@ from verifiers.v1.env import RunSlot
 from harness.adapter.client import CONTEXT_FULL, EngineClient, Fault
 from harness.adapter.crashes import AGENT_CRASH, SANDBOX_LIMIT
 from harness.adapter.episode import Episode
+from harness.logs import warn_once
+from harness.redaction import scrub
 from harness.state import SKIPPED, RolloutState, Status, fail
 
+GRADER_LACKS = "grader_lacks"
+"""A key of `metadata`."""
 _LIMITS = (
     SANDBOX_LIMIT,
     AGENT_CRASH,
@@ -55,6 +59,13 @@ def to_samples(
     if fault:
         for sample in samples:
             fail(sample, fault.cause, fault.message)
+    for sample in samples if episode.grader_lacks else ():
+        if not sample.reward:
+            sample.metadata[GRADER_LACKS] = scrub(str(episode.grader_lacks))
+            warn_once(
+                f"a grader of {episode.env.name!r} may lack the network or a program, and so give 0: see "
+                f"{GRADER_LACKS} in the rollouts' metadata, and run `harness check --solutions`"
+            )
     return samples
 
 

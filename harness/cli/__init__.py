@@ -36,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         command.add_argument("recipe", metavar="RECIPE", help=f"a TOML file or an environment: {', '.join(BUNDLED)}")
+        if name == "check":
+            _add_solutions_flag(command)
+    images = commands.add_parser("images", help="prepare container images").add_subparsers(dest="action", required=True)
+    pull = images.add_parser("pull", help="fetch the images that a recipe's tasks name; takes the config's flags too")
+    pull.add_argument("recipe", metavar="RECIPE")
     view = commands.add_parser("view", help="browse a run's curves and rollouts")
     view.add_argument("run", type=Path, help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
@@ -49,6 +54,17 @@ def _parser() -> argparse.ArgumentParser:
     serve = sglang.add_parser("serve", help="start a server for engine.urls; takes the config's flags too")
     serve.add_argument("recipe", nargs="?", metavar="RECIPE|MODEL")
     return parser
+
+
+def _add_solutions_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "instead of the model, play each environment's tasks, or N of them, with their solutions and with none"
+    parser.add_argument("--solutions", nargs="?", type=_count, default=0, metavar="N", help=summary)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no number of tasks")
+    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,13 +81,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> None:
     # Config flags are not argparse's to know: an environment brings its own.
-    serves = words[:2] == ["sglang", "serve"]
-    takes_recipe = serves or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)
+    has_action = words[:2] == ["sglang", "serve"] or (words[:2] == ["images", "pull"] and len(words) > 2)
+    takes_recipe = has_action or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)
     if takes_recipe and not {"-h", "--help"} & set(words):
-        rest = words[2:] if serves else words[1:]
+        rest = words[2:] if has_action else words[1:]
         recipe = rest.pop(0) if rest and not rest[0].startswith("--") else None
+        own = argparse.ArgumentParser(prog=f"harness {words[0]}", add_help=False, allow_abbrev=False)
+        if words[0] == "check":
+            _add_solutions_flag(own)
+        options, flags = own.parse_known_args(rest)
         try:
-            return eventloop.run(_job(words[0], recipe, rest))
+            return eventloop.run(_job(words[0], recipe, flags, options))
         except SystemExit as error:  # Only a finished job may exit with 0.
             raise RunError(f"an environment or a hook called sys.exit({error.code!r})") from None
     options = _parser().parse_args(words)
@@ -90,7 +110,9 @@ def _dispatch(words: list[str]) -> None:
         print(install(options.device or detect_device(), options.dir))
 
 
-def _job(command: str, recipe: str | None, flags: list[str]) -> Coroutine[None, None, None]:
+def _job(
+    command: str, recipe: str | None, flags: list[str], options: argparse.Namespace
+) -> Coroutine[None, None, None]:
     if command == "sglang":
         from harness.cli.serve import serve
 
@@ -104,7 +126,11 @@ def _job(command: str, recipe: str | None, flags: list[str]) -> Coroutine[None, 
     if command == "check":
         from harness.jobs.check import check
 
-        return check(args)
+        return check(args, options.solutions)
+    if command == "images":
+        from harness.jobs.images import pull_images
+
+        return pull_images(args)
     from harness.jobs.train import train
 
     return train(args)

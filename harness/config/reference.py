@@ -50,7 +50,7 @@ def sections(schema: type[BaseModel] = Config, prefix: str = "") -> Iterator[Sec
     tables = []
     for name, field in schema.model_fields.items():
         if field.description:
-            default = "" if field.default in (None, "") else json.dumps(field.default)
+            default = "" if field.default in (None, "") else json.dumps(field.default, default=str)
             keys.append(Key(name, default, " ".join(field.description.split())))
         elif table := table_type(field.annotation):
             tables.append((table, f"{prefix}{name}."))

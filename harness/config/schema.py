@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 DEFAULT_ROLLOUT_FUNCTION = "harness.VerifiersRolloutFn"
+IMAGE_TRANSPORT = r"^(docker://|oci:|oci-archive:|docker-archive:)"
+ImageSource = Annotated[Annotated[str, Field(pattern=IMAGE_TRANSPORT)] | Path, Field(union_mode="left_to_right")]
 
 
 class Table(BaseModel):
@@ -156,22 +158,48 @@ class SandboxConfig(Table):
     """The bubblewrap binary."""
     rootfs: Path | None = None
     """A folder to use as the root file system. Default: the host's system folders."""
-    images: dict[str, Path] = {}
-    """A root file system folder for each image that a task may name."""
+    image: str | None = None
+    """The image for tasks that name none."""
+    images: dict[str, ImageSource] = {}
+    """Where an image comes from, if not from its registry: `docker://OTHER`, a `docker save` archive, an OCI folder
+    or a root file system folder."""
+    image_cache: Path = Path("~/.cache/agent-rl-harness/images")
+    """Where images are unpacked. Processes and nodes may share it."""
+    image_cache_gb: float = Field(default=200, gt=0)
+    """Beyond this, the images that were used longest ago are removed."""
+    env: dict[str, str] = {}
+    """Variables for every command, such as a package mirror's address. The model can read them."""
     mounts: list[str] = []
     """Read-only mounts, each `PATH` or `HOST_PATH:BOX_PATH`."""
-    network: bool | Literal["setup"] = False
-    """`true` shares the host's network; `"setup"` does so until the agent starts."""
+    network: bool | Literal["setup", "setup+grading"] = False
+    """`true` shares the host's network; `"setup"` does so until the agent starts. `"setup+grading"` gives a way out
+    before and after the agent, through slirp4netns."""
     command_timeout_s: float = Field(default=60, gt=0)
     """Time for one of the model's commands."""
     max_output_bytes: int = Field(default=16_000, ge=100)
     """Output of one command that the model sees; the middle is cut."""
     memory_mb: int = Field(default=2048, ge=64)
-    """Memory of all the box's processes."""
+    """Memory of all the box's processes. Left at its default, a task's own request counts instead."""
     max_processes: int = Field(default=256, ge=8)
     """Processes in the box."""
     disk_mb: int = Field(default=512, ge=1)
-    """Files written in the box. They are held in memory."""
+    """Files written in the box. Left at its default, a task's own request counts instead."""
+    scratch: Path | None = None
+    """A folder on a local disk for those files. Default: they are held in memory."""
+    cpus: float | None = Field(default=None, gt=0)
+    """Cores' worth of CPU time for a box. It needs a cgroup."""
+    cgroups: tuple[Path, ...] | None = None
+    """The cgroups under which boxes get theirs; `[]` for none. Default: the job's own, if it was delegated."""
+    seccomp: bool = True
+    """Refuse the system calls that Docker refuses."""
+    overcommit: float = Field(default=8, gt=0)
+    """Rollouts wait while the memory limits of a node's boxes add up to this many times its memory."""
+
+    @model_validator(mode="after")
+    def _has_one_default_root(self) -> Self:
+        if self.image and self.rootfs:
+            raise ValueError("give either sandbox.image or sandbox.rootfs")
+        return self
 
 
 class EnvConfig(OpenTable):

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from harness.adapter.samples import GRADER_LACKS
 from harness.adapter.token_log import TokenLog
 from harness.aio import in_thread
 from harness.algorithms.algorithm import Algorithm
@@ -19,10 +20,12 @@ from harness.jobs.health import gap_limit
 from harness.jobs.node import Node
 from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
+from harness.jobs.solutions import unsound_tasks
 from harness.jobs.tasks import content
 from harness.models.files import check_trainable_model, context_limit
 from harness.models.findings import findings
 from harness.models.hardware import Hardware, detect_device
+from harness.redaction import scrub
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
 from harness.rollout.tasks import Draw, TaskSource
@@ -35,6 +38,10 @@ PROMPTS_PER_ENV = 1000
 
 class Finding(RunError):
     """What a check found wrong."""
+
+    def __init__(self, summary: str, details: Sequence[str] = ()) -> None:
+        super().__init__(summary)
+        self.details = details
 
 
 class Skipped(Exception):
@@ -49,9 +56,11 @@ class Check(NamedTuple):
     remedy: str
 
 
-async def check(args: Config) -> None:
+async def check(args: Config, solutions: int | None = 0) -> None:
+    """`solutions` is how many tasks of each environment to try with their reference solutions. None is all."""
     async with AsyncExitStack() as stack:
-        failures = await _report(Preflight(args, stack).checks())
+        preflight = Preflight(args, stack)
+        failures = await _report(preflight.checks() if solutions == 0 else preflight.solution_checks(solutions))
     if failures:
         raise RunError("some checks failed")
 
@@ -69,7 +78,8 @@ async def _report(checks: list[Check]) -> int:
         except Skipped as why:
             line = f"skip {name:<10}{why}"
         except (UsageError, RunError) as error:
-            line = f"FAIL {name:<10}{describe(error)}\n{'':15}remedy: {remedy}"
+            details = map(scrub, error.details) if isinstance(error, Finding) else ()
+            line = f"\n{'':15}".join([f"FAIL {name:<10}{describe(error)}", *details, f"remedy: {remedy}"])
             failures += 1
         print(line, flush=True)
     return failures
@@ -104,6 +114,28 @@ class Preflight:
             Check("logprobs", self._logprobs, "engine", "serve the weights and dtype of `model`, with its tokenizer"),
             Check("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
         ]
+
+    def solution_checks(self, limit: int | None) -> list[Check]:
+        """They need no engine, so they run on a node without GPUs."""
+        needed = [each for each in self.checks() if each.name in ("config", "tasks", "template", "sandbox")]
+        remedy = "mend those tasks or the sandbox's settings, or leave them out with env.select"
+        return [*needed, Check("solutions", partial(self._solutions, limit), "sandbox", remedy)]
+
+    async def _solutions(self, limit: int | None) -> str:
+        args = self._args
+        setup = self._setup
+        trained = [*setup.known_tasks(), *self._first_draws]
+        tried = 0
+        unsound = []
+        for envs, draws in ((args.env, trained), (args.eval.envs, setup.held_out)):
+            count, findings = await unsound_tasks(args, envs, [draw for draw in draws if draw.env], limit)
+            tried += count
+            unsound += findings
+        if not tried:
+            raise Finding("no task has a reference solution: Harbor's solution/solve.sh, or a `validate` method")
+        if unsound:
+            raise Finding(f"{len(unsound)} of {tried} tasks do not score 1 and 0", unsound)
+        return f"{tried} tasks score 1 with their solution, and 0 with none"
 
     def _node_checks(self) -> list[Check]:
         if Hardware.for_trainer(self._args).device != "cuda":
@@ -217,6 +249,9 @@ class Preflight:
     async def _rewards(self) -> str:
         if bad := [s for group in self._groups for s in group if s.cause == "non_finite_reward"]:
             raise Finding(f"{len(bad)} rewards are not finite (NaN or infinite): {bad[0].error}")
+        for group in self._groups:  # In one rollout alone, it may be the model's doing.
+            if group and all(GRADER_LACKS in sample.metadata for sample in group):
+                raise Finding(f"a grader gives 0 and lacks {group[0].metadata[GRADER_LACKS]}")
         varied_groups: Counter[str | None] = Counter()
         for draw, group in zip(self._first_draws, self._groups, strict=False):
             if scored := [sample for sample in group if is_scored(sample)]:

@@ -17,6 +17,7 @@ from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
 from harness.errors import UsageError, describe
+from harness.jobs.images import Prefetcher
 from harness.jobs.plan import Plan
 from harness.jobs.resume import check_resume
 from harness.jobs.services import Services, open_services
@@ -90,13 +91,17 @@ class Setup:
             self.resumed_at = checkpoint.step
         log.info("run folder: %s%s", plan.folder, f", resuming after step {checkpoint.step}" if checkpoint else "")
 
+        tasks = TaskSource(self._args, self.tasksets)
+        prefetcher = None if plan.replay else self._prefetch_images(tasks)
         if plan.purpose == "train":
             await self._fit_to_gpu()
         await self.start_engine()
         if plan.replay:
             self.source = plan.replay
         else:
-            self.manager = RolloutManager(self._args, self.hooks, TaskSource(self._args, self.tasksets), self.workers)
+            self.manager = RolloutManager(self._args, self.hooks, tasks, self.workers)
+            if prefetcher:
+                self.manager.on_upcoming = partial(prefetcher.expect, "train")
             self._stack.push_async_callback(self.manager.close)
             self.source = self.manager
         if plan.purpose == "train":
@@ -109,6 +114,18 @@ class Setup:
             await self.engine.adopt(self.learner)
         # Last, as it forgets what came after the checkpoint: a start that fails leaves the folder as it was.
         self.folder.begin(self.resumed_at, started_from)
+
+    def _prefetch_images(self, tasks: TaskSource) -> Prefetcher | None:
+        """The first ones come while the model loads. On a cluster, this helps if the nodes share the cache."""
+        envs = (*self._args.env, *self._args.eval.envs)
+        if not self.worker.environments or all(env.loop == "localhost" for env in envs):
+            return None
+        prefetcher = Prefetcher(self.worker.environments)
+        self._stack.push_async_callback(prefetcher.close)
+        if not self.resumed_at:
+            prefetcher.expect("eval", self.held_out[: self._args.max_in_flight])
+            prefetcher.expect("train", tasks.upcoming(self._args.rollout_batch_size))
+        return prefetcher
 
     def load_hooks(self) -> None:
         self.hooks = Hooks(self._args)

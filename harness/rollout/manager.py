@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
@@ -63,11 +63,15 @@ class RolloutManager:
         self._tasks = tasks
         self._algorithm = Algorithm(args)
         self._scheduler = Scheduler(args, tasks, workers)
+        self.on_upcoming: Callable[[Iterator[Draw]], None] = lambda draws: None
+        """Is told the tasks of the batch after those that are playing."""
         self._next_index = 0
         self._next_group = 0
 
     async def start(self, step: int, version: int) -> None:
         await self._scheduler.fill(step, version)
+        if step + self._args.max_staleness < self._args.steps:
+            self.on_upcoming(self._tasks.upcoming(self._args.rollout_batch_size))
 
     async def collect(self, step: int, version: int) -> Batch:
         with self._gathering():

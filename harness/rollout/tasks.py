@@ -1,6 +1,7 @@
 """Which task comes next. The position is kept by what was settled, not by what was handed out."""
 
 import itertools
+import math
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -96,6 +97,14 @@ class TaskSource:
         cursor.drawn += 1
         self._unsettled[draw.env, draw.position] = draw
         return draw
+
+    def upcoming(self, count: int) -> Iterator[Draw]:
+        """About the next `count` draws, as far as they can be known without reading an endless taskset."""
+        total_weight = sum(cursor.taskset.weight for cursor in self._cursors.values())
+        for env, cursor in self._cursors.items():
+            if isinstance(cursor.taskset.tasks, list):
+                share = math.ceil(count * cursor.taskset.weight / total_weight)
+                yield from (Draw(env, place, cursor.at(place)) for place in range(cursor.drawn, cursor.drawn + share))
 
     def settle(self, draw: Draw, *, discarded: bool = False) -> None:
         """A task whose rollouts were discarded for being slow is queued once more."""

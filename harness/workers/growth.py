@@ -1,24 +1,15 @@
 """How much a worker may grow, and whose code it grew by."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
-import psutil
+from harness.machine import usable_memory
 
 MB = 2**20
 
 
 def default_limit() -> int:
-    """A quarter of the machine's memory, or of the part that a container or a Slurm job may use."""
-    limits = [psutil.virtual_memory().total]
-    with contextlib.suppress(OSError):
-        own_cgroup = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for cgroup in (own_cgroup, *own_cgroup.parents):
-            with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
-                limits.append(int(Path("/sys/fs/cgroup", cgroup, "memory.max").read_text()))
-    return min(limits) // 4
+    return usable_memory() // 4
 
 
 class Growth:

@@ -1,17 +1,23 @@
-"""A live box, reached through its supervisor. Nothing that comes out of it is trusted."""
+"""A live box, reached through its warden. Nothing that comes out of it is trusted."""
 
 import asyncio
 import itertools
+import marshal
 import os
 import signal
 import socket
-import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import verifiers.v1 as vf
 
+from loops.box.cgroups import Cgroups
+from loops.box.warden.plan import LIMIT_MET, Plan
+from loops.box.wardens import send, start_warden
+
 START_TIMEOUT_S = 120
+END_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -22,57 +28,58 @@ class Reply:
 
 
 class Box:
-    def __init__(self, command_line: list[str]) -> None:
+    def __init__(self, cgroups: Cgroups) -> None:
+        self._cgroups = cgroups
         self._loop = asyncio.get_running_loop()
-        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            # With a session of its own, so that Ctrl-C reaches the harness and not the boxes.
-            self._process = subprocess.Popen(
-                command_line,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self._socket.close()
-            raise vf.SandboxError(f"cannot run {command_line[0]}: {error.strerror}") from None
-        finally:
-            theirs.close()
+        self._socket, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         self._ids = itertools.count(1)
-        # The supervisor says that it is up by answering request 0.
-        self._waiting = {0: self._loop.create_future()}
-        self._started: asyncio.Future[Reply] = self._waiting[0]
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._ended = asyncio.Event()
+        self._limits_met: list[str] = []
         self._loop.add_reader(self._socket, self._receive)
 
-    async def started(self) -> None:
+    async def start(self, plan: Plan) -> None:
+        """The warden says that the box is up by answering request 0."""
+        started = self._waiting[0] = self._loop.create_future()
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
-                await self._started
+                with self._theirs:
+                    await send(self._socket, marshal.dumps(vars(plan)))
+                    await start_warden(self._theirs)
+                reply = await started
         except TimeoutError:
             raise vf.SandboxError(f"the box did not start in {START_TIMEOUT_S} s") from None
+        except OSError as error:
+            raise vf.SandboxError(f"cannot start the box's warden: {error}") from None
+        if reply.number:
+            raise vf.SandboxError(reply.text)
 
-    def _receive(self) -> None:
+    def _receive(self) -> bool:
+        """Whether there may be more."""
         try:
-            message, fds, _, _ = socket.recv_fds(self._socket, 4096, 1, socket.MSG_CMSG_CLOEXEC)
+            message, fds, _, _ = socket.recv_fds(self._socket, 4096, 1)
             request, number, text = message.decode().split(" ", 2)
-            reply = Reply(int(number), text, fds[0] if fds else None)
-            waiter = self._waiting.pop(int(request), None)
         except BlockingIOError:
-            return
+            return False
         except (OSError, ValueError):
-            assert self._process.stderr
-            os.set_blocking(self._process.stderr.fileno(), False)
-            said = " ".join((self._process.stderr.read(2000) or b"").decode(errors="replace").split())
-            return self._disconnect(f"the box ended: {said or 'it was killed'}")
-        if waiter and not waiter.done():
+            self._disconnect("the box ended")
+            return False
+        reply = Reply(int(number), text, fds[0] if fds else None)
+        if reply.fd is not None:
+            os.set_inheritable(reply.fd, False)
+        waiter = self._waiting.pop(int(request), None)
+        if int(request) == LIMIT_MET:
+            self._limits_met.append(text)
+        elif waiter and not waiter.done():
             waiter.set_result(reply)
         elif reply.fd is not None:
             os.close(reply.fd)
+        return True
 
     def _disconnect(self, why: str) -> None:
-        if self._socket.fileno() >= 0:
+        if not self._ended.is_set():
+            self._ended.set()
             self._loop.remove_reader(self._socket)
             self._socket.close()
         for waiter in self._waiting.values():
@@ -81,25 +88,25 @@ class Box:
                 waiter.exception()  # A background command's has no reader.
         self._waiting.clear()
 
-    async def request(self, *fields: str, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[Reply]]:
-        """The request's id and its reply, which for `spawn` comes when the command ends."""
+    async def tell(self, *fields: str, request: int | None = None, fds: Sequence[int] = ()) -> int:
+        """The request's id. The warden takes requests in order."""
         if any("\0" in field for field in fields):
             raise vf.SandboxError("an argument, path or variable holds a NUL character")
-        request = next(self._ids)
-        message = "\0".join([str(request), *fields]).encode(errors="replace")
-        while True:
-            try:
-                socket.send_fds(self._socket, [message], fds)
-            except BlockingIOError:
-                await asyncio.sleep(0.01)
-            except OSError as error:
-                raise vf.SandboxError(f"cannot reach the box: {error.strerror}") from None
-            else:
-                self._waiting[request] = self._loop.create_future()
-                return request, self._waiting[request]
+        request = request or next(self._ids)
+        try:
+            await send(self._socket, "\0".join([str(request), *fields]).encode(errors="replace"), fds)
+        except OSError as error:
+            raise vf.SandboxError(f"cannot reach the box: {error.strerror}") from None
+        return request
+
+    async def request(self, *fields: str, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[Reply]]:
+        """The request's id and its reply, which for `spawn` comes when the command ends."""
+        request = await self.tell(*fields, fds=fds)
+        self._waiting[request] = self._loop.create_future()
+        return request, self._waiting[request]
 
     async def descriptor(self, *fields: str) -> int:
-        """A file or a listening socket, opened inside the box."""
+        """A file, a listening socket or the network namespace of the box."""
         _, replied = await self.request(*fields)
         reply = await replied
         if reply.fd is None:
@@ -107,19 +114,31 @@ class Box:
         return reply.fd
 
     def kill(self, request: int, number: int = signal.SIGKILL) -> None:
-        try:  # noqa: SIM105
+        with suppress(OSError):  # The box has ended, and the command with it.
             self._socket.send(f"{request}\0kill\0{int(number)}".encode())
-        except OSError:
-            pass  # The box has ended, and the command with it.
+
+    async def kill_all_for(self, limit: str) -> None:
+        self._limits_met.append(limit)
+        await self.tell("kill_all")
+
+    def limits_met(self) -> int:
+        """How often processes have been killed for a limit so far."""
+        while not self._ended.is_set() and self._receive():  # The warden says so before it kills.
+            pass
+        self._limits_met += ["memory"] * self._cgroups.new_memory_kills()
+        return len(self._limits_met)
+
+    def limit_met_since(self, count: int) -> str:
+        """memory, processes, disk, or nothing."""
+        return self._limits_met[-1] if self.limits_met() > count else ""
 
     async def close(self) -> None:
-        """The supervisor exits when its socket closes, and the kernel then ends all that it started."""
-        self._disconnect("the box was closed")
-        delay = 0.002
-        while self._process.poll() is None:
-            await asyncio.sleep(delay)
-            delay = min(delay * 1.5, 4)
-            if delay == 4:
-                self._process.kill()
-        assert self._process.stderr
-        self._process.stderr.close()
+        """Returns when all its processes have ended, as the warden then closes its end."""
+        self._theirs.close()
+        try:
+            with suppress(OSError):  # It has, or TimeoutError.
+                self._socket.shutdown(socket.SHUT_WR)
+                async with asyncio.timeout(END_TIMEOUT_S):
+                    await self._ended.wait()
+        finally:
+            self._disconnect("the box was closed")

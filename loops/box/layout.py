@@ -1,32 +1,46 @@
-"""A box's bubblewrap command line: what it sees, and what it does not."""
+"""A box's files and walls, as bubblewrap's arguments: what it sees, and what it does not."""
 
+import functools
+import os
 import shutil
 import site
 import sys
 from pathlib import Path
 
-from harness.config.schema import SandboxConfig
+from loops.box.config import BoxConfig
+from loops.box.uplink import NAME_SERVER
+from loops.images.cache import Image
 
 HOME = "/home/agent"
+WORKDIR = "/workspace"
 SEED = "/.harness/seed"
-"""Where a root folder's own working directory appears, to be copied from."""
+"""Without overlays, where a root folder's own working directory appears, to be copied from."""
 
-_SUPERVISOR = "/.harness/supervisor.py"
 _SHARED_MEMORY_BYTES = 2**26
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 _NOT_FROM_A_ROOT = ("proc", "dev", "sys", "tmp", "run", "home", ".harness")
-_ETC = ("alternatives", "ld.so.cache", "passwd", "group", "hosts")
-_ETC_FOR_NETWORK = ("resolv.conf", "nsswitch.conf", "ssl/certs", "pki/tls/certs", "pki/ca-trust")
+_ETC_COPIED = ("passwd", "group", "hosts")
+_ETC_BOUND = ("alternatives", "ld.so.cache")
+_ETC_FOR_NETWORK = ("nsswitch.conf", "ssl/certs", "pki/tls/certs", "pki/ca-trust")
+_PREFIX = ("bin", "sbin", "lib", "share", "src", "include")
+_USR_FOR_ANYONE = (*_PREFIX, "local", *(f"local/{name}" for name in _PREFIX))
+"""An ordinary user may write in these too. Their other folders are root's, even through an overlay."""
+_HOSTS = b"127.0.0.1 localhost sandbox\n::1 localhost\n"
+_APT_AS_ROOT = b'APT::Sandbox::User "root";\n'
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The host's system lacks Python in some images, such as those built on conda.
 _BORROWED_PYTHON = None if shutil.which("python3", path=_PATH) else sys.base_prefix
 
-ENVIRONMENT = {
+_ENVIRONMENT = {
     "PATH": f"{_PATH}:{_BORROWED_PYTHON}/bin" if _BORROWED_PYTHON else _PATH,
     "HOME": HOME,
     "LANG": "C.UTF-8",
     "TERM": "dumb",
 }
+
+
+def environment(image: Image | None) -> dict[str, str]:
+    return {"PATH": _PATH, "TERM": "dumb", **image.variables} if image else _ENVIRONMENT
 
 
 def has_seed(root: Path | None, workdir: str) -> bool:
@@ -37,77 +51,145 @@ def has_seed(root: Path | None, workdir: str) -> bool:
     return seed.is_dir() and root.resolve() in seed.parents
 
 
-class _Mounts:
+class Layout:
     """bubblewrap mounts in the order of its arguments, so a later mount covers an earlier one."""
 
-    def __init__(self, run_folder: Path | None) -> None:
-        self.words: list[str] = []
-        self._bound: list[tuple[Path, Path]] = []
-        # These hold answers and secrets, and may lie inside what is bound, as /usr/src/app does.
-        private = [Path.cwd(), Path.home(), *map(Path, site.getsitepackages()), run_folder]
-        self._private = [path.resolve() for path in private if path and path.is_dir()]
+    def __init__(self, config: BoxConfig, root: Image | Path | None, workdir: str, store: str | None) -> None:
+        """The box's own files go in the folder `store`. With none there are no overlays, and the root is read-only."""
+        self.seed: dict[str, bytes | None] = {"root": None, "work": None}
+        """To be made in `store`."""
+        self._config = config
+        self._store = store
+        self._words: list[str] = []
+        self._shown: list[tuple[Path, Path]] = []
+        self._private = _private_folders(Path.cwd(), config.run_folder, config.options.image_cache.expanduser())
+        self._walls(root if isinstance(root, Image) else None)
+        if isinstance(root, Image):
+            self._over(root.folder)
+            self._put("etc/hosts", _HOSTS)
+            if (root.folder / "etc/apt/apt.conf.d").is_dir():
+                self._put("etc/apt/apt.conf.d/00harness", _APT_AS_ROOT)
+        elif root and store:
+            self._over(root.absolute())
+            self._shown.append((root.absolute(), Path("/")))
+        elif root:
+            self._read_only_root(root, workdir)
+        else:
+            self._host_system()
+        self._add("--proc", "/proc", "--dev", "/dev")
+        self._add("--size", _SHARED_MEMORY_BYTES, "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
+        for folder in ("/tmp", workdir) if isinstance(root, Image) else ("/tmp", HOME, workdir):
+            self._add("--dir", folder)
+        for mount in config.options.mounts:
+            source, _, target = mount.partition(":")
+            shown = Path(source).expanduser().absolute()
+            self._bind(shown, target or shown)
+        self._hide_private()
 
-    def add(self, *words: str | Path | int) -> None:
-        self.words += map(str, words)
+    @property
+    def command_line(self) -> list[str]:
+        program = self._config.options.bwrap
+        return [_find_program(program, os.environ.get("PATH")), *self._words]
 
-    def bind(self, source: Path, target: str | Path) -> None:
-        self.add("--ro-bind", source, target)
-        self._bound.append((source, Path(target)))
+    def _add(self, *words: str | Path | int) -> None:
+        self._words += map(str, words)
 
-    def system(self, root: Path | None) -> None:
-        """The top-level folders of `root`, or the host's programs and libraries."""
-        for entry in sorted(root.iterdir()) if root else (Path("/", name) for name in _SYSTEM):
-            is_private = root is not None and entry.resolve() in self._private
-            if entry.is_symlink():
-                self.add("--symlink", entry.readlink(), f"/{entry.name}")
-            elif entry.exists() and entry.name not in _NOT_FROM_A_ROOT and not is_private:
-                self.bind(entry.absolute(), f"/{entry.name}")
+    def _bind(self, source: Path, target: str | Path) -> None:
+        self._add("--ro-bind", source, target)
+        self._shown.append((source, Path(target)))
 
-    def etc_of_host(self, *, network: bool) -> None:
-        self.add("--tmpfs", "/etc")
-        for name in (*_ETC, *_ETC_FOR_NETWORK) if network else _ETC:
-            self.add("--ro-bind-try", f"/etc/{name}", f"/etc/{name}")
-        self.add("--remount-ro", "/etc")
+    def _put(self, path: str, content: bytes) -> None:
+        """A file of the box's own."""
+        folders = path.split("/")[:-1]
+        self.seed |= dict.fromkeys("/".join(["root", *folders[: end + 1]]) for end in range(len(folders)))
+        self.seed[f"root/{path}"] = content
 
-    def hide_private(self) -> None:
-        for source, target in self._bound:
-            inside = {path for path in self._private if source.resolve() in path.parents}
-            outermost = {path for path in inside if not inside & set(path.parents)}
-            for path in outermost:
-                hidden = target / path.relative_to(source.resolve())
-                self.add("--tmpfs", hidden, "--remount-ro", hidden)
+    def _walls(self, image: Image | None) -> None:
+        self._add("--unshare-all", "--unshare-user", "--disable-userns", "--hostname", "sandbox")
+        # Commands lack this one harmless capability, which is enough to keep them from tracing process 1.
+        self._add("--cap-drop", "ALL", "--cap-add", "CAP_LEASE")
+        self._add("--die-with-parent", "--new-session", "--as-pid-1", "--chdir", "/")
+        self._add("--clearenv", "--setenv", "PATH", f"{environment(image)['PATH']}:{_PATH}")
+        if image:
+            self._add("--uid", image.user, "--gid", image.group)
 
+    def _over(self, folder: Path) -> None:
+        self._add("--overlay-src", folder, "--overlay", f"{self._store}/root", f"{self._store}/work", "/")
+        self._name_server()
 
-def command_line(
-    options: SandboxConfig, root: Path | None, workdir: str, *, network: bool, run_folder: Path | None
-) -> list[str]:
-    disk_bytes = options.disk_mb * 2**20
-    mounts = _Mounts(run_folder)
-    mounts.add("--size", disk_bytes, "--tmpfs", "/")
-    mounts.system(root)
-    if root is None:
-        mounts.etc_of_host(network=network)
+    def _name_server(self) -> None:
+        network = self._config.options.network
+        if network == "setup+grading":
+            self._put("etc/resolv.conf", f"nameserver {NAME_SERVER}\n".encode())
+        elif network and os.path.exists("/etc/resolv.conf"):
+            self._put("etc/resolv.conf", Path("/etc/resolv.conf").read_bytes())
+
+    def _host_system(self) -> None:
+        """Its programs and libraries, and the little of /etc that they need."""
+        store = self._store
+        etc: tuple[str, ...] = (*_ETC_BOUND, *_ETC_FOR_NETWORK) if self._config.options.network else _ETC_BOUND
+        if store:
+            self._add("--bind", f"{store}/root", "/")
+            self.seed |= _host_seed()
+            self._name_server()
+            self._add("--overlay-src", "/usr", "--overlay", f"{store}/usr", f"{store}/work", "/usr")
+            self._shown.append((Path("/usr"), Path("/usr")))
+        else:
+            self._add("--size", self._config.disk_mb * 2**20, "--tmpfs", "/")
+            etc += _ETC_COPIED + ("resolv.conf",) * bool(self._config.options.network)
+        self._show_read_only([Path("/", name) for name in _SYSTEM if not (store and name == "usr")])
+        for name in etc:
+            self._add("--ro-bind-try", f"/etc/{name}", f"/etc/{name}")
         if _BORROWED_PYTHON:
-            mounts.bind(Path(_BORROWED_PYTHON), _BORROWED_PYTHON)
-    elif network and (resolver := root / "etc/resolv.conf").is_file() and not resolver.is_symlink():
-        mounts.add("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf")
-    if root and has_seed(root, workdir):
-        mounts.add("--size", disk_bytes, "--tmpfs", workdir)
-        mounts.add("--ro-bind", root.absolute() / workdir.lstrip("/"), SEED)
-    mounts.add("--proc", "/proc", "--dev", "/dev")
-    mounts.add("--size", _SHARED_MEMORY_BYTES, "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
-    mounts.add("--dir", "/tmp", "--dir", HOME, "--dir", workdir)
-    for mount in options.mounts:
-        source, _, target = mount.partition(":")
-        shown = Path(source).expanduser().absolute()
-        mounts.bind(shown, target or shown)
-    mounts.hide_private()
-    mounts.add("--ro-bind", Path(__file__).with_name("supervisor.py"), _SUPERVISOR)
+            self._bind(Path(_BORROWED_PYTHON), _BORROWED_PYTHON)
 
-    walls = ["--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--hostname", "sandbox"]
-    if network:
-        walls.append("--share-net")
-    process = ["--die-with-parent", "--new-session", "--as-pid-1", "--chdir", "/"]
-    variables = ["--clearenv", "--setenv", "PATH", ENVIRONMENT["PATH"]]
-    supervisor = ["python3", "-I", "-S", "-B", _SUPERVISOR, str(options.memory_mb), str(options.max_processes)]
-    return [options.bwrap, *walls, *process, *mounts.words, *variables, *supervisor]
+    def _read_only_root(self, root: Path, workdir: str) -> None:
+        disk_bytes = self._config.disk_mb * 2**20
+        self._add("--size", disk_bytes, "--tmpfs", "/")
+        entries = (entry for entry in sorted(root.iterdir()) if entry.name not in _NOT_FROM_A_ROOT)
+        self._show_read_only([entry for entry in entries if entry.is_symlink() or entry.resolve() not in self._private])
+        resolver = root / "etc/resolv.conf"
+        if self._config.options.network and resolver.is_file() and not resolver.is_symlink():
+            self._add("--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf")
+        if has_seed(root, workdir):
+            self._add("--size", disk_bytes, "--tmpfs", workdir)
+            self._add("--ro-bind", root.absolute() / workdir.lstrip("/"), SEED)
+
+    def _show_read_only(self, entries: list[Path]) -> None:
+        for entry in entries:
+            if entry.is_symlink():
+                self._add("--symlink", entry.readlink(), f"/{entry.name}")
+            elif entry.exists():
+                self._bind(entry.absolute(), f"/{entry.name}")
+
+    def _hide_private(self) -> None:
+        for source, target in self._shown:
+            for path in _outermost_below(source.resolve(), self._private):
+                self._add("--tmpfs", target / path, "--remount-ro", target / path)
+
+
+@functools.cache
+def _find_program(name: str, path: str | None) -> str:
+    return os.path.abspath(found) if (found := shutil.which(name, path=path)) else name
+
+
+@functools.cache
+def _host_seed() -> dict[str, bytes | None]:
+    usr = [f"usr/{name}" for name in _USR_FOR_ANYONE if Path("/usr", name).resolve() == Path("/usr", name)]
+    etc = {f"root/etc/{name}": Path("/etc", name).read_bytes() for name in _ETC_COPIED if Path("/etc", name).exists()}
+    return {**dict.fromkeys(["usr", *usr, "root/etc"]), **etc}
+
+
+def _private_folders(*ours: Path | None) -> tuple[Path, ...]:
+    """These hold answers and secrets, and may lie inside what is shown, as /usr/src/app does."""
+    folders = (*ours, Path.home(), *map(Path, site.getsitepackages()))
+    return tuple(_resolved(folder.absolute()) for folder in folders if folder and folder.is_dir())
+
+
+_resolved = functools.cache(Path.resolve)
+
+
+@functools.cache
+def _outermost_below(parent: Path, folders: tuple[Path, ...]) -> list[Path]:
+    inside = {folder for folder in folders if parent in folder.parents}
+    return [folder.relative_to(parent) for folder in inside if not inside & set(folder.parents)]

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+from collections.abc import Callable
 
 FLOOD_BYTES = 2**26
 """After this much the pipe is closed, which ends most writers."""
@@ -23,6 +25,12 @@ class Clipped:
         self._tail += data[room:]
         del self._tail[: max(0, len(self._tail) - self._half)]
 
+    def remove(self, pattern: re.Pattern[bytes]) -> None:
+        for part in (self._head, self._tail):
+            kept = pattern.sub(b"", part)
+            self.total -= len(part) - len(kept)
+            part[:] = kept
+
     def text(self) -> str:
         cut = self.total - len(self._head) - len(self._tail)
         note = f"\n[output clipped: {cut} bytes left out]\n".encode() if cut else b""
@@ -32,8 +40,11 @@ class Clipped:
 class Pipe:
     """Stays open after its command ends, so that a background process may go on writing."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, on_flood: Callable[[], None] | None = None) -> None:
+        """With `on_flood`, a flood does not close it: it is left unread until `take`."""
         self.output = Clipped(limit)
+        self._limit = limit
+        self._on_flood = on_flood
         self._fd, self.write_end = os.pipe()
         os.set_blocking(self._fd, False)
         self._loop = asyncio.get_running_loop()
@@ -43,24 +54,38 @@ class Pipe:
     def is_open(self) -> bool:
         return self._fd >= 0
 
+    @property
+    def is_flooded(self) -> bool:
+        return self.output.total > FLOOD_BYTES
+
     def _read(self) -> bool:
         try:
             data = os.read(self._fd, 2**16)
         except BlockingIOError:
             return False
         self.output.add(data)
-        if not data or self.output.total > FLOOD_BYTES:
+        if data and self.is_flooded and self._on_flood:
+            self._loop.remove_reader(self._fd)
+            self._on_flood()
+        elif not data or self.is_flooded:
             self.close()
         return self.is_open
 
-    def finish(self) -> Clipped:
-        """What the command wrote. Whatever comes later is dropped."""
+    def take(self) -> Clipped:
+        """What has been written since the last call."""
         for _ in range(17):  # A pipe holds a megabyte at most.
             if not (self.is_open and self._read()):
                 break
+        if self.is_open and self.is_flooded:
+            self._loop.add_reader(self._fd, self._read)
         written = self.output
-        self.output = Clipped(0)
+        self.output = Clipped(self._limit)
         return written
+
+    def finish(self) -> Clipped:
+        """What the command wrote. Whatever comes later is dropped."""
+        self._limit = 0
+        return self.take()
 
     def close(self) -> None:
         if self.is_open:

@@ -20,6 +20,7 @@ class LiveProcess(RuntimeProcess):
 
     def __init__(self, box: Box) -> None:
         self._box = box
+        self._limits_met = box.limits_met()
         self._transports: list[asyncio.BaseTransport] = []
 
     @classmethod
@@ -75,7 +76,8 @@ class LiveProcess(RuntimeProcess):
     @property
     def was_killed_by_a_limit(self) -> bool:
         ended = self._ended
-        return ended.done() and not ended.exception() and bool(ended.result().text and ended.result().number)
+        has_met_a_limit = self._box.limits_met() > self._limits_met
+        return ended.done() and not ended.exception() and ended.result().number != 0 and has_met_a_limit
 
     def close(self) -> None:
         for transport in self._transports:

@@ -1,51 +1,39 @@
-"""A bubblewrap box as a Verifiers runtime. Its files are held in memory, so it leaves nothing on the host."""
+"""A bubblewrap box as a Verifiers runtime. It leaves nothing on the host."""
 
 import asyncio
 import os
 import posixpath
+import re
 import socket
 import stat
-import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
 from urllib.parse import urlsplit
 
 import verifiers.v1 as vf
-from verifiers.v1.runtimes import BaseRuntimeInfo, NetworkPolicyConfig
+from verifiers.v1.runtimes import BaseRuntimeInfo
 
-from harness.aio import patient_timeout
-from harness.config.schema import SandboxConfig
-from harness.errors import UsageError
-from loops.box import layout
-from loops.box.box import Box, Reply
+from harness.adapter.episode import note_grader_trouble
+from loops.box.box import Box
+from loops.box.config import BoxConfig
+from loops.box.opening import OpenBox, open_box
 from loops.box.output import FLOOD_BYTES, Clipped, Pipe
 from loops.box.process import LiveProcess
 from loops.box.relay import Relay
+from loops.box.uplink import Uplink
 
 _INLINE_BYTES = 2**20
+_MISSING_PROGRAM = re.compile(r": (command not found|not found)$", re.M)
+_NO_NETWORK = re.compile(
+    "Network is unreachable|Temporary failure (in name resolution|resolving)|Could not resolve|"
+    "Name or service not known|EAI_AGAIN|dns error|bad address '"
+)
 
 
-class BubblewrapConfig(NetworkPolicyConfig):
-    type: Literal["bubblewrap"] = "bubblewrap"
-    options: SandboxConfig = SandboxConfig()
-    workdir: str = "/workspace"
-    image: str | None = None
-    run_folder: Path | None = None
-
+class BubblewrapConfig(BoxConfig):
     def runtime_class(self) -> Callable[..., "BubblewrapRuntime"]:
         return BubblewrapRuntime
-
-    def root(self) -> Path | None:
-        """The folder that is the box's root file system, or None for the host's system folders."""
-        if self.image is not None and self.image not in self.options.images:
-            raise UsageError(f"a task needs the image {self.image!r}: map it to a folder in env.sandbox.images")
-        root = self.options.rootfs if self.image is None else self.options.images[self.image]
-        if root and not root.is_dir():
-            raise UsageError(f"env.sandbox: the root file system {root} is not a folder")
-        return root
 
 
 @dataclass(frozen=True)
@@ -54,103 +42,108 @@ class Ended:
     stdout: Clipped
     stderr: Clipped
     killed_for: str
-    """time, memory, processes, or nothing."""
+    """time, output, memory, processes, disk, or nothing."""
 
 
 class BubblewrapRuntime(vf.Runtime):
+    """It goes through set-up, the agent's turn, and grading. A fresh box for a grader has no agent's turn."""
+
     def __init__(self, config: BubblewrapConfig, name: str | None = None) -> None:
         super().__init__(name)
         self.config = config
         self.info = BaseRuntimeInfo(id=self.name)
-        self._boxes: list[Box] = []
-        self._online = False
+        self._opened: OpenBox | None = None
+        self._resources = AsyncExitStack()
+        self._shares_network = config.options.network in (True, "setup")
+        self._uplink = Uplink()
+        self._agents_at_work = 0
+        self._is_grading = False
         self._killed_its_program = False
         self._pipes: list[Pipe] = []
         self._live: list[LiveProcess] = []
         self._ports: list[int] = []
-        self._relays: dict[int, Relay] = {}
+        self._routes: set[int] = set()
 
     async def start(self) -> None:
-        await self._open_box(network=bool(self.config.options.network))
-        if layout.has_seed(self.config.root(), self.config.workdir):
-            copied = await self.run(["cp", "-RP", "--preserve=mode,timestamps", f"{layout.SEED}/.", "."], {})
+        self._opened = opened = await open_box(self.config, self._resources)
+        self.config = self.config.model_copy(update={"workdir": opened.workdir})
+        if opened.seed:
+            copied = await self.run(["cp", "-RP", "--preserve=mode,timestamps", f"{opened.seed}/.", "."], {})
             if copied.exit_code:
-                raise vf.SandboxError(f"cannot copy the image's {self.config.workdir}: {copied.stderr[-300:]}")
-
-    async def _open_box(self, *, network: bool) -> None:
-        config = self.config
-        words = layout.command_line(
-            config.options, config.root(), config.workdir, network=network, run_folder=config.run_folder
-        )
-        self._boxes.append(Box(words))
-        self._online = network
-        await self._boxes[-1].started()
+                raise vf.SandboxError(f"cannot copy the image's {opened.workdir}: {copied.stderr[-300:]}")
+        await self._connect_if_allowed()
 
     async def teardown(self) -> None:
-        for relay in self._relays.values():
-            await relay.close()
         for pipe in self._pipes:
             pipe.close()
         for process in self._live:
             process.close()
-        while self._boxes:
-            await self._boxes.pop().close()
+        await self._uplink.disconnect()
+        await self._resources.aclose()
+        self._opened = None
 
     @property
-    def _box(self) -> Box:
-        if not self._boxes:
+    def _open_box(self) -> OpenBox:
+        if not self._opened:
             raise vf.SandboxError("the box is not running")
-        return self._boxes[-1]
+        return self._opened
 
-    async def _spawn(
-        self, box: Box, argv: list[str], env: dict[str, str], fds: list[int]
-    ) -> tuple[int, asyncio.Future[Reply]]:
-        return await box.request(*self._spawn_fields(argv, env), fds=fds)
+    @property
+    def box(self) -> Box:
+        return self._open_box.box
 
-    def _spawn_fields(self, argv: list[str], env: dict[str, str]) -> list[str]:
-        variables = [f"{name}={value}" for name, value in (layout.ENVIRONMENT | self.process_env(env)).items()]
-        return ["spawn", self.config.workdir, str(len(argv)), *argv, *variables]
+    def on_teardown(self, close: Callable[[], None]) -> None:
+        self._resources.callback(close)
 
-    async def execute(
-        self,
-        argv: list[str],
-        env: dict[str, str],
-        *,
-        stdin: bytes = b"",
-        limit: int = FLOOD_BYTES,
-        seconds: float | None = None,
-        merge: bool = False,
-    ) -> Ended:
+    def spawn_fields(self, argv: list[str], env: dict[str, str]) -> list[str]:
+        variables = self._open_box.variables | self.process_env(env)
+        pairs = [f"{name}={value}" for name, value in variables.items()]
+        return ["spawn", self._open_box.workdir, str(len(argv)), *argv, *pairs]
+
+    async def execute(self, argv: list[str], env: dict[str, str], limit: int = FLOOD_BYTES) -> Ended:
         """Returns when the command ends, whatever it leaves running in the background."""
-        box = self._box
-        pipes = [Pipe(limit) for _ in range(1 if merge else 2)]
-        self._pipes = [*(pipe for pipe in self._pipes if pipe.is_open), *pipes]
-        with ExitStack() as ours:
-            source = os.memfd_create("stdin")
-            for fd in (source, *(pipe.write_end for pipe in pipes)):
-                ours.callback(os.close, fd)
-            os.pwrite(source, stdin, 0)
-            request, ended = await self._spawn(box, argv, env, [source, pipes[0].write_end, pipes[-1].write_end])
+        box = self.box
+        fields = self.spawn_fields(argv, env)
+        limits_met = box.limits_met()
+        stdout = Pipe(limit)
+        stderr = Pipe(limit)
+        self._pipes = [*(pipe for pipe in self._pipes if pipe.is_open), stdout, stderr]
+        with ExitStack() as theirs:
+            streams = [os.memfd_create("stdin"), stdout.write_end, stderr.write_end]
+            for fd in streams:
+                theirs.callback(os.close, fd)
+            request, ended = await box.request(*fields, fds=streams)
         try:
-            with suppress(TimeoutError):
-                async with patient_timeout(seconds) if seconds else nullcontext():
-                    await asyncio.wait([ended])
-        finally:
-            in_time = ended.done()
-            if not in_time:
-                box.kill(request)
-        reply = await ended
-        return Ended(reply.number, pipes[0].finish(), pipes[-1].finish(), reply.text if in_time else "time")
+            reply = await asyncio.shield(ended)
+        except asyncio.CancelledError:
+            box.kill(request)
+            raise
+        if reply.number < 0:
+            raise vf.SandboxError(f"cannot start a command in the box: {reply.text}")
+        return Ended(reply.number, stdout.finish(), stderr.finish(), box.limit_met_since(limits_met))
 
     async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
-        return _result(await self.execute(argv, env))
+        result = _result(await self.execute(argv, env))
+        if self._is_grading:
+            self._look_for_trouble(f"{result.stdout[-100_000:]}\n{result.stderr[-100_000:]}")
+        return result
+
+    def _look_for_trouble(self, output: str) -> None:
+        """Only noted: the model's code may have printed it, and must not get a bad rollout dropped by that."""
+        is_online = self._shares_network or self._uplink.is_up
+        signs = {"the network": None if is_online else _NO_NETWORK, "a program": _MISSING_PROGRAM}
+        for need, sign in signs.items():
+            if sign and (found := sign.search(output)):
+                line = output[: found.end()].rpartition("\n")[2]
+                return note_grader_trouble(need, line[-200:])
 
     async def _open_routes(self) -> None:
         """For an agent's program, which alone needs a way to the model and the tools."""
         for port in self._ports:
-            if not self._online and port not in self._relays:
-                listener = socket.socket(fileno=await self._box.descriptor("listen", str(port)))
-                self._relays[port] = Relay(listener, port)
+            if not self._shares_network and port not in self._routes:
+                self._routes.add(port)
+                listener = socket.socket(fileno=await self.box.descriptor("listen", str(port)))
+                self._resources.push_async_callback(Relay(listener, port).close)
 
     async def run_program(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
         await self._open_routes()
@@ -160,7 +153,7 @@ class BubblewrapRuntime(vf.Runtime):
 
     async def open_process(self, argv: list[str], env: dict[str, str]) -> LiveProcess:
         await self._open_routes()
-        self._live.append(await LiveProcess.start(self._box, self._spawn_fields(argv, env)))
+        self._live.append(await LiveProcess.start(self.box, self.spawn_fields(argv, env)))
         return self._live[-1]
 
     @property
@@ -173,10 +166,10 @@ class BubblewrapRuntime(vf.Runtime):
             open(await self._open("w", log), "wb") as output,
             open(os.memfd_create("stdin"), "rb") as nothing,
         ):
-            await self._spawn(self._box, argv, env, [nothing.fileno(), output.fileno(), output.fileno()])
+            await self.box.tell(*self.spawn_fields(argv, env), fds=[nothing.fileno(), output.fileno(), output.fileno()])
 
     async def _open(self, mode: str, path: str) -> int:
-        fd = await self._box.descriptor("open", mode, posixpath.join(self.config.workdir, path))
+        fd = await self.box.descriptor("open", mode, posixpath.join(self._open_box.workdir, path))
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
             raise vf.SandboxError(f"{path} is not a regular file")
@@ -186,7 +179,7 @@ class BubblewrapRuntime(vf.Runtime):
         with open(await self._open("r", path), "rb") as file:
             size = os.fstat(file.fileno()).st_size
             size = size if max_bytes is None else min(size, max_bytes)
-            if size > self.config.options.disk_mb * 2**20:  # A sparse file can claim any size.
+            if size > 2 * self.config.disk_mb * 2**20:  # A sparse file can claim any size.
                 raise vf.SandboxError(f"{path} is larger than the box's disk")
             return file.read(size) if size < _INLINE_BYTES else await asyncio.to_thread(file.read, size)
 
@@ -201,58 +194,33 @@ class BubblewrapRuntime(vf.Runtime):
             raise vf.SandboxError(f"cannot write {path}: {error.strerror}") from None
 
     async def prepare_execution(self, routes: list[str] | None) -> None:
+        """Verifiers gives None before trusted work, and no routes in a box that only grades."""
+        config = self.config
         if routes is None:
-            return
+            return await self._connect_if_allowed()
+        self._agents_at_work += bool(routes)
+        self._is_grading = not self._agents_at_work
         self._ports = [url.port for url in map(urlsplit, routes) if url.hostname == "127.0.0.1" and url.port]
-        if self.config.network_restricted and self.config.allow:
+        if config.network_restricted and config.allow:
             raise vf.SandboxError("the task filters the network by host, and a box has all of it or none")
-        if self._online and (self.config.options.network == "setup" or self.config.network_restricted):
-            await self._go_offline()
+        if routes or config.network_restricted:
+            await self._uplink.disconnect()
+        if self._shares_network and (config.options.network == "setup" or config.network_restricted):
+            self._shares_network = False
+            await self.box.tell("isolate")
 
-    async def _go_offline(self) -> None:
-        """A box cannot lose its network, so its files move to one that has none."""
-        online = self._box
-        await self._open_box(network=False)
-        # Only the box's own files: `-fstype` leaves out the mount points that `-xdev` stops at.
-        pack = 'cd / && find . ".$0" -xdev -mindepth 1 \\( -path ./etc -o -path ./dev -o -path ./.harness \\) -prune'
-        pack += " -o -fstype tmpfs -print0 | tar --null --no-recursion -T - -cf -"
-        with ExitStack() as ours:
-            read, write = os.pipe()
-            null = os.memfd_create("messages")
-            for fd in (read, write, null):
-                ours.callback(os.close, fd)
-            _, packed = await self._spawn(online, ["bash", "-c", pack, self.config.workdir], {}, [null, write, null])
-            _, unpacked = await self._spawn(
-                self._box, ["tar", "-C", "/", "-xpf", "-", "--no-same-owner"], {}, [read, null, null]
-            )
-        if (await packed).number or (await unpacked).number:
-            raise vf.SandboxError("cannot move the set-up's files into a box without network")
-        self._boxes.remove(online)
-        await online.close()
+    async def begin_grading(self) -> None:
+        """Called when an agent has ended. Others may share the box."""
+        self._agents_at_work = max(0, self._agents_at_work - 1)
+        if not self._agents_at_work and not self.stopped:
+            self._is_grading = True
+            await self._open_box.make_room()
+            await self._connect_if_allowed()
+
+    async def _connect_if_allowed(self) -> None:
+        if self.config.options.network == "setup+grading" and not self._agents_at_work:
+            await self._uplink.connect(self.box)
 
 
 def _result(ended: Ended) -> vf.ProgramResult:
     return vf.ProgramResult(ended.code, ended.stdout.text(), ended.stderr.text())
-
-
-async def try_box(config: BubblewrapConfig) -> None:
-    """Start one box, so that a missing or blocked bubblewrap is one clear error before any rollout."""
-    if sys.platform != "linux":
-        raise UsageError(
-            "the sandbox needs Linux. On macOS, run the harness in a Linux VM or container, "
-            "or set env.agent.runtime.type = 'docker'"
-        )
-    box = BubblewrapRuntime(config)
-    try:
-        await box.start()
-        if (result := await box.run(["bash", "-c", "true"], {})).exit_code:
-            raise vf.SandboxError(result.stderr.strip())
-    except vf.SandboxError as error:
-        raise UsageError(
-            f"the sandbox does not start: {error}\n"
-            "It needs bubblewrap 0.8 or newer (apt install bubblewrap), user namespaces, and bash and Python 3.8+ in "
-            "the box. In Docker, add --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
-            "--security-opt systempaths=unconfined. On macOS, use a Linux VM or env.agent.runtime.type = 'docker'."
-        ) from None
-    finally:
-        await box.stop()

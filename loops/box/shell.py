@@ -1,6 +1,6 @@
-"""The model's shell. Each command is a new bash that takes up the directory and variables of the last.
+"""The model's shell, and what the model is told of each command.
 
-So `exit`, a syntax error or a kill loses nothing, and the environment's own commands never see that state.
+Outside a box, each command is a new bash that takes up the directory and variables of the last.
 """
 
 import uuid
@@ -10,12 +10,13 @@ from verifiers.v1.runtimes import SubprocessRuntime
 
 from harness.aio import patient_timeout
 from harness.config.schema import SandboxConfig
-from loops.box.output import FLOOD_BYTES, Clipped
+from loops.box.output import Clipped
 from loops.box.runtime import BubblewrapRuntime, Ended
+from loops.box.terminal import Terminal
 
 _WRAPPER = r"""
 __state=$1
-if (( $# > 1 )); then __command=$2; else IFS= read -r -d '' __command; exec </dev/null; fi
+__command=$2
 set --
 [[ -f $__state ]] && . "$__state" 2>/dev/null
 trap '{
@@ -35,41 +36,42 @@ class Shell:
         self._runtime = runtime
         self._env = env
         self._limits = limits
-        # In a box, /dev/shm has its own space, so that a full disk does not lose the state.
+        self._terminal = None
+        if isinstance(runtime, BubblewrapRuntime):
+            self._terminal = Terminal(runtime, env, limits.max_output_bytes)
         folder = runtime.workdir if isinstance(runtime, SubprocessRuntime) else "/dev/shm"
         self._state = f"{folder}/.shell-{uuid.uuid4().hex[:8]}"
 
     async def run(self, command: str) -> str:
         """What the model is told."""
-        limits = self._limits
-        ended = await self._execute(command.replace("\0", ""))
-        why_killed = {
-            "time": f"[killed: timed out after {limits.command_timeout_s:g} s]",
-            "memory": f"[killed: out of memory, the limit is {limits.memory_mb} MB]",
-            "processes": f"[killed: too many processes, the limit is {limits.max_processes}]",
-        }
+        command = command.replace("\0", "")
+        if self._terminal:
+            ended = await self._terminal.run(command, self._limits.command_timeout_s)
+        else:
+            ended = await self._run_in_a_new_bash(command)
         lines = [ended.stdout.text().rstrip("\n")]
-        if ended.killed_for in why_killed:
-            lines.append(why_killed[ended.killed_for])
+        if ended.killed_for:
+            lines.append(self._why_killed(ended.killed_for))
         elif ended.code:
             lines.append(f"[exit code {ended.code}]")
-        if ended.stdout.total > FLOOD_BYTES:
-            lines.append("[stopped: too much output]")
         return "\n".join(filter(None, lines)) or "[no output]"
 
-    async def _execute(self, command: str) -> Ended:
+    def _why_killed(self, limit: str) -> str:
+        if limit == "time":
+            return f"[killed: timed out after {self._limits.command_timeout_s:g} s]"
+        assert isinstance(self._runtime, BubblewrapRuntime)
+        box = self._runtime.config
+        return {
+            "output": "[stopped: too much output]",
+            "memory": f"[killed: out of memory, the limit is {box.memory_mb} MB]",
+            "processes": f"[killed: too many processes, the limit is {box.options.max_processes}]",
+            "disk": f"[killed: the disk is full, the limit is {box.disk_mb} MB]",
+        }[limit]
+
+    async def _run_in_a_new_bash(self, command: str) -> Ended:
         """Both outputs are in `stdout`."""
         limits = self._limits
         argv = ["bash", "-c", _SCRIPT, _WRAPPER, self._state]
-        if isinstance(self._runtime, BubblewrapRuntime):
-            return await self._runtime.execute(
-                argv,
-                self._env,
-                stdin=command.encode(errors="replace"),
-                limit=limits.max_output_bytes,
-                seconds=limits.command_timeout_s,
-                merge=True,
-            )
         output = Clipped(limits.max_output_bytes)
         try:
             async with patient_timeout(limits.command_timeout_s):

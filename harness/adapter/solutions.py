@@ -1,0 +1,72 @@
+"""Plays a task with its reference solution, or with nothing, in the model's place."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import verifiers.v1 as vf
+from verifiers.v1.tasksets.harbor.taskset import HarborTask, make_tar
+
+from harness.adapter.agent_run import InProcessAgent
+from harness.adapter.placement import find_loop
+from harness.adapter.runner import EpisodeRunner
+from harness.config.schema import Config, EnvConfig
+from harness.engines.endpoint import NoEngine
+from harness.state import RolloutState
+
+_VALIDATED = "validated"
+_SOLVE = "mkdir -p /solution && tar -xozf /tmp/solution.tgz -C /solution && bash /solution/solve.sh"
+
+
+def has_solution(task: vf.Task) -> bool:
+    return _harbor_solution(task) is not None or type(task).validate is not vf.Task.validate
+
+
+def _harbor_solution(task: vf.Task) -> Path | None:
+    if isinstance(task, HarborTask) and (script := Path(task.data.task_dir, "solution/solve.sh")).is_file():
+        return script.parent
+    return None
+
+
+class _StandIn(InProcessAgent):
+    EXECUTES_CODE = True
+
+    def __init__(self) -> None:
+        super().__init__(vf.HarnessConfig(id="solution"))
+        self.to_solve: dict[str | None, vf.Task] = {}
+        """By key. With any other task, it does nothing."""
+
+    async def launch(self, ctx: vf.ModelContext, trace: vf.Trace, runtime: vf.Runtime, *_: Any, **__: Any) -> Any:
+        task = self.to_solve.get(trace.task.key)
+        if task and (folder := _harbor_solution(task)):
+            await runtime.write("/tmp/solution.tgz", make_tar(folder))
+            await runtime.run(["sh", "-c", _SOLVE], {})
+        elif task and (is_valid := await task.validate(runtime)) is not None:
+            trace.record_metrics({_VALIDATED: float(is_valid)})
+        return vf.ProgramResult(exit_code=0, stdout="", stderr="")
+
+
+class Rehearsal:
+    """Everything but the agent is as in a run: the box, its network, the deadline and the grader."""
+
+    def __init__(self, args: Config, env: EnvConfig) -> None:
+        self._agent = _StandIn()
+        self._runner = EpisodeRunner(args, env, find_loop(env.loop).placement(args, env))
+        self._runner.stand_in(self._agent)
+        self._admission = asyncio.Semaphore(args.max_in_flight)
+        self.close = self._runner.close
+
+    async def empty_and_solved(self, task: vf.Task) -> tuple[RolloutState, RolloutState]:
+        empty = await self._play(task)
+        self._agent.to_solve[task.key] = task
+        solved = await self._play(task)
+        del self._agent.to_solve[task.key]
+        if solved.reward is not None:  # `validate` need not leave the task solved.
+            solved.reward = solved.metrics.get(_VALIDATED, solved.reward)
+        return empty, solved
+
+    async def _play(self, task: vf.Task) -> RolloutState:
+        group = await self._runner.run_group(
+            task, numbers=range(1), mode="eval", engine=NoEngine(), seed=0, admission=self._admission
+        )
+        return group[0]

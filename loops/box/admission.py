@@ -1,0 +1,76 @@
+"""Admits rollouts with boxes against this node's memory, over all of the user's processes.
+
+Each holds a lock on a stretch of one empty file, as long as its share of the memory. The kernel frees it on any exit.
+"""
+
+import asyncio
+import fcntl
+import functools
+import os
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import psutil
+
+from harness.activity import waiting_for
+from harness.logs import warn_once
+from harness.machine import usable_memory
+
+LEDGER = "/dev/shm/harness-boxes-{user}"
+WHOLE = 2**30
+LOW_SHARE = 0.1
+"""While less than this much of the node's memory is free, a process that has a box starts no other."""
+RETRY_S = 0.05
+_LOCK = struct.Struct("hhqqi4x")
+
+
+@functools.cache
+def _node_mb() -> float:
+    return usable_memory() / 2**20
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+        self._admitted = 0
+        self._next = 0
+
+    @asynccontextmanager
+    async def room_for(self, memory_mb: int, overcommit: float) -> AsyncIterator[None]:
+        length = max(1, min(WHOLE, int(WHOLE * memory_mb / (_node_mb() * overcommit))))
+        ledger = os.open(LEDGER.format(user=os.geteuid()), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            with waiting_for("the node's memory"):
+                async with self._queue:
+                    while (self._admitted and _is_low()) or not self._reserve(ledger, length):
+                        warn_once("rollouts wait for this node's memory; see env.sandbox.overcommit")
+                        await asyncio.sleep(RETRY_S)
+            self._admitted += 1
+            try:
+                yield
+            finally:
+                self._admitted -= 1
+        finally:
+            fcntl.fcntl(ledger, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))  # A fork may have it too.
+            os.close(ledger)
+
+    def _reserve(self, ledger: int, length: int) -> bool:
+        """Looks on from the last reservation, and then from the beginning."""
+        for start in (self._next, 0):
+            while start + length <= WHOLE:
+                wanted = _LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0)
+                try:
+                    fcntl.fcntl(ledger, fcntl.F_OFD_SETLK, wanted)
+                except BlockingIOError:
+                    kind, _, held_from, held, _ = _LOCK.unpack(fcntl.fcntl(ledger, fcntl.F_OFD_GETLK, wanted))
+                    start = start if kind == fcntl.F_UNLCK else held_from + held
+                else:
+                    self._next = start + length
+                    return True
+        return False
+
+
+def _is_low() -> bool:
+    memory = psutil.virtual_memory()
+    return memory.available < LOW_SHARE * memory.total

@@ -1,0 +1,117 @@
+"""Puts a box together: its image, the place of its files, its cgroups and its walls."""
+
+import os
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import verifiers.v1 as vf
+
+from harness.logs import warn_once
+from loops.box import cgroups, layout, seccomp
+from loops.box.box import Box
+from loops.box.config import BoxConfig
+from loops.box.scratch import Scratch
+from loops.box.warden.plan import STORE, Plan
+from loops.box.warden.walls import THREADS_PER_PROCESS
+from loops.images.cache import Image, ImageCache
+from loops.images.references import Reference
+
+NEEDS_OVERLAYS = "bubblewrap 0.11 or newer and Linux 5.11 or newer (see docs/sandbox.md)"
+_ROOT_CAPABILITIES = 0b11011
+"""CHOWN, DAC_OVERRIDE, FOWNER and FSETID, as in Docker. They reach only files of the box's one user."""
+
+_has_overlays: dict[tuple[str, Path | None], bool] = {}
+"""By bubblewrap and root folder, as the first box found."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenBox:
+    box: Box
+    workdir: str
+    variables: dict[str, str]
+    seed: str | None
+    """A folder in the box whose files must still be copied to `workdir`."""
+    scratch: Scratch | None
+
+    async def make_room(self) -> None:
+        await (self.scratch.make_room() if self.scratch else self.box.tell("make_room"))
+
+
+async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
+    """A box that can do without overlays does so where they do not work. Closing `resources` ends it."""
+    root = config.root()
+    if isinstance(root, Reference):
+        image = await resources.enter_async_context(ImageCache.of(config.options).holding(root))
+        try:
+            return await _open(config, image, resources, overlays=True)
+        except vf.SandboxError as error:
+            hint = f"; images need {NEEDS_OVERLAYS}" if "overlay" in str(error) else ""
+            raise vf.SandboxError(f"no box starts over the image {root.name}: {error}{hint}") from None
+    key = config.options.bwrap, root
+    if config.options.scratch or key in _has_overlays:
+        return await _open(config, root, resources, overlays=_has_overlays.get(key, True))
+    try:
+        if root and root.stat().st_uid != os.geteuid():
+            raise vf.SandboxError(f"{root} belongs to another user")
+        opened = await _open(config, root, resources, overlays=True)
+        _has_overlays[key] = True
+    except vf.SandboxError as error:
+        opened = await _open(config, root, resources, overlays=False)
+        _has_overlays.setdefault(key, False)
+        warn_once(f"the system's folders are read-only in boxes, as overlays need {NEEDS_OVERLAYS}: {error}")
+    return opened
+
+
+async def _open(config: BoxConfig, root: Image | Path | None, resources: AsyncExitStack, *, overlays: bool) -> OpenBox:
+    options = config.options
+    image = root if isinstance(root, Image) else None
+    workdir = config.workdir or (image.workdir if image else layout.WORKDIR)
+    plan = _limits(config, image)
+    scratch = None
+    groups = cgroups.Cgroups()
+    resources.callback(groups.remove)
+    try:
+        if options.scratch:
+            scratch = Scratch(options.scratch.expanduser().absolute(), plan.disk_bytes)
+            resources.push_async_callback(scratch.remove)
+        for parent in cgroups.parents(options.cgroups):
+            # Files in memory count in a cgroup, and a grader gets as much disk again.
+            memory_bytes = (2 * config.node_memory_mb - config.memory_mb) * 2**20
+            threads = THREADS_PER_PROCESS * options.max_processes
+            groups.add(parent, memory_bytes=memory_bytes, threads=threads, cpus=config.cpus)
+    except OSError as error:
+        raise vf.SandboxError(f"cannot make the box's folders: {error}") from None
+    plan.cgroups = groups.folders
+    plan.has_memory_cgroup = groups.has_memory
+    plan.store = str(scratch.path) if scratch else STORE if overlays else None
+    files = layout.Layout(config, root, workdir, plan.store)
+    plan.command_line = files.command_line
+    plan.seed = files.seed
+
+    box = Box(groups)
+    resources.push_async_callback(box.close)
+    await box.start(plan)
+    if scratch:
+        scratch.watch(box)
+    has_seed = not overlays and isinstance(root, Path) and layout.has_seed(root, workdir)
+    return OpenBox(
+        box=box,
+        workdir=workdir,
+        variables=layout.environment(image) | options.env,
+        seed=layout.SEED if has_seed else None,
+        scratch=scratch,
+    )
+
+
+def _limits(config: BoxConfig, image: Image | None) -> Plan:
+    options = config.options
+    is_root = (image.user if image else os.geteuid()) == 0
+    plan = Plan()
+    plan.disk_bytes = config.disk_mb * 2**20
+    plan.memory_bytes = config.memory_mb * 2**20
+    plan.max_processes = options.max_processes
+    plan.capabilities = _ROOT_CAPABILITIES if image and is_root else 0
+    plan.seccomp = seccomp.program(as_root=is_root) if options.seccomp else b""
+    plan.shares_network = options.network in (True, "setup")
+    return plan

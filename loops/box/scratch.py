@@ -1,0 +1,54 @@
+"""A box's files on a disk instead of in memory. No file system limits their size there, so they are measured."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from harness.aio import cancel, in_thread
+from loops.box.box import Box
+from loops.box.claims import Claim, abandoned_in
+from loops.folders import disk_bytes, remove
+
+MEASURE_INTERVAL_S = 0.5
+MEASURING_SHARE = 0.05
+"""Of the time, however many files there are."""
+
+
+def sweep(parent: Path) -> None:
+    """Remove what killed processes have left."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for folder in abandoned_in(parent):
+        remove(folder)
+
+
+class Scratch:
+    def __init__(self, parent: Path, limit_bytes: int) -> None:
+        parent.mkdir(parents=True, exist_ok=True)
+        self._claim = Claim(parent)
+        self.path = self._claim.path
+        self._limit_bytes = limit_bytes
+        self._allowed_bytes = limit_bytes
+        self._measuring: list[asyncio.Task[None]] = []
+
+    def watch(self, box: Box) -> None:
+        self._measuring.append(asyncio.create_task(self._measure(box)))
+
+    async def _measure(self, box: Box) -> None:
+        """A box that is over may still run commands, such as `rm`, as long as it does not grow."""
+        used = 0
+        took_s = 0.0
+        while True:
+            await asyncio.sleep(max(MEASURE_INTERVAL_S, took_s / MEASURING_SHARE))
+            began = time.monotonic()
+            before, used = used, await in_thread(disk_bytes, self.path)
+            took_s = time.monotonic() - began
+            if used > max(self._allowed_bytes, before):
+                await box.kill_all_for("disk")
+
+    async def make_room(self) -> None:
+        self._allowed_bytes = self._limit_bytes + await in_thread(disk_bytes, self.path)
+
+    async def remove(self) -> None:
+        await cancel(self._measuring)
+        await in_thread(remove, self.path)
+        self._claim.release()

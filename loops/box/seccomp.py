@@ -1,0 +1,72 @@
+"""The system calls that a box's commands may not make, compiled by libseccomp. They are much as in Docker."""
+
+import ctypes
+import errno
+import functools
+import os
+import platform
+import socket
+import termios
+
+from harness.errors import UsageError
+
+_DENIED = """
+    acct add_key bpf clock_adjtime clock_settime delete_module finit_module fsconfig fsmount fsopen fspick init_module
+    io_uring_enter io_uring_register io_uring_setup ioperm iopl kexec_file_load kexec_load keyctl lookup_dcookie mount
+    mount_setattr move_mount move_pages nfsservctl open_by_handle_at open_tree perf_event_open pivot_root quotactl
+    quotactl_fd reboot request_key setns settimeofday swapoff swapon syslog umount umount2 unshare uselib userfaultfd
+    vhangup vm86 vm86old
+"""
+_FAKED_FOR_ROOT = "chown fchown fchownat lchown setgid setgroups setregid setresgid setresuid setreuid setuid"
+"""A box has one user. Package managers and tar, as root, stop if they cannot name another."""
+_SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # The last is netlink.
+_NEW_USER_NAMESPACE = 0x10000000
+_ALSO_RUNS = {"x86_64": b"x86", "aarch64": b"arm"}
+
+_ALLOW = 0x7FFF0000
+_RETURN_ERRNO = 0x00050000
+_GREATER = 6
+_MASKED_EQUAL = 7
+_LOW_32_BITS = 2**32 - 1
+
+
+class _Condition(ctypes.Structure):
+    _fields_ = (("argument", ctypes.c_uint), ("test", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
+
+
+@functools.cache
+def program(*, as_root: bool) -> bytes:
+    try:
+        library = ctypes.CDLL("libseccomp.so.2")
+    except OSError:
+        raise UsageError("the sandbox needs libseccomp (apt install libseccomp2), or sandbox.seccomp = false") from None
+    library.seccomp_init.restype = ctypes.c_void_p
+    rules = ctypes.c_void_p(library.seccomp_init(_ALLOW))
+
+    def refuse(name: str, error: int, *conditions: _Condition) -> None:
+        number = library.seccomp_syscall_resolve_name(name.encode())
+        array = (_Condition * len(conditions))(*conditions)
+        # An old libseccomp lacks the newest names.
+        if number != -1 and library.seccomp_rule_add_array(rules, _RETURN_ERRNO | error, number, len(array), array):
+            raise UsageError(f"libseccomp refuses the rule for {name}")
+
+    if other := _ALSO_RUNS.get(platform.machine()):
+        library.seccomp_arch_add(rules, library.seccomp_arch_resolve_name(other))
+    for name in _DENIED.split():
+        refuse(name, errno.EPERM)
+    for name in _FAKED_FOR_ROOT.split() if as_root else ():
+        refuse(name, 0)
+    refuse("clone", errno.EPERM, _Condition(0, _MASKED_EQUAL, _NEW_USER_NAMESPACE, _NEW_USER_NAMESPACE))
+    refuse("clone3", errno.ENOSYS)  # A filter cannot read its flags. The C library falls back to `clone`.
+    refuse("ioctl", errno.EPERM, _Condition(1, _MASKED_EQUAL, _LOW_32_BITS, termios.TIOCSTI))
+    for family in set(range(max(_SOCKET_FAMILIES))) - set(_SOCKET_FAMILIES):
+        refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _MASKED_EQUAL, _LOW_32_BITS, family))
+    refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _GREATER, max(_SOCKET_FAMILIES), 0))
+
+    with open(os.memfd_create("seccomp"), "rb") as exported:
+        failed = library.seccomp_export_bpf(rules, exported.fileno())
+        library.seccomp_release(rules)
+        if failed:
+            raise UsageError(f"libseccomp cannot compile the filter: {os.strerror(-failed)}")
+        exported.seek(0)
+        return exported.read()

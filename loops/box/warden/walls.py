@@ -1,0 +1,109 @@
+"""Has bubblewrap build a box, and takes a forked child into it."""
+
+import fcntl
+import os
+import resource
+import signal
+
+from loops.box.warden import kernel
+from loops.box.warden.plan import STORE, Plan
+
+OWN_PROCESSES = 2
+"""Process 1, and the child that it waits for."""
+THREADS_PER_PROCESS = 8
+
+# Only `wait` makes every shell reap orphans, and it needs a child to wait for.
+_PROCESS_1 = "trap '' HUP INT QUIT TERM; exec 3<&0; echo; exec >&- 2>&-; while :; do read _ <&3 & wait; done"
+# Before 5.14, the limit on threads counts all of the user's and not the box's.
+_LIMITS_THREADS = [int(part) for part in os.uname().release.split("-")[0].split(".")[:2]] >= [5, 14]
+
+
+class Walls:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.shares_network = plan.shares_network
+        self.first_process = 0
+
+    def build(self) -> None:
+        """Afterwards, this process's children are in the box's process namespace. Raises with bubblewrap's words."""
+        if self._plan.store:
+            self._make_store(self._plan.store)
+        self._run_bubblewrap()
+        kinds = ("pid", "net", "ipc", "uts", "mnt", "user")
+        self.namespaces = {kind: os.open(f"/proc/{self.first_process}/ns/{kind}", os.O_RDONLY) for kind in kinds}
+        if not self._plan.store:  # Otherwise it has the right to join them already.
+            kernel.join(fcntl.ioctl(self.namespaces["mnt"], kernel.NS_GET_USERNS))
+        kernel.join(self.namespaces["pid"])
+        kernel.forbid_tracing()
+
+    def _make_store(self, store: str) -> None:
+        """Not bubblewrap's `--tmp-overlay`, which has no size."""
+        user = os.geteuid()
+        group = os.getegid()
+        kernel.unshare(kernel.NEW_USERS | kernel.NEW_MOUNTS)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+            _write(f"/proc/self/{name}", text.encode())
+        if store == STORE:
+            kernel.mount_memory(STORE, self._plan.disk_bytes)
+        for path, content in self._plan.seed.items():
+            if content is None:
+                os.mkdir(f"{store}/{path}")
+            else:
+                _write(f"{store}/{path}", content, os.O_CREAT)
+
+    def _run_bubblewrap(self) -> None:
+        idle, _never_written = os.pipe()
+        (from_info, info), (from_output, output) = os.pipe(), os.pipe()
+        streams = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((idle, output, output, info))]
+        program, *options = self._plan.command_line
+        words = [program, "--info-fd", "3", *options, "sh", "-c", _PROCESS_1]
+        try:
+            self.bubblewrap = os.posix_spawnp(program, words, {}, file_actions=streams)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot run {program}: {error.strerror}") from None
+        for fd in (idle, info, output):
+            os.close(fd)
+        said = b""
+        while said != b"\n" and (more := os.read(from_output, 2000)):
+            said += more
+        if said != b"\n":
+            raise OSError(0, " ".join(said.decode(errors="replace").split()) or f"{program} ended")
+        self.first_process = int(os.read(from_info, 2000).partition(b":")[2].partition(b",")[0].strip(b" \n}"))
+
+    def enter(self) -> None:
+        """In a child, which then has no more rights than any command. It must import nothing from here on."""
+        plan = self._plan
+        for cgroup in plan.cgroups:
+            _write(f"{cgroup}/cgroup.procs", b"0")
+        for kind, namespace in self.namespaces.items():
+            if kind != "pid" and not (kind == "net" and self.shares_network):
+                kernel.join(namespace)
+        kernel.keep_only(plan.capabilities)
+
+    def confine(self) -> None:
+        """After `enter`, for a command."""
+        plan = self._plan
+        os.setsid()
+        os.nice(19)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
+            signal.signal(number, signal.SIG_DFL)
+        if plan.seccomp:
+            kernel.filter_system_calls(plan.seccomp)
+        _limit(resource.RLIMIT_CORE, 0)
+        if plan.store not in (None, STORE):
+            _limit(resource.RLIMIT_FSIZE, plan.disk_bytes)
+        if _LIMITS_THREADS:
+            _limit(resource.RLIMIT_NPROC, THREADS_PER_PROCESS * plan.max_processes)
+        if not plan.has_memory_cgroup:
+            _limit(resource.RLIMIT_DATA, plan.memory_bytes)
+
+
+def _limit(kind: int, value: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    resource.setrlimit(kind, (value if hard < 0 else min(value, hard),) * 2)
+
+
+def _write(path: str, content: bytes, flags: int = 0) -> None:
+    fd = os.open(path, os.O_WRONLY | flags, 0o644)
+    os.write(fd, content)
+    os.close(fd)

@@ -1,0 +1,192 @@
+"""One box's warden: starts commands for the harness, and keeps them within the memory and process limits.
+
+The box ends with it, when the harness's socket closes.
+A request is NUL-separated fields, `id, verb, ...`, with descriptors. A reply is `id number text`.
+"""
+
+import _socket
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from loops.box.warden import errands, kernel
+from loops.box.warden.census import Census, pid_in_box
+from loops.box.warden.plan import LIMIT_MET, STORE, Plan
+from loops.box.warden.walls import OWN_PROCESSES, Walls
+
+WATCH_INTERVAL_S = 0.1
+MAX_REQUEST_BYTES = 2**18
+_EVERY_PROCESS = {-1}
+
+
+def receive(source: _socket.socket, most: int) -> tuple[bytes, list[int]]:
+    message, passed, _, _ = source.recvmsg(most, 256, _socket.MSG_CMSG_CLOEXEC)
+    return message, [fd for _, _, data in passed for fd in memoryview(data).cast("i")]
+
+
+class Warden:
+    def __init__(self, control: _socket.socket) -> None:
+        self._control = control
+        self._plan = Plan()
+        vars(self._plan).update(marshal.loads(control.recv(MAX_REQUEST_BYTES)))
+        self._walls = Walls(self._plan)
+        self._commands: dict[int, int] = {}
+        """The ids of requests, by the pids of their processes."""
+        self._errands: dict[int, int] = {}
+        """The same, for children that reply by themselves."""
+
+    def run(self) -> None:
+        try:
+            self._walls.build()
+        except OSError as error:
+            return self._reply(0, -1, str(error.strerror))
+        self._census = Census(f"/proc/{self._walls.first_process}/root/proc")
+        try:
+            self._reply(0, 0)
+            self._serve()
+        finally:
+            self._end_box()
+
+    def _serve(self) -> None:
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        watched_at = time.monotonic()
+        while True:
+            ready, _, _ = select.select([self._control.fileno(), woken], [], [], WATCH_INTERVAL_S)
+            if woken in ready:
+                os.read(woken, 4096)
+                if not self._reap():
+                    return
+            if self._control.fileno() in ready:
+                message, fds = receive(self._control, MAX_REQUEST_BYTES)
+                if not message:
+                    return
+                self._answer(message, fds)
+            if time.monotonic() - watched_at >= WATCH_INTERVAL_S:
+                self._enforce_limits()
+                watched_at = time.monotonic()
+
+    def _answer(self, message: bytes, fds: list[int]) -> None:
+        number, verb, *fields = message.split(b"\0")
+        request = int(number)
+        try:
+            match verb:
+                case b"spawn":
+                    self._commands[self._in_box(request, lambda: self._execute(fields, fds))] = request
+                case b"open":
+                    self._fetch(request, lambda: errands.open_file(*fields))
+                case b"listen":
+                    self._fetch(request, lambda: errands.listen(int(fields[0])))
+                case b"network":
+                    self._reply(request, 0, fd=self._walls.namespaces["net"])
+                case b"kill" | b"interrupt":
+                    self._signal_command(request, *map(int, fields), is_a_shell=verb == b"interrupt")
+                case b"isolate":
+                    self._walls.shares_network = False
+                    self._kill(_EVERY_PROCESS)
+                case b"kill_all":
+                    self._kill(_EVERY_PROCESS)
+                case b"make_room":
+                    self._make_room()
+        except OSError as error:
+            self._reply(request, -1, str(error.strerror))
+        for fd in fds:
+            os.close(fd)
+
+    def _reply(self, request: int, number: int, text: str = "", fd: int = -1) -> None:
+        passed = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))] if fd >= 0 else []
+        self._control.sendmsg([f"{request} {number} {text[:2000]}".encode()], passed)
+
+    def _in_box(self, request: int, work: Callable[[], int | None]) -> int:
+        """The pid of a child that does `work` in the box, and exits with what that returns."""
+        if pid := os.fork():
+            return pid
+        code = 126
+        try:
+            self._walls.enter()
+            code = work() or 0
+        except OSError as error:
+            self._reply(request, -1, str(error.strerror))
+        finally:
+            os._exit(code)
+
+    def _execute(self, fields: list[bytes], streams: list[int]) -> int:
+        self._walls.confine()
+        return errands.execute(fields, streams)
+
+    def _fetch(self, request: int, descriptor: Callable[[], int]) -> None:
+        self._errands[self._in_box(request, lambda: self._reply(request, 0, fd=descriptor()))] = request
+
+    def _signal_command(self, request: int, number: int, *spared: int, is_a_shell: bool) -> None:
+        """All its processes get the signal. Or it alone does, if it is a shell, and its new children are killed."""
+        for head in [pid_in_box(pid) for pid in self._commands if self._commands[pid] == request]:
+            family = self._census.family(head, set(spared), with_session=not is_a_shell)
+            if is_a_shell:
+                self._kill({head}, number)
+                self._kill(family - {head})
+            else:
+                self._kill(family | {-pid for pid in family}, number)
+
+    def _kill(self, pids: set[int], number: int = signal.SIGKILL) -> None:
+        """By a child, to which the box's ids mean something. It stays out of the cgroups, which may be full."""
+        if child := os.fork():
+            os.waitpid(child, os.WUNTRACED)
+            return
+        try:
+            errands.send_signal(pids, number)
+        finally:
+            os._exit(0)
+
+    def _make_room(self) -> None:
+        """For the grader: as much disk again, and an end to whatever has filled it."""
+        if self._plan.store == STORE:
+            disk = os.statvfs(STORE)
+            if min(disk.f_bfree / disk.f_blocks, disk.f_ffree / disk.f_files) < 0.01:
+                self._kill(_EVERY_PROCESS)
+            kernel.mount_memory(STORE, 2 * self._plan.disk_bytes, again=True)
+
+    def _enforce_limits(self) -> None:
+        plan = self._plan
+        count = len(self._census.pids()) - OWN_PROCESSES
+        if count > plan.max_processes:
+            self._reply(LIMIT_MET, 0, "processes")
+            self._kill(_EVERY_PROCESS)
+        elif count > 1 or (count and plan.has_memory_cgroup):  # Otherwise the limit on each process is enough.
+            resident = self._census.resident_bytes()
+            if sum(resident.values()) > plan.memory_bytes:
+                own = {pid: self._census.own_bytes(pid) for pid in resident}
+                if sum(own.values()) > plan.memory_bytes:
+                    self._reply(LIMIT_MET, 0, "memory")
+                    self._kill({max(own, key=own.__getitem__)})
+
+    def _reap(self) -> bool:
+        """Report what has ended. Returns whether the box still stands."""
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, status = ended
+            code = os.waitstatus_to_exitcode(status)
+            if pid in self._commands:
+                self._reply(self._commands.pop(pid), code if code >= 0 else 128 - code)
+            elif pid in self._errands:
+                request = self._errands.pop(pid)
+                if code < 0:
+                    self._reply(request, -1, "it was killed")
+            elif pid == self._walls.bubblewrap:
+                self._walls.first_process = 0
+                return False
+        return True
+
+    def _end_box(self) -> None:
+        """The kernel ends all the others with process 1."""
+        signal.set_wakeup_fd(-1)
+        if self._walls.first_process:
+            os.kill(self._walls.first_process, signal.SIGKILL)
+        try:
+            while True:
+                os.wait()
+        except ChildProcessError:
+            pass

@@ -1,0 +1,80 @@
+"""This process's way to a new warden."""
+
+import asyncio
+import fcntl
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+_START = """
+import sys
+sys.modules["loops"] = type(sys)("loops")  # Without its __init__, which imports Verifiers.
+sys.modules["loops"].__path__ = [sys.argv[1]]
+from loops.box.warden.nursery import main
+main()
+"""
+
+
+class _Nursery:
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.setblocking(False)
+        self._owner = os.getpid()
+        python = str(Path(sys.executable).resolve())
+        variables = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+        with theirs, open(_sealed_loader(), "rb") as loader:
+            # With a session of its own, so that Ctrl-C reaches the harness and not the boxes.
+            self._process = subprocess.Popen(
+                [python, python, "-I", "-S", "-c", _START, str(Path(__file__).parents[1]), str(loader.fileno())],
+                executable=f"/proc/self/fd/{loader.fileno()}",
+                pass_fds=[loader.fileno()],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=variables,
+                cwd="/",
+                start_new_session=True,
+            )
+
+    @property
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+
+def _sealed_loader() -> int:
+    """A copy of the dynamic loader, to start Python with.
+
+    A script in a box can name /proc/self/exe as its interpreter, and so get hold of the program that forked it.
+    That must be no file of the host's.
+    """
+    loader = re.findall(r"/\S*/ld-[^/\s]*\.so[.\d]*", Path("/proc/self/maps").read_text())[0]
+    copy = os.memfd_create("loader", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.write(copy, Path(loader).read_bytes())
+    fcntl.fcntl(copy, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    return copy
+
+
+_nursery: _Nursery | None = None
+_starting = threading.Lock()
+
+
+async def send(target: socket.socket, message: bytes, fds: Sequence[int] = ()) -> None:
+    while True:
+        try:
+            socket.send_fds(target, [message], fds)
+            return
+        except BlockingIOError:
+            await asyncio.sleep(0.01)
+
+
+async def start_warden(control: socket.socket) -> None:
+    """It serves whoever has the other end of `control`."""
+    global _nursery
+    with _starting:
+        if not (_nursery and _nursery.is_usable):
+            _nursery = _Nursery()
+    await send(_nursery.socket, b".", [control.fileno()])
