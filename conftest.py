@@ -24,6 +24,12 @@ logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a 
 
 PROGRAMS = {
     "bwrap": "sudo apt-get install bubblewrap",
+    "skopeo": "sudo apt-get install skopeo",
+    "umoci": "sudo apt-get install umoci",
+    "busybox": "sudo apt-get install busybox-static",
+    "slirp4netns": "sudo apt-get install slirp4netns",
+    "docker-registry": "make programs",
+    "debootstrap": "sudo apt-get install debootstrap",
     "chromium": "sudo apt-get install chromium",
     "slurmd": "sudo apt-get install slurmd slurmctld slurm-client iproute2",
     "micromamba": "it fetches the Node.js that agents need; see mamba.readthedocs.io",

@@ -25,6 +25,8 @@ _ALSO_RUNS = {"x86_64": b"x86", "aarch64": b"arm"}
 
 _ALLOW = 0x7FFF0000
 _RETURN_ERRNO = 0x00050000
+_OPTIMIZE = 8
+_AS_A_TREE = 2
 _GREATER = 6
 _MASKED_EQUAL = 7
 _LOW_32_BITS = 2**32 - 1
@@ -50,6 +52,8 @@ def program(*, as_root: bool) -> bytes:
         if number != -1 and library.seccomp_rule_add_array(rules, _RETURN_ERRNO | error, number, len(array), array):
             raise UsageError(f"libseccomp refuses the rule for {name}")
 
+    # As a tree it is quicker to install, which each command does. An old libseccomp declines.
+    library.seccomp_attr_set(rules, _OPTIMIZE, _AS_A_TREE)
     if other := _ALSO_RUNS.get(platform.machine()):
         library.seccomp_arch_add(rules, library.seccomp_arch_resolve_name(other))
     for name in _DENIED.split():

@@ -199,7 +199,8 @@ class Terminal:
             self._shell.retire()
         argv, output, reports = _SHELLS[self._kind]
         shell = self._shell = _ShellProcess(self._runtime, self._limit)
-        await shell.start(argv, self._env)
+        # Without SHELL, bash asks the system's user database for one.
+        await shell.start(argv, {"SHELL": f"/bin/{self._kind}"} | self._env)
         script = _START + (_START_BASH if self._kind == "bash" else _START_SH)
         shell.type(script.format(output=output, reports=reports, state=self._state, interrupt=INTERRUPT_SIGNAL))
         return shell

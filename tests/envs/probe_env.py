@@ -105,6 +105,10 @@ class ProbeConfig(vf.TasksetConfig):
     """In place of `size` numbered ones."""
     system: str | None = None
     image: str | None = None
+    images: tuple[str, ...] = ()
+    """In turn."""
+    data: dict = {}  # noqa: RUF012
+    """Further fields of each task."""
     shared_tools: bool = False
 
 
@@ -120,8 +124,9 @@ class ProbeTaskset(vf.Taskset[ProbeTask, ProbeConfig]):
     def load(self):
         config = self.config
         numbers = itertools.count() if self.INFINITE else range(config.size)
+        images = itertools.cycle(config.images or [config.image])
         for prompt in config.prompts or (f"{config.prompt} {i}" for i in numbers):
-            data = vf.TaskData(prompt=prompt, system_prompt=config.system, image=config.image)
+            data = vf.TaskData(prompt=prompt, system_prompt=config.system, image=next(images), **config.data)
             yield ProbeTask(data, config.task)
 
 

@@ -10,6 +10,7 @@ import pytest
 import harness
 import loops
 from harness import Status
+from harness.logs import warn_once
 from harness.testing import tool_call, trained_text
 from tests.support import probe, run_group
 
@@ -119,9 +120,20 @@ async def test_long_prompts_are_tokenised_off_the_event_loop(loop, monkeypatch):
     assert len(threads) == 8 and threading.main_thread() not in threads
 
 
-async def test_only_the_sandbox_starts_a_process_per_rollout(loop, monkeypatch):
+async def test_no_rollout_makes_this_process_start_another(loop, monkeypatch):
     await run_group(["1"], probe(loop=loop))
     started, start = [], subprocess.Popen.__init__
     monkeypatch.setattr(subprocess.Popen, "__init__", lambda self, *a, **k: started.append(a) or start(self, *a, **k))
     await run_group(["1"] * 3, probe({"tools": {}}, loop=loop), 3)
-    assert len(started) == (0 if loop == "localhost" else 1 + 3)
+    assert not started
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_a_reward_that_runs_commands_on_this_machine_is_warned_of(loop, allowed, caplog):
+    warn_once.cache_clear()
+    await run_group(["a"], probe({"setup": "true"}, loop=loop))
+    assert "on this machine" not in caplog.text
+    await run_group(["a"], probe({"reward": "true"}, loop=loop, allow_host_commands=allowed))
+    assert ("on this machine" in caplog.text and "loop = 'sandbox'" in caplog.text) == (
+        loop == "localhost" and not allowed
+    )

@@ -1,175 +1,184 @@
+"""The sandbox loop: its settings, its limits, and what it does where the machine lacks something."""
+
 import asyncio
-import contextlib
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import tempfile
-import tracemalloc
+import sys
 import uuid
 from pathlib import Path
 
-import psutil
 import pytest
-import verifiers.v1 as vf
-from verifiers.v1.runtimes import provision_runtime
 
-from harness import Status, VerifiersRolloutFn
-from harness.config.schema import SandboxConfig
+from harness import VerifiersRolloutFn
 from harness.errors import UsageError
 from harness.jobs.tasks import JobTasks
-from harness.testing import tool_call
-from loops.box import layout
-from loops.box.runtime import BubblewrapConfig
-from loops.box.shell import Shell
-from tests.forking import Forked
+from harness.logs import warn_once
+from harness.testing import ScriptedPolicy, tool_call
+from loops import SandboxLoop
+from loops.box import admission, cgroups
+from tests.forking import Forked, finished
+from tests.loops.boxes import Sleeper, box, told
 from tests.support import config, probe, run_group, wait_until
 
 pytestmark = pytest.mark.needs("bwrap")
 
 
-def box(**options):
-    return provision_runtime(BubblewrapConfig(options=SandboxConfig(**options)))
-
-
-async def told(*commands, task=None, settings=None, **sandbox):
-    """What the model is told for each command."""
-    replies = [*(tool_call("bash", command=command) for command in commands), "1"]
-    [sample], _ = await run_group(replies, probe(task, loop="sandbox", sandbox=sandbox), **settings or {})
-    assert (sample.status, sample.reward) == (Status.COMPLETED, 1), sample.error
-    return [m["content"] for m in sample.messages if m["role"] == "tool"]
-
-
-@pytest.fixture
-def sleeper():
-    """A command that starts a sleeping grandchild, and a way to tell whether that is alive."""
-    seconds = str(uuid.uuid4().int % 10**9)
-    return f"(setsid sleep {seconds} & wait) & wait", lambda: any(
-        p.info["cmdline"] == ["sleep", seconds] for p in psutil.process_iter(["cmdline"])
-    )
-
-
-async def test_files_and_background_processes_persist():
-    said = await told(
-        "(while :; do echo tick; echo x >> n; sleep .02; done) & sleep .1",
-        "a=$(wc -l < n); sleep .3; (( $(wc -l < n) > a )) && echo alive",
-    )
-    assert said[1] == "alive"
-
-
-async def test_a_timeout_ends_the_grandchild_and_the_rollout_goes_on(sleeper):
-    async with box(command_timeout_s=1) as runtime:
-        shell = Shell(runtime, {}, runtime.config.options)
-        await shell.run("A=kept")
-        running = asyncio.create_task(shell.run("echo begun; " + sleeper[0]))
-        await asyncio.to_thread(wait_until, sleeper[1], 5)
-        assert await running == "begun\n[killed: timed out after 1 s]"
-        wait_until(lambda: not sleeper[1](), 5)
-        assert await shell.run("echo $A") == "kept"
-
-
-async def test_a_cancel_leaves_no_process(sleeper):
-    rollout = asyncio.create_task(told(sleeper[0]))
-    await asyncio.to_thread(wait_until, sleeper[1], 30)
-    rollout.cancel()
-    await asyncio.gather(rollout, return_exceptions=True)
-    assert not sleeper[1]()
-
-
-def tell(command):
-    asyncio.run(told(command))
+def tell(command, sandbox):
+    asyncio.run(told(command, **sandbox))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_harness_leaves_no_process_or_mount(sleeper, number):
+def test_a_killed_harness_leaves_no_process_or_mount_and_the_next_sweeps_its_scratch(number, tmp_path):
+    sleeper = Sleeper()
     mounts = Path("/proc/self/mounts").read_text()
-    with Forked(tell, sleeper[0]) as process:
-        wait_until(sleeper[1])
+    with Forked(tell, f"mkdir -m 0 locked; {sleeper.command}", {"scratch": tmp_path}) as process:
+        wait_until(sleeper.is_alive)
+        tell("true", {"scratch": tmp_path})
+        assert len(list(tmp_path.iterdir())) == 1
         process.send_signal(number)
         process.wait()
-    wait_until(lambda: not sleeper[1](), 5)
+    wait_until(lambda: not sleeper.is_alive(), 5)
     assert Path("/proc/self/mounts").read_text() == mounts
+    tell("true", {"scratch": tmp_path})
+    assert not list(tmp_path.iterdir())
 
 
-async def test_a_gigabyte_of_output_is_clipped_in_flat_memory():
-    async with box(max_output_bytes=1000) as runtime:
-        tracemalloc.start()
-        said = await Shell(runtime, {}, runtime.config.options).run("echo first; yes | head -c 1000000000")
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-    assert said.startswith("first\ny\n") and "output clipped" in said and "too much output" in said
-    assert len(said) < 1200 and peak < 2**21
+async def test_a_300_mb_process_with_eight_idle_children_lives():
+    forks = "import os, time; x = b'x' * 300_000_000; [os.fork() or (time.sleep(1), os._exit(0)) for _ in range(8)]"
+    assert await told(f'python3 -c "{forks}; print([os.wait()[1] for _ in range(8)])"') == [str([0] * 8)]
 
 
-async def test_a_box_that_fills_its_disk_memory_or_processes_is_told_and_harms_no_neighbour():
-    hog = "python3 -c 'import time; x = b\"x\" * 50_000_000; time.sleep(2)'"
-    commands = [
-        "head -c 50M /dev/zero > /tmp/big",
-        "python3 -c 'b\"x\" * 500_000_000'",
-        f"{hog} & {hog} & {hog} & wait",
-        "for i in $(seq 60); do sleep 60 & done; wait",
-        "rm /tmp/big; kill -9 -1; kill -9 1; kill -INT 1",
-        "echo fine",
-    ]
-    said, neighbour = await asyncio.gather(
-        told(*commands, disk_mb=8, memory_mb=128, max_processes=32),
-        told("sleep 1; head -c 9M /dev/zero > big; echo fine"),
-    )
-    for text, expected in zip(
-        said, ["No space left", "MemoryError", "out of memory", "too many processes", "", "fine"], strict=True
-    ):
-        assert expected in text
-    assert neighbour == ["fine"]
+@pytest.mark.parametrize(("seccomp", "refused"), [(True, "True"), (False, "False")])
+async def test_the_seccomp_filter_is_on_by_default(seccomp, refused):
+    """Any process may ask to unshare nothing."""
+    asks = "python3 -c 'import ctypes; print(ctypes.CDLL(None).unshare(0) != 0)'; grep CapEff /proc/self/status"
+    assert await told(asks, **({} if seccomp else {"seccomp": False})) == [f"{refused}\nCapEff:\t{0:016}"]
 
 
-async def test_nothing_of_the_host_is_in_the_box(tmp_path, monkeypatch):
-    marker = uuid.uuid4().hex
-    monkeypatch.setenv("HOST_SECRET", marker)
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run" / "config.toml").write_text(marker)
-    (tmp_path / "shown").write_text("visible")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        said = await told(
-            f"cat /data/shown; {{ env; cat /proc/*/environ; "
-            f"grep -rs '' /data /etc/ /tmp /home /workspace {tmp_path}; }} 2>&1 | grep -ac {marker}",
-            f"echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}",
-            f"ls {Path.home()} {Path.cwd()}",
-            "touch /usr/x /etc/x /data/x /dev/x; grep CapEff /proc/self/status; unshare -U true; cat /proc/1/maps",
-            mounts=[f"{tmp_path}:/data"],
-            settings={"output_dir": tmp_path / "run"},
-        )
-    assert said[0].startswith("visible0\n") and "refused" in said[1] and said[2].count("No such file") == 2
-    assert said[3].count("Read-only file system") == 4 and "CapEff:\t0000000000000000" in said[3]
-    assert "unshare failed" in said[3] and "Permission denied" in said[3]
-
-
-async def test_a_symlink_never_leads_the_harness_out_of_the_box(tmp_path):
-    (secret := tmp_path / "secret").write_text("host")
+async def test_a_box_cannot_get_hold_of_a_program_of_the_hosts():
     async with box() as runtime:
-        await runtime.run(
-            ["sh", "-c", f"ln -s {secret} result; mkfifo pipe; ln -s /dev/zero zero; truncate -s 1T sparse"],
-            {},
-        )
-        for path in ("result", "pipe", "zero", "sparse", f"../../{secret}"):
-            with pytest.raises(vf.SandboxError):
-                await runtime.read(path)
-        with contextlib.suppress(vf.SandboxError):
-            await runtime.write("result", b"box")
-        await runtime.write(str(secret), b"box")
-        assert await runtime.read("result") == b"box"
-    assert secret.read_text() == "host"
+        assert await runtime.read("/proc/self/exe") != Path(sys.executable).read_bytes()
+        await runtime.run(["ln", "-s", "/proc/self/exe", "program"], {})
+        result = await runtime.run(["./program", "/usr/bin/readlink", "/proc/self/exe"], {})
+    assert result.stdout.startswith("/memfd:")
 
 
-@pytest.mark.parametrize(("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)])
-async def test_the_network_is_off_unless_asked_for(network, in_set_up, afterwards):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        reach = f"(echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}) 2>/dev/null && echo 1 || echo 0"
-        setup = f"mkdir /opt; {{ {reach}; }} > /opt/seen; ln -s /opt/seen link"
-        assert await told(f"cat link; {reach}", task={"setup": setup}, network=network) == [
-            f"{in_set_up}\n{afterwards}"
-        ]
+async def test_a_tasks_resources_are_its_limits_unless_the_recipe_has_set_them():
+    taskset = {"data": {"resources": {"memory": 0.25, "disk": 0.125}}}
+    look = "ulimit -d; df -k --output=size / | tail -1 | xargs"
+    assert await told(look, taskset=taskset) == [f"{256 * 1024}\n{128 * 1024}"]
+    assert await told(look, taskset=taskset, memory_mb=100, disk_mb=10) == [f"{100 * 1024}\n{10 * 1024}"]
+
+
+async def test_the_recipes_variables_reach_every_command():
+    assert await told("echo $MIRROR", task={"reward": "test $MIRROR = near"}, env={"MIRROR": "near"}) == ["near"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"resources": {"gpu": "1"}}, "GPU"),
+        ({"agent_user": "bob"}, "one user"),
+        ({"network_allow": ["a.b"]}, "by host"),
+    ],
+)
+def test_a_task_that_no_box_can_serve_is_refused_at_start_up(data, message):
+    args = config(env=probe(loop="sandbox", taskset={"data": data | {"name": "odd"}}))
+    with pytest.raises(UsageError, match=f"task odd .*{message}"):
+        VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())
+
+
+def play_in_thirds(ledger, log):
+    """Each box may take a little under a third of the node."""
+    admission.LEDGER = ledger
+
+    class Logging(ScriptedPolicy):
+        async def _generate(self, *args):
+            for sign in "+-":
+                with open(log, "a") as file:
+                    file.write(sign)
+                await asyncio.sleep(0.6 * (sign == "+"))
+            return await super()._generate(*args)
+
+    async def play():
+        sandbox = {"memory_mb": int(admission.usable_memory() / 2**20 / 3) - 10, "disk_mb": 1, "overcommit": 1}
+        args = config(env=probe(loop="sandbox", sandbox=sandbox), rollout_timeout_s=1.5)
+        async with SandboxLoop(args, engine=Logging(args, lambda *_: "1")) as loop:
+            assert [sample.reward for sample in await loop.run(loop.tasks()[0], 6)] == [1] * 6
+
+    asyncio.run(play())
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_nodes_memory_and_waiting_counts_toward_no_deadline(tmp_path):
+    for process in [Forked(play_in_thirds, str(tmp_path / "ledger"), tmp_path / "log") for _ in range(2)]:
+        finished(process)
+    log = (tmp_path / "log").read_text()
+    assert max(log[:end].count("+") - log[:end].count("-") for end in range(len(log))) == 3
+
+
+@pytest.fixture
+def delegated():
+    """Cgroups for boxes, under this process's own."""
+    if found := cgroups.parents(None):
+        yield [parent.path for parent in found]
+        return
+    own = {line.split(":")[1]: line.split(":")[2] for line in Path("/proc/self/cgroup").read_text().split()}
+    names = {controller: name for name in own for controller in name.split(",")}
+    parents = [Path(f"{cgroups.MOUNT}/{names.get(each)}{own.get(names.get(each))}") for each in cgroups.CONTROLLERS]
+    if not all(os.access(parent, os.W_OK) for parent in parents):
+        pytest.skip("no cgroup is delegated: run the tests under `systemd-run --user --scope -p Delegate=yes`")
+    folders = [parent / f"test-{uuid.uuid4().hex}" for parent in parents]
+    for folder in folders:
+        folder.mkdir()
+    yield folders
+    for folder in folders:
+        folder.rmdir()  # It fails if a box has left its own.
+
+
+async def test_cgroups_hold_what_watching_cannot(delegated):
+    unmapped = "python3 -c \"import os; f = os.memfd_create(''); [os.write(f, bytes(2**20)) for _ in range(300)]\""
+    threads = "import threading as t, time; [t.Thread(target=time.sleep, args=[1]).start() for _ in range(99)]"
+    said = await told(
+        unmapped,
+        f"python3 -c '{threads}' 2>&1 | tail -1",
+        "TIMEFORMAT=%P; time timeout 1.5 sh -c 'while :; do :; done'; true",
+        "python3 -c 'import mmap; mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE); print(1)'",
+        cgroups=delegated,
+        memory_mb=64,
+        disk_mb=8,
+        max_processes=8,
+        cpus=0.1,
+    )
+    assert "out of memory" in said[0] and "can't start new thread" in said[1]
+    assert float(said[2]) < 20 and said[3] == "1"
+    assert await told(unmapped, cgroups=[], memory_mb=64) == ["[no output]"]
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "message"), [({"cgroups": [], "cpus": 1}, "needs a cgroup"), ({"cgroups": ["/usr"]}, "not a cgroup")]
+)
+async def test_a_cgroup_limit_that_cannot_be_kept_is_refused(sandbox, message):
+    with pytest.raises(UsageError, match=message):
+        await told("true", **sandbox)
+
+
+@pytest.fixture
+def old_bubblewrap(tmp_path):
+    """As before 0.11."""
+    refuse = 'case "$*" in *--overlay*) echo "bwrap: Unknown option --overlay-src" >&2; exit 1;; esac'
+    (tmp_path / "bwrap").write_text(f'#!/bin/sh\n{refuse}\nexec {shutil.which("bwrap")} "$@"\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    return str(tmp_path / "bwrap")
+
+
+async def test_without_overlays_the_system_is_read_only_and_the_user_is_told(old_bubblewrap, caplog):
+    warn_once.cache_clear()
+    said = await told("touch /usr/x", "head -c 9M /dev/zero > big", "id -u", bwrap=old_bubblewrap, disk_mb=8)
+    assert "Read-only" in said[0] and "No space left" in said[1] and said[2] == str(os.geteuid())
+    assert "bubblewrap 0.11" in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -184,44 +193,25 @@ def rootfs(tmp_path_factory):
     return root
 
 
+@pytest.mark.parametrize("overlays", [True, False])
 @pytest.mark.parametrize("network", [False, "setup"])
-async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, network):
+async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, network, overlays, old_bubblewrap):
+    bwrap = "bwrap" if overlays else old_bubblewrap
     env = probe(
         {"setup": "echo set up >> project"},
         loop="sandbox",
         taskset={"image": "mine"},
-        sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network},
+        sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network, "bwrap": bwrap},
     )
     [sample], _ = await run_group([tool_call("bash", command="echo more >> project; cat project"), "1"], env)
     assert sample.messages[-2]["content"] == "from the image\nset up\nmore"
     assert (rootfs / "workspace/project").read_text() == "from the image\n"
 
 
-def test_an_image_without_a_folder_is_refused_at_start_up():
-    args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}))
-    with pytest.raises(UsageError, match=r"'python:3.11'.*sandbox.images"):
-        VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())
-
-
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])
 async def test_a_missing_or_blocked_bubblewrap_is_one_clear_error(bwrap):
     with pytest.raises(UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"):
         await told("true", bwrap=bwrap)
-
-
-async def test_it_works_as_an_ordinary_user(monkeypatch):
-    if os.geteuid() == 0:
-        with tempfile.TemporaryDirectory() as folder:
-            os.chmod(folder, 0o755)
-            shutil.copy(Path(layout.__file__).with_name("supervisor.py"), folder)
-            monkeypatch.setattr(layout, "__file__", f"{folder}/layout.py")
-            start = subprocess.Popen.__init__
-            monkeypatch.setattr(
-                subprocess.Popen, "__init__", lambda *a, **k: start(*a, **k, user=65534, group=65534, cwd="/")
-            )
-            assert await told("echo a > f; cat f; id -u") == ["a\n65534"]
-    else:
-        assert await told("echo a > f; cat f; id -u") == [f"a\n{os.geteuid()}"]
 
 
 async def test_verifiers_isolated_verifier_grades_in_a_fresh_box():

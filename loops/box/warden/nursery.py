@@ -17,6 +17,8 @@ def main() -> None:
     requests = _socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.umask(0o022)
+    with open("/proc/self/comm", "w") as name:
+        name.write("harness-warden")
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
         signal.signal(number, signal.SIG_DFL)  # A worker ignores some, and commands would inherit that.

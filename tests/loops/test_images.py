@@ -1,0 +1,244 @@
+"""Images: where they come from, what a box sees of them, and the cache."""
+
+import asyncio
+import base64
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from harness import Status, VerifiersRolloutFn, read_rollouts
+from harness.cli import main
+from harness.errors import UsageError
+from harness.jobs.tasks import JobTasks
+from harness.testing import stub_model
+from loops.images import pull
+from tests import images
+from tests.forking import Forked, finished
+from tests.images import copy_image, folder, hard_link, layer, symlink, system_layer, write_image
+from tests.loops.boxes import box, played, told
+from tests.support import config, probe, run_command, run_group, wait_until, write_recipe
+
+pytestmark = [*images.needs_images, pytest.mark.needs("docker-registry")]
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    with images.registry(tmp_path_factory.mktemp("registry")) as serving:
+        yield serving
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def saying(path, text, megabytes=0):
+    """An image whose /says holds `text`."""
+    return write_image(path, system_layer("bash"), layer({"says": text, "big": random.Random(0).randbytes(megabytes << 20)}))
+
+
+async def says(image, cache, **sandbox):
+    [said] = await told("cat /says", taskset={"image": image}, image_cache=cache, **sandbox)
+    return said
+
+
+def cached(cache):
+    return sorted(path.read_text() for path in cache.glob("images/*/rootfs/says"))
+
+
+async def test_the_box_sees_what_docker_would_show(tmp_path, registry, cache):
+    first = {"app/gone": "", "app/kept": "old", "hidden/a": "", "locked": folder(0o555), "one": "1"}
+    first |= {"two": hard_link("one"), "link": symlink("/app"), "up": symlink("../../app/kept")}
+    second = {"app/.wh.gone": "", "app/kept": "new", "hidden/.wh..wh..opq": "", "hidden/b": "", "link/added": ""}
+    settings = {"Env": ["GREETING=a b=c", "PATH=/app:/bin"], "WorkingDir": "/app"}
+    image = write_image(tmp_path / "oci", system_layer("bash"), layer(first), layer(second), **settings)
+    said = await told(
+        "echo $PWD $HOME $GREETING $PATH $(id -u) $(hostname -i); ls . /hidden; cat /up; echo; stat -c %h /two",
+        "which python3; touch /locked/x; chown -R 33:33 /app; rm -r /hidden; mkdir /hidden; ls /hidden /locked",
+        taskset={"image": registry.push(image, "docker:1")},
+        image_cache=cache,
+    )
+    assert said[0] == "/app /root a b=c /app:/bin 0 127.0.0.1\n.:\nadded\nkept\n\n/hidden:\nb\nnew\n2"
+    assert said[1] == "/hidden:\n\n/locked:\nx"
+
+
+async def test_an_image_needs_only_a_shell_and_may_name_a_user(tmp_path, cache):
+    image = write_image(tmp_path / "oci", system_layer(), User="bob")
+    commands = [
+        "cd /tmp; A=1; export B=2; if",
+        "cd /tmp; A=1; export B=2",
+        "echo $A $(id -u) $HOME",
+        "sleep 9",
+        "echo $B $PWD",
+    ]
+    said = await told(*commands, image=f"oci:{image}", image_cache=cache, command_timeout_s=1)
+    assert "syntax error" in said[0]
+    assert said[2:] == ["1 1000 /home/bob", "[killed: timed out after 1 s]", "2 /tmp"]
+
+
+async def test_every_kind_of_source_gives_the_one_image(tmp_path, registry, cache):
+    image = saying(tmp_path / "oci", "hello")
+    copy_image(image, f"docker-archive:{tmp_path}/saved.tar:mine:1")
+    copy_image(image, f"oci-archive:{tmp_path}/oci.tar")
+    tagged = registry.push(image, "kinds:zstd", "--dest-compress-format=zstd")
+    digest = subprocess.check_output(["skopeo", "inspect", "--tls-verify=false", f"docker://{tagged}"])
+    for name in (tagged, f"{tagged}@{json.loads(digest)['Digest']}", f"oci-archive:{tmp_path}/oci.tar"):
+        assert await says(name, cache) == "hello"
+    assert await says("mine:1", cache, images={"mine:1": image}) == "hello"
+    assert await says("mine:1", cache, images={"mine:1": f"docker://{tagged}"}) == "hello"
+    assert cached(cache) == ["hello"]
+    assert await says("mine:1", tmp_path / "other", images={"mine:1": tmp_path / "saved.tar"}) == "hello"
+
+
+async def test_a_local_image_that_is_rebuilt_is_pulled_again(tmp_path, cache):
+    for text in ("first", "second"):
+        assert await says(f"oci:{saying(tmp_path / 'oci', text)}", cache) == text
+
+
+async def test_a_private_registry_takes_the_usual_credentials(tmp_path, monkeypatch):
+    with images.registry(tmp_path, private=True) as private:
+        name = private.push(saying(tmp_path / "oci", "secret"), "private:1")
+        refused = await played(taskset={"image": name}, image_cache=tmp_path / "without")
+        login = {"auth": base64.b64encode(images.LOGIN.encode()).decode()}
+        (tmp_path / "auth.json").write_text(json.dumps({"auths": {private.address: login}}))
+        monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
+        assert await says(name, tmp_path / "with") == "secret"
+    assert (refused.status, refused.cause) == (Status.FAILED, "image")
+    assert name in refused.error and "authentication required" in refused.error
+
+
+@pytest.mark.parametrize(
+    ("harm", "why"),
+    [
+        ("dots", "outside the root"),
+        ("hard link", "outside the root"),
+        ("symlink", "through the link"),
+        ("climbing symlink", "through the link"),
+        ("digest", "igest"),
+        ("architecture", "built for s390x"),
+        ("missing", "no such file"),
+    ],
+)
+async def test_a_bad_image_fails_its_tasks_by_name_and_writes_nothing(tmp_path, cache, harm, why):
+    (outside := tmp_path / "outside").mkdir()
+    climb = "../" * 20 + str(outside)
+    layers = {
+        "dots": [{f"{climb}/file": ""}],
+        "hard link": [{"stolen": hard_link(f"{climb}/file")}],
+        "symlink": [{"out": symlink(str(outside)), "out/file": ""}],
+        "climbing symlink": [{"out": symlink(climb)}, {"out/file": ""}],
+    }.get(harm, [])
+    architecture = "s390x" if harm == "architecture" else None
+    image = write_image(tmp_path / "oci", system_layer(), *map(layer, layers), architecture=architecture)
+    if harm == "digest":
+        largest = max(image.glob("blobs/*/*"), key=lambda path: path.stat().st_size)
+        content = bytearray(largest.read_bytes())
+        content[4] ^= 1  # Its date, so that it still unpacks.
+        largest.write_bytes(content)
+    if harm == "missing":
+        shutil.rmtree(image)
+    sample = await played(taskset={"image": "bad:1"}, images={"bad:1": f"oci:{image}"}, image_cache=cache)
+    assert (sample.status, sample.cause) == (Status.FAILED, "image") and "bad:1" in sample.error and why in sample.error
+    assert not [*outside.iterdir(), *cache.glob("images/*"), *cache.glob("pulling/*/")]
+
+
+def play_32(name, cache):
+    env = probe(
+        {"reward": "grep -q whole /says"}, loop="sandbox", taskset={"image": name}, sandbox={"image_cache": cache}
+    )
+    group, _ = asyncio.run(run_group(lambda *_: "done", env, 32))
+    assert [sample.reward for sample in group] == [1] * 32
+
+
+@pytest.mark.slow
+def test_two_processes_make_one_pull_and_none_uses_what_a_killed_pull_left(tmp_path, registry, cache):
+    image = saying(tmp_path / "oci", "whole", megabytes=60)
+    name = registry.push(image, "shared:1")
+    big = max(image.glob("blobs/*/*"), key=lambda path: path.stat().st_size).name
+    with Forked(play_32, name, cache) as killed:
+        wait_until(lambda: list(cache.glob("pulling/*/bundle/rootfs/bin")), interval=0.001)
+        for process in (psutil.Process(killed.pid), *psutil.Process(killed.pid).children(recursive=True)):
+            process.send_signal(signal.SIGKILL)
+    assert (cached(cache), registry.downloads("shared").count(big)) == ([], 1)
+    for process in [Forked(play_32, name, cache) for _ in range(2)]:
+        finished(process)
+    assert (cached(cache), registry.downloads("shared").count(big)) == (["whole"], 2)
+    assert not list(cache.glob("pulling/*/"))
+
+
+async def test_the_cache_evicts_the_least_recently_used_and_never_one_in_use(tmp_path, cache):
+    names = {text: f"oci:{saying(tmp_path / text, text, megabytes=8)}" for text in "abcde"}
+    assert await says(names["a"], cache) == "a"
+    size = json.loads(next(cache.glob("images/*/image.json")).read_text())["bytes"]
+    room = {"image_cache_gb": 3.5 * size / 2**30}
+    async with box(image=names["a"], image_cache=cache, **room) as in_use:
+        for text in "bcbd":
+            assert await says(names[text], cache, **room) == text
+        assert cached(cache) == ["a", "b", "d"] and await in_use.read("/says") == b"a"
+    await says(names["e"], cache, **room)
+    assert cached(cache) == ["b", "d", "e"]
+
+
+async def test_a_slow_pull_shows_progress_and_counts_toward_no_deadline(tmp_path, cache, monkeypatch, caplog):
+    (tmp_path / "umoci").write_text(f'#!/bin/sh\nsleep 2.5\nexec {shutil.which("umoci")} "$@"\n')
+    (tmp_path / "umoci").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(pull, "PROGRESS_INTERVAL_S", 1)
+    caplog.set_level("INFO", "loops")
+    name = f"oci:{saying(tmp_path / 'oci', 'late')}"
+    assert await says(name, cache, settings={"rollout_timeout_s": 2}) == "late"
+    assert f"image {name}: " in caplog.text and "MB written" in caplog.text
+
+
+@pytest.mark.slow
+def test_images_pull_prepares_a_node_without_a_network_and_moves_a_tag(tmp_path, cache, capsys, monkeypatch):
+    def pull_images(*names):
+        env = probe(loop="sandbox", taskset={"images": names}, sandbox={"image_cache": cache})
+        return main(["images", "pull", str(write_recipe(tmp_path, {"model": stub_model(), "env": env}))])
+
+    with images.registry(tmp_path) as serving:
+        name = serving.push(saying(tmp_path / "old", "old"), "moving:latest")
+        assert pull_images(name, f"{serving.address}/absent:1") == 1
+        assert "absent:1 cannot be had" in (said := capsys.readouterr().out) and "1 of 2 images" in said
+        serving.push(saying(tmp_path / "new", "new"), "moving:latest")
+        assert asyncio.run(says(name, cache)) == "old"
+        assert pull_images(name) == 0
+    monkeypatch.setattr(pull, "PROGRAMS", ("not-installed",))
+    assert asyncio.run(says(name, cache)) == "new"
+
+
+@pytest.mark.slow
+def test_a_job_pulls_a_batch_ahead_and_no_further(tmp_path, cache, scripted):
+    # The first task is graded only once the second one's image has come.
+    waits = "until [ $(ls -d /cache/*/rootfs/says | wc -l) -ge 2 ]; do sleep .05; done"
+    (cache / "images").mkdir(parents=True)
+    sandbox = {"image_cache": cache, "mounts": [f"{cache}/images:/cache"]}
+    names = [f"oci:{saying(tmp_path / text, text)}" for text in "abcd"]
+    env = probe({"reward": waits}, loop="sandbox", taskset={"images": names}, sandbox=sandbox)
+    sizes = {"steps": 2, "rollout_batch_size": 1, "n_samples_per_prompt": 2, "shuffle": False, "rollout_timeout_s": 30}
+    assert run_command("train", tmp_path, scripted | sizes | {"env": env, "max_replacement_groups": 0}) == 0
+    assert [sample.reward for sample in read_rollouts(tmp_path / "run")] == [1] * 4
+    assert cached(cache) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("lack", "message"),
+    [
+        ("tools", "apt install not-installed"),
+        ("overlays", "python:3.11, which needs bubblewrap 0.11"),
+        ("folder", "maps"),
+    ],
+)
+def test_what_can_be_known_of_an_image_is_refused_at_start_up(lack, message, cache, monkeypatch):
+    if lack == "tools":
+        monkeypatch.setattr(pull, "PROGRAMS", ("not-installed",))
+    sandbox = {"overlays": {"bwrap": "true"}, "folder": {"images": {"python:3.11": "/nowhere"}}}.get(lack, {})
+    args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}, sandbox=sandbox | {"image_cache": cache}))
+    with pytest.raises(UsageError, match=message):
+        VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())
