@@ -36,12 +36,8 @@ docs: $(VENV)/.base
 	$(VENV)/bin/python -m harness.config.reference > docs/config.md
 
 # Tests that need a program which is still missing are skipped by name.
-programs:
-	@missing=$$(command -v bwrap >/dev/null || echo bubblewrap; command -v chromium >/dev/null || echo chromium); \
-	[ -z "$$missing" ] && exit 0; \
-	sudo=$$([ "$$(id -u)" = 0 ] || echo "sudo -n"); \
-	{ $$sudo apt-get update -qq && $$sudo apt-get install -y -qq $$missing; } >/dev/null 2>&1 \
-	|| echo "Some tests will be skipped. To run them: sudo apt-get install" $$missing
+programs: $(VENV)/.base
+	@tests/programs.sh $(VENV)
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,8 @@
+import functools
 import logging
 import os
 import shutil
+import subprocess
 import sys
 import types
 
@@ -24,6 +26,7 @@ logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a 
 
 PROGRAMS = {
     "bwrap": "sudo apt-get install bubblewrap",
+    "overlays": "bubblewrap 0.11 or newer; see docs/images.md",
     "skopeo": "sudo apt-get install skopeo",
     "umoci": "sudo apt-get install umoci",
     "busybox": "sudo apt-get install busybox-static",
@@ -71,9 +74,16 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST])
 
 
+@functools.cache
+def is_installed(need):
+    if need == "overlays":
+        return shutil.which("bwrap") and b"--overlay" in subprocess.run(["bwrap", "--help"], capture_output=True).stdout
+    return shutil.which(need)
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        if not shutil.which(mark.args[0]) and not os.environ.get("CI"):
+        if not is_installed(mark.args[0]) and not os.environ.get("CI"):
             pytest.skip(f"{item.name} needs {mark.args[0]}: {PROGRAMS[mark.args[0]]}")
 
 

@@ -19,7 +19,7 @@ import pytest
 from loops.images.pull import _ARCHITECTURES
 from tests.support import wait_until
 
-needs_images = [pytest.mark.needs(program) for program in ("bwrap", "skopeo", "umoci", "busybox")]
+needs_images = [pytest.mark.needs(program) for program in ("overlays", "skopeo", "umoci", "busybox")]
 LOGIN = "puller:right-password"
 _HTPASSWD = "puller:$2b$04$9ppDQLjs6l1lJ9iU1yDV1eM0ZUzaWZ.fdtINCqgla.7bIB2qfgpdy"
 

@@ -11,6 +11,7 @@ BENCHMARKS = {
     "rollout": "agents:rollout",
     "tools": "agents:tools",
     "sandbox": "agents:sandbox",
+    "image": "image:compare",
     "overlap": "overlap:compare",
     "tree": "tree:compare",
     "step": "step:compare",

@@ -74,6 +74,9 @@ def tools(tiny):
     return compare(tiny, table, tool_call("calc_add", amount=1), 3, "localhost", "null", 150)
 
 
+APPEND = tool_call("bash", command="echo line >> file; cat file")
+
+
 def sandbox(tiny):
     table = probe({"reward": "lines"})
-    return compare(tiny, table, tool_call("bash", command="echo line >> file; cat file"), 3, "sandbox", "bash", 50)
+    return compare(tiny, table, APPEND, 3, "sandbox", "bash", 50)

@@ -9,6 +9,7 @@ import pytest
 
 from e2e.bench.__main__ import BENCHMARKS
 from tests.forking import Forked, finished
+from tests.images import needs_images
 
 
 def run_tiny(name):
@@ -19,9 +20,10 @@ def run_tiny(name):
     runpy.run_module("e2e.bench", run_name="__main__")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.needs("bwrap")] * (n == "sandbox")) for n in BENCHMARKS]
-)
+NEEDS = {"sandbox": [pytest.mark.needs("bwrap")], "image": needs_images}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in BENCHMARKS])
 def test_it_runs(name):
     result = json.loads(finished(Forked(run_tiny, name)).stdout.splitlines()[-1])
     assert result["name"] == name and result["ours"]

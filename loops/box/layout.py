@@ -17,7 +17,7 @@ SEED = "/.harness/seed"
 """Without overlays, where a root folder's own working directory appears, to be copied from."""
 
 _SHARED_MEMORY_BYTES = 2**26
-_SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
+_SYSTEM = [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib32", "lib64")]
 _NOT_FROM_A_ROOT = ("proc", "dev", "sys", "tmp", "run", "home", ".harness")
 _ETC_COPIED = ("passwd", "group", "hosts")
 _ETC_BOUND = ("alternatives", "ld.so.cache")
@@ -137,7 +137,7 @@ class Layout:
         else:
             self._add("--size", self._config.disk_mb * 2**20, "--tmpfs", "/")
             etc += _ETC_COPIED + ("resolv.conf",) * bool(self._config.options.network)
-        self._show_read_only([Path("/", name) for name in _SYSTEM if not (store and name == "usr")])
+        self._show_read_only([path for path in _SYSTEM if not (store and path.name == "usr")])
         for name in etc:
             self._add("--ro-bind-try", f"/etc/{name}", f"/etc/{name}")
         if _BORROWED_PYTHON:

@@ -111,7 +111,7 @@ async def test_a_cheat_gets_0(play, cheat):
 async def test_the_hidden_tests_are_in_no_box_that_the_agent_sees(play):
     [sample] = await play(
         "code-repair",
-        repair(lambda task: "find / -xdev -type f -newer /usr/bin/bash ! -path '/.harness/*' | sort"),
+        repair(lambda task: "find / -xdev -type f -newer /usr/bin/bash ! -path '/etc/*' | sort"),
     )
     assert {path.split("/")[2] for path in sample.messages[-4]["content"].split()} == {
         "test_toolbox.py",

@@ -40,7 +40,9 @@ def cache(tmp_path):
 
 def saying(path, text, megabytes=0):
     """An image whose /says holds `text`."""
-    return write_image(path, system_layer("bash"), layer({"says": text, "big": random.Random(0).randbytes(megabytes << 20)}))
+    return write_image(
+        path, system_layer("bash"), layer({"says": text, "big": random.Random(0).randbytes(megabytes << 20)})
+    )
 
 
 async def says(image, cache, **sandbox):

@@ -21,7 +21,7 @@ from tests.forking import Forked, finished
 from tests.loops.boxes import Sleeper, box, told
 from tests.support import config, probe, run_group, wait_until
 
-pytestmark = pytest.mark.needs("bwrap")
+pytestmark = pytest.mark.needs("overlays")
 
 
 def tell(command, sandbox):

@@ -14,6 +14,7 @@ THREADS_PER_PROCESS = 8
 
 # Only `wait` makes every shell reap orphans, and it needs a child to wait for.
 _PROCESS_1 = "trap '' HUP INT QUIT TERM; exec 3<&0; echo; exec >&- 2>&-; while :; do read _ <&3 & wait; done"
+_LOWEST_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 # Before 5.14, the limit on threads counts all of the user's and not the box's.
 _LIMITS_THREADS = [int(part) for part in os.uname().release.split("-")[0].split(".")[:2]] >= [5, 14]
 
@@ -75,9 +76,12 @@ class Walls:
         plan = self._plan
         for cgroup in plan.cgroups:
             _write(f"{cgroup}/cgroup.procs", b"0")
-        for kind, namespace in self.namespaces.items():
-            if kind != "pid" and not (kind == "net" and self.shares_network):
-                kernel.join(namespace)
+        if not self.shares_network:
+            kernel.join(self.namespaces["net"])
+            if plan.capabilities and os.access(_LOWEST_PORT, os.W_OK):  # Root may use any port, as in Docker.
+                _write(_LOWEST_PORT, b"0")
+        for kind in ("ipc", "uts", "mnt", "user"):
+            kernel.join(self.namespaces[kind])
         kernel.keep_only(plan.capabilities)
 
     def confine(self) -> None:
