@@ -112,6 +112,8 @@ class LocalProcess:
             env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         if device == "cpu":
             env |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+            # Threads that spin while they wait make it 30 times slower once an environment computes on its cores.
+            env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         return env
 
     async def cuda_report(self) -> CudaReport:
