@@ -81,9 +81,12 @@ def test_it_scores_1_with_its_solution_and_0_without(harness_with_harbor, debian
         environment = f'[environment]\ndocker_image = "{image}"\nmemory_mb = 1024\n'
         separate = 'artifacts = ["/app/answer"]\n[verifier]\nenvironment_mode = "separate"\n'
         tasks = {"shared": environment, "separate": separate + environment}
+        repository = tmp_path / "tasks"
         for name, settings in tasks.items():
-            write_task(tmp_path / name, grader=GRADER.strip(), solution="echo 42 > answer", settings=settings)
-        listed = [{"name": name, "path": str(tmp_path / name)} for name in tasks]
+            write_task(repository / name, grader=GRADER.strip(), solution="echo 42 > answer", settings=settings)
+        commit = "git init -q && git add . && git -c user.name=tests -c user.email=tests commit -qm tasks"
+        run("sh", "-c", commit, cwd=repository)
+        listed = [{"name": name, "git_url": repository.as_uri(), "path": name} for name in tasks]
         dataset = {"name": "mine", "version": "1", "description": "", "tasks": listed}
         (tmp_path / "registry.json").write_text(json.dumps([dataset]))
         taskset = {"id": "harbor", "dataset": "mine@1", "registry_path": tmp_path / "registry.json"}

@@ -52,7 +52,7 @@ def breakages(projects: Sequence[Project], split: Split, seed: int) -> Iterator[
     """The projects take turns. Validation runs only a little ahead of the reader."""
     lists = [[(project, bug) for bug in candidates(project, split, seed)] for project in projects]
     turns = (each for row in itertools.zip_longest(*lists) for each in row if each)
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     reported_at = time.monotonic()
     found = 0
     with ThreadPoolExecutor(cores) as pool:

@@ -97,7 +97,7 @@ class Preflight:
         self._first_draws: list[Draw] = []
         self._groups: list[list[RolloutState]] = []
 
-    def checks(self) -> list[Check]:
+    def _environment_checks(self) -> list[Check]:
         return [
             Check("config", self._config, None, "correct the recipe; docs/config.md lists every key"),
             Check("hooks", self._hooks, "config", "see the contracts in docs/hooks.md"),
@@ -106,6 +106,11 @@ class Preflight:
             Check("template", self._template, "tasks", "choose another model, renderer.name or agent"),
             Check("prompts", self._prompts, "template", "shorten or exclude those tasks, or raise the context length"),
             Check("sandbox", self._sandbox, "template", "see docs/sandbox.md"),
+        ]
+
+    def checks(self) -> list[Check]:
+        return [
+            *self._environment_checks(),
             *self._node_checks(),
             Check("memory", self._memory, "config", "see the memory plan in docs/gpus.md"),
             Check("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
@@ -117,9 +122,8 @@ class Preflight:
 
     def solution_checks(self, limit: int | None) -> list[Check]:
         """They need no engine, so they run on a node without GPUs."""
-        needed = [each for each in self.checks() if each.name in ("config", "tasks", "template", "sandbox")]
         remedy = "mend those tasks or the sandbox's settings, or leave them out with env.select"
-        return [*needed, Check("solutions", partial(self._solutions, limit), "sandbox", remedy)]
+        return [*self._environment_checks(), Check("solutions", partial(self._solutions, limit), "sandbox", remedy)]
 
     async def _solutions(self, limit: int | None) -> str:
         args = self._args

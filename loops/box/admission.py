@@ -16,6 +16,7 @@ import psutil
 from harness.activity import waiting_for
 from harness.logs import warn_once
 from harness.machine import usable_memory
+from loops.box.warden.kernel import F_OFD_GETLK, F_OFD_SETLK
 
 LEDGER = "/dev/shm/harness-boxes-{user}"
 WHOLE = 2**30
@@ -52,7 +53,7 @@ class Admission:
             finally:
                 self._admitted -= 1
         finally:
-            fcntl.fcntl(ledger, fcntl.F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))  # A fork may have it too.
+            fcntl.fcntl(ledger, F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))  # A fork may have it too.
             os.close(ledger)
 
     def _reserve(self, ledger: int, length: int) -> bool:
@@ -61,9 +62,9 @@ class Admission:
             while start + length <= WHOLE:
                 wanted = _LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0)
                 try:
-                    fcntl.fcntl(ledger, fcntl.F_OFD_SETLK, wanted)
+                    fcntl.fcntl(ledger, F_OFD_SETLK, wanted)
                 except BlockingIOError:
-                    kind, _, held_from, held, _ = _LOCK.unpack(fcntl.fcntl(ledger, fcntl.F_OFD_GETLK, wanted))
+                    kind, _, held_from, held, _ = _LOCK.unpack(fcntl.fcntl(ledger, F_OFD_GETLK, wanted))
                     start = start if kind == fcntl.F_UNLCK else held_from + held
                 else:
                     self._next = start + length

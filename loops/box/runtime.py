@@ -22,6 +22,7 @@ from loops.box.output import FLOOD_BYTES, Clipped, Pipe
 from loops.box.process import LiveProcess
 from loops.box.relay import Relay
 from loops.box.uplink import Uplink
+from loops.box.warden.kernel import memory_file
 
 _INLINE_BYTES = 2**20
 _MISSING_PROGRAM = re.compile(r": (command not found|not found)$", re.M)
@@ -109,7 +110,7 @@ class BubblewrapRuntime(vf.Runtime):
         stderr = Pipe(limit)
         self._pipes = [*(pipe for pipe in self._pipes if pipe.is_open), stdout, stderr]
         with ExitStack() as theirs:
-            streams = [os.memfd_create("stdin"), stdout.write_end, stderr.write_end]
+            streams = [memory_file("stdin"), stdout.write_end, stderr.write_end]
             for fd in streams:
                 theirs.callback(os.close, fd)
             request, ended = await box.request(*fields, fds=streams)
@@ -164,7 +165,7 @@ class BubblewrapRuntime(vf.Runtime):
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
         with (
             open(await self._open("w", log), "wb") as output,
-            open(os.memfd_create("stdin"), "rb") as nothing,
+            open(memory_file("stdin"), "rb") as nothing,
         ):
             await self.box.tell(*self.spawn_fields(argv, env), fds=[nothing.fileno(), output.fileno(), output.fileno()])
 

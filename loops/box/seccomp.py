@@ -9,6 +9,7 @@ import socket
 import termios
 
 from harness.errors import UsageError
+from loops.box.warden import kernel
 
 _DENIED = """
     acct add_key bpf clock_adjtime clock_settime delete_module finit_module fsconfig fsmount fsopen fspick init_module
@@ -20,7 +21,6 @@ _DENIED = """
 _FAKED_FOR_ROOT = "chown fchown fchownat lchown setgid setgroups setregid setresgid setresuid setreuid setuid"
 """A box has one user. Package managers and tar, as root, stop if they cannot name another."""
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # The last is netlink.
-_NEW_USER_NAMESPACE = 0x10000000
 _ALSO_RUNS = {"x86_64": b"x86", "aarch64": b"arm"}
 
 _ALLOW = 0x7FFF0000
@@ -60,14 +60,14 @@ def program(*, as_root: bool) -> bytes:
         refuse(name, errno.EPERM)
     for name in _FAKED_FOR_ROOT.split() if as_root else ():
         refuse(name, 0)
-    refuse("clone", errno.EPERM, _Condition(0, _MASKED_EQUAL, _NEW_USER_NAMESPACE, _NEW_USER_NAMESPACE))
+    refuse("clone", errno.EPERM, _Condition(0, _MASKED_EQUAL, kernel.NEW_USERS, kernel.NEW_USERS))
     refuse("clone3", errno.ENOSYS)  # A filter cannot read its flags. The C library falls back to `clone`.
     refuse("ioctl", errno.EPERM, _Condition(1, _MASKED_EQUAL, _LOW_32_BITS, termios.TIOCSTI))
     for family in set(range(max(_SOCKET_FAMILIES))) - set(_SOCKET_FAMILIES):
         refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _MASKED_EQUAL, _LOW_32_BITS, family))
     refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _GREATER, max(_SOCKET_FAMILIES), 0))
 
-    with open(os.memfd_create("seccomp"), "rb") as exported:
+    with open(kernel.memory_file("seccomp"), "rb") as exported:
         failed = library.seccomp_export_bpf(rules, exported.fileno())
         library.seccomp_release(rules)
         if failed:

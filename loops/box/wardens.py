@@ -11,6 +11,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from loops.box.warden import kernel
+
 _START = """
 import sys
 sys.modules["loops"] = type(sys)("loops")  # Without its __init__, which imports Verifiers.
@@ -52,9 +54,9 @@ def _sealed_loader() -> int:
     That must be no file of the host's.
     """
     loader = re.findall(r"/\S*/ld-[^/\s]*\.so[.\d]*", Path("/proc/self/maps").read_text())[0]
-    copy = os.memfd_create("loader", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    copy = kernel.memory_file("loader")
     os.write(copy, Path(loader).read_bytes())
-    fcntl.fcntl(copy, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+    fcntl.fcntl(copy, kernel.F_ADD_SEALS, kernel.ALL_SEALS)
     return copy
 
 

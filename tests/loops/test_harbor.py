@@ -52,10 +52,10 @@ def test_each_task_that_does_not_score_1_and_0_is_listed_with_why(tmp_path, sett
         write_task(tmp_path / "tasks" / name, grader=grader, solution="touch done")
     (tmp_path / "tasks/e-silent/tests/test.sh").write_text("exit 3")
     assert run_command("check", tmp_path, settings, "--solutions") == 1
-    lines = capsys.readouterr().out.splitlines()
-    assert "4 of 5 tasks" in lines[4] and "b-always: with its solution 1, with none 1" in lines[5]
-    assert "c-offline" in lines[6] and "lacks the network" in lines[6] and "pytest: command not found" in lines[7]
-    assert "e-silent: with its solution fails (grader: " in lines[8]
+    summary, always, offline, no_program, silent, _remedy = capsys.readouterr().out.splitlines()[-6:]
+    assert "4 of 5 tasks" in summary and "b-always: with its solution 1, with none 1" in always
+    assert "c-offline" in offline and "lacks the network" in offline and "pytest: command not found" in no_program
+    assert "e-silent: with its solution fails (grader: " in silent
     assert run_command("check", tmp_path, settings, "--solutions", "1") == 0
     assert "ok   solutions 1 tasks score 1" in capsys.readouterr().out
 

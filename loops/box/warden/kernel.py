@@ -1,12 +1,17 @@
-"""The system calls that Python's `os` lacks."""
+"""The system calls that Python's `os` lacks, or lacks in conda's builds."""
 
 import ctypes
 import os
 import struct
+import sys
 
 NEW_MOUNTS = 0x20000
 NEW_USERS = 0x10000000
 NS_GET_USERNS = 0xB701
+F_OFD_GETLK = 36
+F_OFD_SETLK = 37
+F_ADD_SEALS = 1033
+ALL_SEALS = 15
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
@@ -16,15 +21,16 @@ _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION = 0x20080522
 _NOSUID_NODEV = 2 | 4
 _REMOUNT = 32
+_CLOSE_ON_EXEC_AND_SEALABLE = 1 | 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
-# Looked up once, and not in every fork.
-_unshare = _libc.unshare
-_setns = _libc.setns
-_mount = _libc.mount
-_capset = _libc.capset
-_prctl = _libc.prctl
-_prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
+if sys.platform == "linux":  # Looked up once, and not in every fork.
+    _unshare = _libc.unshare
+    _setns = _libc.setns
+    _mount = _libc.mount
+    _capset = _libc.capset
+    _prctl = _libc.prctl
+    _prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
 
 
 def _check(name: str, result: int) -> None:
@@ -38,6 +44,12 @@ def unshare(kinds: int) -> None:
 
 def join(namespace: int) -> None:
     _check("setns", _setns(namespace, 0))
+
+
+def memory_file(name: str) -> int:
+    fd = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC_AND_SEALABLE)
+    _check("memfd_create", fd < 0)
+    return fd
 
 
 def mount_memory(folder: str, size: int, *, again: bool = False) -> None:
