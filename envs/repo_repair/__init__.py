@@ -67,6 +67,10 @@ class RepoRepairTask(vf.Task[RepoRepairData]):
         if (version := scrubbed.stdout.strip()) != project.python.version:
             raise RuntimeError(f"the box has Python {version}: set taskset.python to one of that version")
         await self._lay_out(runtime, project.files_with(self.data.bug))
+        # The grader's box starts as this one has. There, these could not be told from the model's mistakes.
+        tried = await runtime.run(["timeout", "600", "python3", "-c", "import pytest"], {"PYTHONPATH": TOOLS})
+        if tried.exit_code:
+            raise RuntimeError(f"the box cannot run pytest under `timeout`: {tried.stderr[-300:]}")
 
     async def _lay_out(self, runtime: vf.Runtime, files: Files) -> None:
         for folder, tar in ((TOOLS, self.project.tools_tar), (REPO, as_tar(files))):
@@ -98,8 +102,9 @@ class RepoRepairTask(vf.Task[RepoRepairData]):
             await fresh.write("/tmp/suite.py", SUITE.read_bytes())
             await fresh.write(REPORT, b"{}")
             await fresh.prepare_execution([])
-            script = f"cd {REPO} && exec timeout -s KILL {60 + 20 * project.seconds:.0f} python3 /tmp/suite.py {REPORT}"
-            await fresh.run(["sh", "-c", f"{script} >/dev/null 2>&1"], {})
+            cpu_s = 20 + 10 * project.seconds  # The clock's limit is far longer, so that a busy node costs no reward.
+            limited = f"ulimit -t {cpu_s:.0f}; exec timeout -s KILL {6 * cpu_s:.0f}"
+            await fresh.run(["sh", "-c", f"cd {REPO}; {limited} python3 /tmp/suite.py {REPORT} >/dev/null 2>&1"], {})
             try:
                 passed = json.loads(await fresh.read(REPORT, MAX_REPORT_BYTES))
             except (vf.SandboxError, ValueError, RecursionError):

@@ -20,6 +20,7 @@ from loops.box.warden.kernel import F_OFD_GETLK, F_OFD_SETLK
 
 LEDGER = "/dev/shm/harness-boxes-{user}"
 WHOLE = 2**30
+_TURNSTILE = WHOLE + 1
 LOW_SHARE = 0.1
 """While less than this much of the node's memory is free, a process that has a box starts no other."""
 RETRY_S = 0.05
@@ -44,32 +45,55 @@ class Admission:
         try:
             with waiting_for("the node's memory"):
                 async with self._queue:
-                    while (self._admitted and _is_low()) or not self._reserve(ledger, length):
-                        warn_once("rollouts wait for this node's memory; see env.sandbox.overcommit")
-                        await asyncio.sleep(RETRY_S)
+                    await self._wait_for_room(ledger, length)
             self._admitted += 1
             try:
                 yield
             finally:
                 self._admitted -= 1
         finally:
-            fcntl.fcntl(ledger, F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))  # A fork may have it too.
+            _unlock(ledger, 0)  # Closing is not enough, as a fork may have it too.
             os.close(ledger)
+
+    async def _wait_for_room(self, ledger: int, length: int) -> None:
+        """One process at a time, or a large box would wait for ever among small ones."""
+        while not _lock(ledger, _TURNSTILE, 1):
+            await asyncio.sleep(RETRY_S / 10)
+        while not self._reserve(ledger, length):
+            await _wait()
+        _unlock(ledger, _TURNSTILE)
+        while self._admitted and _is_low():
+            await _wait()
 
     def _reserve(self, ledger: int, length: int) -> bool:
         """Looks on from the last reservation, and then from the beginning."""
         for start in (self._next, 0):
             while start + length <= WHOLE:
-                wanted = _LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0)
-                try:
-                    fcntl.fcntl(ledger, F_OFD_SETLK, wanted)
-                except BlockingIOError:
-                    kind, _, held_from, held, _ = _LOCK.unpack(fcntl.fcntl(ledger, F_OFD_GETLK, wanted))
-                    start = start if kind == fcntl.F_UNLCK else held_from + held
-                else:
+                if _lock(ledger, start, length):
                     self._next = start + length
                     return True
+                wanted = _LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0)
+                kind, _, held_from, held, _ = _LOCK.unpack(fcntl.fcntl(ledger, F_OFD_GETLK, wanted))
+                start = start if kind == fcntl.F_UNLCK else held_from + held
         return False
+
+
+def _lock(ledger: int, start: int, length: int) -> bool:
+    try:
+        fcntl.fcntl(ledger, F_OFD_SETLK, _LOCK.pack(fcntl.F_WRLCK, 0, start, length, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _unlock(ledger: int, start: int) -> None:
+    """From there to the end."""
+    fcntl.fcntl(ledger, F_OFD_SETLK, _LOCK.pack(fcntl.F_UNLCK, 0, start, 0, 0))
+
+
+async def _wait() -> None:
+    warn_once("rollouts wait for this node's memory; see env.sandbox.overcommit")
+    await asyncio.sleep(RETRY_S)
 
 
 def _is_low() -> bool:

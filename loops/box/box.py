@@ -117,6 +117,10 @@ class Box:
         with suppress(OSError):  # The box has ended, and the command with it.
             self._socket.send(f"{request}\0kill\0{int(number)}".encode())
 
+    async def make_room(self) -> None:
+        self._cgroups.double_memory()
+        await self.tell("make_room")
+
     async def kill_all_for(self, limit: str) -> None:
         self._limits_met.append(limit)
         await self.tell("kill_all")

@@ -82,6 +82,7 @@ class Cgroups:
         self._claims: list[Claim] = []
         self._memory_events: Path | None = None
         self._memory_kills = 0
+        self._memory_limits: dict[Path, int] = {}
 
     @property
     def folders(self) -> list[str]:
@@ -97,12 +98,17 @@ class Cgroups:
             settings["memory.max" if parent.is_v2 else "memory.limit_in_bytes"] = memory_bytes
             swap = {"memory.swap.max": 0, "memory.memsw.limit_in_bytes": memory_bytes}
             settings |= {name: value for name, value in swap.items() if (folder / name).exists()}
+            self._memory_limits = {folder / name: int(value) for name, value in settings.items()}
         if "pids" in parent.controllers:
             settings["pids.max"] = threads
         if "cpu" in parent.controllers and cpus:
             settings["cpu.max" if parent.is_v2 else "cpu.cfs_quota_us"] = max(1000, round(cpus * CPU_PERIOD_US))
         for name, value in settings.items():
             (folder / name).write_text(str(value))
+
+    def double_memory(self) -> None:
+        for file, value in reversed(self._memory_limits.items()):  # The limit with swap may not be the lower one.
+            file.write_text(str(2 * value))
 
     def new_memory_kills(self) -> int:
         if not self._memory_events:

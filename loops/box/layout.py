@@ -62,7 +62,8 @@ class Layout:
         self._store = store
         self._words: list[str] = []
         self._shown: list[tuple[Path, Path]] = []
-        self._private = _private_folders(Path.cwd(), config.run_folder, config.options.image_cache.expanduser())
+        options = config.options
+        self._private = _private_folders(Path.cwd(), config.run_folder, options.image_cache, options.scratch)
         self._walls(root if isinstance(root, Image) else None)
         if isinstance(root, Image):
             self._over(root.folder)
@@ -182,8 +183,8 @@ def _host_seed() -> dict[str, bytes | None]:
 
 def _private_folders(*ours: Path | None) -> tuple[Path, ...]:
     """These hold answers and secrets, and may lie inside what is shown, as /usr/src/app does."""
-    folders = (*ours, Path.home(), *map(Path, site.getsitepackages()))
-    return tuple(_resolved(folder.absolute()) for folder in folders if folder and folder.is_dir())
+    folders = (*(folder.expanduser() for folder in ours if folder), Path.home(), *map(Path, site.getsitepackages()))
+    return tuple(_resolved(folder.absolute()) for folder in folders if folder.is_dir())
 
 
 _resolved = functools.cache(Path.resolve)

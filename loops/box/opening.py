@@ -1,12 +1,16 @@
 """Puts a box together: its image, the place of its files, its cgroups and its walls."""
 
+import functools
+import itertools
 import os
+import re
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import verifiers.v1 as vf
 
+from harness.aio import in_thread
 from harness.logs import warn_once
 from loops.box import cgroups, layout, seccomp
 from loops.box.box import Box
@@ -18,6 +22,7 @@ from loops.images.cache import Image, ImageCache
 from loops.images.references import Reference
 
 NEEDS_OVERLAYS = "bubblewrap 0.11 or newer and Linux 5.11 or newer (see docs/sandbox.md)"
+_REFUSES_OVERLAYS = re.compile("overlay|not permitted|Permission denied|No such file")
 _ROOT_CAPABILITIES = 0b11011
 """CHOWN, DAC_OVERRIDE, FOWNER and FSETID, as in Docker. They reach only files of the box's one user."""
 
@@ -35,7 +40,10 @@ class OpenBox:
     scratch: Scratch | None
 
     async def make_room(self) -> None:
-        await (self.scratch.make_room() if self.scratch else self.box.tell("make_room"))
+        """For the grader: as much disk, memory and processes again, whatever the agent has left behind."""
+        await self.box.make_room()
+        if self.scratch:
+            await self.scratch.make_room(self.box)
 
 
 async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
@@ -48,19 +56,33 @@ async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
         except vf.SandboxError as error:
             hint = f"; images need {NEEDS_OVERLAYS}" if "overlay" in str(error) else ""
             raise vf.SandboxError(f"no box starts over the image {root.name}: {error}{hint}") from None
+    if root and (foreign := await in_thread(_foreign_file, root, config.workdir or layout.WORKDIR)):
+        warn_once(f"the root file system {root} is read-only in boxes, as {foreign} belongs to another user")
+        return await _open(config, root, resources, overlays=False)
     key = config.options.bwrap, root
     if config.options.scratch or key in _has_overlays:
         return await _open(config, root, resources, overlays=_has_overlays.get(key, True))
     try:
-        if root and root.stat().st_uid != os.geteuid():
-            raise vf.SandboxError(f"{root} belongs to another user")
         opened = await _open(config, root, resources, overlays=True)
         _has_overlays[key] = True
     except vf.SandboxError as error:
+        if not _REFUSES_OVERLAYS.search(str(error)):
+            raise
         opened = await _open(config, root, resources, overlays=False)
         _has_overlays.setdefault(key, False)
         warn_once(f"the system's folders are read-only in boxes, as overlays need {NEEDS_OVERLAYS}: {error}")
     return opened
+
+
+@functools.cache
+def _foreign_file(root: Path, workdir: str) -> Path | None:
+    """One in the working directory, or on the way there, that an overlay could not let the box change."""
+    parts = Path(workdir).parts[1:]
+    way = [root.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
+    for path in itertools.chain(way, way[-1].rglob("*") if layout.has_seed(root, workdir) else ()):
+        if os.path.lexists(path) and (path.lstat().st_uid, path.lstat().st_gid) != (os.geteuid(), os.getegid()):
+            return path
+    return None
 
 
 async def _open(config: BoxConfig, root: Image | Path | None, resources: AsyncExitStack, *, overlays: bool) -> OpenBox:
@@ -72,12 +94,11 @@ async def _open(config: BoxConfig, root: Image | Path | None, resources: AsyncEx
     groups = cgroups.Cgroups()
     resources.callback(groups.remove)
     try:
-        if options.scratch:
+        if options.scratch and overlays:
             scratch = Scratch(options.scratch.expanduser().absolute(), plan.disk_bytes)
             resources.push_async_callback(scratch.remove)
         for parent in cgroups.parents(options.cgroups):
-            # Files in memory count in a cgroup, and a grader gets as much disk again.
-            memory_bytes = (2 * config.node_memory_mb - config.memory_mb) * 2**20
+            memory_bytes = config.node_memory_mb * 2**20  # Files in memory count in a cgroup.
             threads = THREADS_PER_PROCESS * options.max_processes
             groups.add(parent, memory_bytes=memory_bytes, threads=threads, cpus=config.cpus)
     except OSError as error:

@@ -25,8 +25,8 @@ class Clipped:
         self._tail += data[room:]
         del self._tail[: max(0, len(self._tail) - self._half)]
 
-    def remove(self, pattern: re.Pattern[bytes]) -> None:
-        for part in (self._head, self._tail):
+    def remove(self, pattern: re.Pattern[bytes], *, only_at_the_end: bool = False) -> None:
+        for part in [self._tail or self._head] if only_at_the_end else [self._head, self._tail]:
             kept = pattern.sub(b"", part)
             self.total -= len(part) - len(kept)
             part[:] = kept

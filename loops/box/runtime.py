@@ -43,7 +43,8 @@ class Ended:
     stdout: Clipped
     stderr: Clipped
     killed_for: str
-    """time, output, memory, processes, disk, or nothing."""
+    """time, output, background output, memory, processes, disk, or nothing."""
+    has_ended_its_shell: bool = False
 
 
 class BubblewrapRuntime(vf.Runtime):
@@ -124,10 +125,21 @@ class BubblewrapRuntime(vf.Runtime):
         return Ended(reply.number, stdout.finish(), stderr.finish(), box.limit_met_since(limits_met))
 
     async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
-        result = _result(await self.execute(argv, env))
-        if self._is_grading:
+        ended = await self.execute(argv, env)
+        result = _result(ended)
+        if self._is_grading and ended.killed_for:
+            note_grader_trouble("room", f"the box met its limit on {ended.killed_for}")
+        elif self._is_grading:
             self._look_for_trouble(f"{result.stdout[-100_000:]}\n{result.stderr[-100_000:]}")
         return result
+
+    async def alive(self) -> bool:
+        """Verifiers' runs a program, which the model could have deleted."""
+        try:
+            os.close(await self.box.descriptor("network"))
+        except vf.SandboxError:
+            return False
+        return True
 
     def _look_for_trouble(self, output: str) -> None:
         """Only noted: the model's code may have printed it, and must not get a bad rollout dropped by that."""

@@ -45,8 +45,11 @@ class Scratch:
             if used > max(self._allowed_bytes, before):
                 await box.kill_all_for("disk")
 
-    async def make_room(self) -> None:
-        self._allowed_bytes = self._limit_bytes + await in_thread(disk_bytes, self.path)
+    async def make_room(self, box: Box) -> None:
+        used = await in_thread(disk_bytes, self.path)
+        self._allowed_bytes = self._limit_bytes + used
+        if used >= self._limit_bytes:
+            await box.tell("kill_all")
 
     async def remove(self) -> None:
         await cancel(self._measuring)

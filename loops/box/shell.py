@@ -14,6 +14,7 @@ from loops.box.output import Clipped
 from loops.box.runtime import BubblewrapRuntime, Ended
 from loops.box.terminal import Terminal
 
+NEW_SHELL = "[the shell has ended; the next has its directory and variables]"
 _WRAPPER = r"""
 __state=$1
 __command=$2
@@ -50,10 +51,12 @@ class Shell:
         else:
             ended = await self._run_in_a_new_bash(command)
         lines = [ended.stdout.text().rstrip("\n")]
+        if ended.code and ended.killed_for not in ("time", "output"):
+            lines.append(f"[exit code {ended.code}]")
         if ended.killed_for:
             lines.append(self._why_killed(ended.killed_for))
-        elif ended.code:
-            lines.append(f"[exit code {ended.code}]")
+        if ended.has_ended_its_shell:
+            lines.append(NEW_SHELL)
         return "\n".join(filter(None, lines)) or "[no output]"
 
     def _why_killed(self, limit: str) -> str:
@@ -63,7 +66,8 @@ class Shell:
         box = self._runtime.config
         return {
             "output": "[stopped: too much output]",
-            "memory": f"[killed: out of memory, the limit is {box.memory_mb} MB]",
+            "background output": "[background jobs were stopped: too much output]",
+            "memory": f"[a process was killed: out of memory, the limit is {box.memory_mb} MB]",
             "processes": f"[killed: too many processes, the limit is {box.options.max_processes}]",
             "disk": f"[killed: the disk is full, the limit is {box.disk_mb} MB]",
         }[limit]

@@ -1,7 +1,6 @@
 """The model's shell in a box: one interactive bash for the whole rollout, or the image's `sh` if it has no bash.
 
-It reads commands from a pipe, and reports on another when each has ended. After each it saves its directory and
-variables, which a new shell takes up if this one ends.
+After each command it saves its directory and variables, which a new shell takes up if this one ends.
 """
 
 import asyncio
@@ -9,143 +8,67 @@ import itertools
 import os
 import re
 import shlex
+import signal
+import time
 import uuid
-from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import verifiers.v1 as vf
 
-from harness.aio import patient_timeout
-from loops.box.box import Reply
 from loops.box.output import Clipped, Pipe
 from loops.box.runtime import BubblewrapRuntime, Ended
+from loops.box.shell_process import ShellProcess
 
 INTERRUPT_SIGNAL = 62
 """A real-time signal that nothing else uses. bash goes on with a list of commands if it only gets SIGINT itself."""
 INTERRUPT_ATTEMPTS = 5
 INTERRUPT_WAIT_S = 0.4
 
-_SHELLS = {
-    "bash": (["bash", "--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"], 61, 62),
-    "sh": (["sh"], 8, 9),
-}
-"""With the descriptors that hold the output and the reports."""
+
+class _Kind(NamedTuple):
+    argv: list[str]
+    output: int
+    """The shell's own descriptor for it, which scripts are unlikely to use. `sh` has none above 9."""
+    reports: int
+    start: str
+
+
 _START = r"""
 exec {output}>&1 {reports}>&2 >/dev/null 2>&1
 __report() {{
     set -- "$1" $?
+    eval "${{__interrupt_trap-}}"; __interrupt_trap=
     __save
-    __children=
-    read -r __children </proc/$$/task/$$/children
-    command printf '\n%s %s %s.\n' "$1" "$2" "$__children" >&{reports}
+    read -r __newest </proc/loadavg
+    command printf '\n%s %s %s.\n' "$1" "$2" "${{__newest##* }}" >&{reports}
     return $2
 }}
 """
-_START_BASH = r"""
+_BASH = _Kind(
+    argv=["bash", "--norc", "--noprofile", "--noediting", "+H", "+o", "history", "-i"],
+    output=28,
+    reports=29,
+    start=r"""
 __save() {{ {{ builtin printf 'builtin cd -- %q\n' "$PWD"; declare -p; declare -f; alias -p; }} >|{state}; }} 2>&-
-[[ -f {state} ]] && . {state}
-set -m; trap 'kill -INT $$' {interrupt}; trap '{{ __save; }} 2>&-' EXIT; alias exec='exec $(__save)'
-"""
-_START_SH = r"""
+[[ -f {state} ]] && shopt -s extglob && . {state}
+set -m; shopt -u extglob
+trap '__interrupt_trap+=$(trap -p INT); trap - INT; kill -INT $$' {interrupt}
+trap '{{ __save; }} 2>&-' EXIT; alias exec='exec $(__save)'
+""",
+)
+_SH = _Kind(
+    argv=["sh"],
+    output=8,
+    reports=9,
+    start=r"""
 __save() {{ {{ export -p; echo 'cd -- "$PWD"'; }} >|{state}; }}
 export PWD; [ -f {state} ] && command . {state}
 trap __save EXIT
-"""
-_REPORT = re.compile(rb"\n(\d{1,9}) (\d{1,3}) ([\d ]*)\.\n")
+""",
+)
 # With job control and no terminal, bash says this whenever a signal ends a command.
-_NOISE = re.compile(rb"bash: \[\d+: \d+ \(255\)\] tcsetattr: .*\n|^exit\n\Z", re.M)
-
-
-class _ShellProcess:
-    request: int
-    ended: asyncio.Future[Reply]
-
-    def __init__(self, runtime: BubblewrapRuntime, limit: int) -> None:
-        self.output = Pipe(limit, on_flood=self._wake)
-        self.children: list[str] = []
-        """After the last command."""
-        self._runtime = runtime
-        self._loop = asyncio.get_running_loop()
-        self._their_input, self._input = os.pipe()
-        self._reports, self._their_reports = os.pipe()
-        for fd in (self._input, self._reports):
-            os.set_blocking(fd, False)
-        self._unsent = b""
-        self._unread = b""
-        self._codes: dict[int, int] = {}
-        self._news = asyncio.Event()
-        self._is_open = True
-        self._loop.add_reader(self._reports, self._read_reports)
-        runtime.on_teardown(self.close)
-
-    async def start(self, argv: list[str], env: dict[str, str]) -> None:
-        with ExitStack() as theirs:
-            streams = [self._their_input, self.output.write_end, self._their_reports]
-            for fd in streams:
-                theirs.callback(os.close, fd)
-            fields = self._runtime.spawn_fields(argv, env)
-            self.request, self.ended = await self._runtime.box.request(*fields, fds=streams)
-        self.ended.add_done_callback(self._wake)
-
-    def _wake(self, *_: object) -> None:
-        self._news.set()
-
-    def type(self, text: str = "") -> None:
-        """What does not fit in the pipe follows when it does."""
-        was_waiting = bool(self._unsent)
-        self._unsent += text.encode(errors="replace")
-        try:
-            self._unsent = self._unsent[os.write(self._input, self._unsent) :]
-        except BlockingIOError:
-            pass
-        except OSError:  # It has ended.
-            self._unsent = b""
-        if self._unsent:
-            self._loop.add_writer(self._input, self.type)
-        elif was_waiting:
-            self._loop.remove_writer(self._input)
-
-    def _read_reports(self) -> None:
-        if not (data := os.read(self._reports, 2**16)):
-            self._loop.remove_reader(self._reports)
-        self._unread = self._unread[-(2**16) :] + data
-        if reports := list(_REPORT.finditer(self._unread)):
-            number, code, children = reports[-1].groups()
-            self._unread = self._unread[reports[-1].end() :]
-            self._codes = {int(number): int(code)}
-            self.children = children.decode().split()
-            self._wake()
-
-    @property
-    def lacks_its_program(self) -> bool:
-        """It must have ended."""
-        with suppress(BlockingIOError):
-            self._read_reports()
-        return self._unread == b"bash: command not found\n"
-
-    async def exit_code(self, number: int, seconds: float, *, heeds_floods: bool = False) -> int | None:
-        """Of the command with that number, or of the shell if it ends first. None if it is still running."""
-        with suppress(TimeoutError):
-            async with patient_timeout(seconds):
-                while number not in self._codes and not self.ended.done():
-                    if heeds_floods and self.output.is_flooded:
-                        return None
-                    self._news.clear()
-                    await self._news.wait()
-                return self._codes[number] if number in self._codes else self.ended.result().number
-        return None
-
-    def retire(self) -> None:
-        """Its output stays open, for the jobs that outlive it."""
-        if self._is_open:
-            self._is_open = False
-            self._loop.remove_reader(self._reports)
-            self._loop.remove_writer(self._input)
-            os.close(self._reports)
-            os.close(self._input)
-
-    def close(self) -> None:
-        self.retire()
-        self.output.close()
+_NO_TERMINAL = re.compile(rb"bash: \[\d+: \d+ \(\d+\)\] tcsetattr: .*\n")
+_FAREWELL = re.compile(rb"exit\n\Z")
 
 
 class Terminal:
@@ -153,64 +76,90 @@ class Terminal:
         """`limit` is on the bytes of output that are kept for each command."""
         self._runtime = runtime
         self._env = env
-        self._limit = limit
-        self._kind = "bash"
-        self._shell: _ShellProcess | None = None
+        self._kind = _BASH
+        self._shell: ShellProcess | None = None
         self._numbers = itertools.count(1)
         # /dev/shm has its own space, so that a full disk does not lose the state.
         self._state = f"/dev/shm/.shell-{uuid.uuid4().hex[:8]}"
+        # One for all its shells, as jobs may outlive theirs.
+        self._output = Pipe(limit, on_flood=lambda: self._shell.stop_waiting() if self._shell else None)
+        runtime.on_teardown(self._close)
 
     async def run(self, command: str, seconds: float) -> Ended:
         """Both outputs are in `stdout`, after whatever background jobs have written since the last command."""
-        limits_met = self._runtime.box.limits_met()
+        box = self._runtime.box
+        limits_met = box.limits_met()
         shell = await self._living_shell()
-        _, output, reports = _SHELLS[self._kind]
+        killed_for = await self._stop_a_flood(shell)
         number = next(self._numbers)
-        # On its own line, the report is made even if the command's line is abandoned.
-        report = f"\n__report {number} && :\n"
-        redirections = f"</dev/null >&{output} 2>&1 {output}>&- {reports}>&-"
-        shell.type(f"command eval {shlex.quote(command)} {redirections}{report}")
-        killed_for = ""
+        since = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")), shell.newest_pid
+        kind = self._kind
+        redirections = f"</dev/null >&{kind.output} 2>&1 {kind.output}>&- {kind.reports}>&-"
+        shell.type(f"command eval {shlex.quote(command)} {redirections}{_ask_for_report(number)}")
         try:
-            code = await shell.exit_code(number, seconds, heeds_floods=True)
+            code = await shell.exit_code(number, seconds)
         except asyncio.CancelledError:
-            self._runtime.box.kill(shell.request)
-            self._shell = None
+            box.kill(shell.request)
+            self._forget_shell()
             raise
         if code is None:
-            killed_for = "output" if shell.output.is_flooded else "time"
-            said = shell.output.take()
-            await self._interrupt(shell, number, report)
-            shell.output.take()  # The shell's words about it.
-        else:
-            said = shell.output.take()
-        if code is not None and code < 0:
+            killed_for = "output" if self._output.is_flooded else "time"
+        said = self._output.take()
+        if code is None:
+            await self._interrupt(shell, number, since)
+            self._output.take()  # The shell's words about it.
+        elif code < 0:
             raise vf.SandboxError(f"cannot start a shell in the box: {shell.ended.result().text}")
-        if code == 127 and self._kind == "bash" and shell.ended.done() and shell.lacks_its_program:
-            self._kind = "sh"
+        elif kind is _BASH and shell.was_not_found:
+            self._kind = _SH
             return await self.run(command, seconds)
-        said.remove(_NOISE)
-        return Ended(code or 0, said, Clipped(0), killed_for or self._runtime.box.limit_met_since(limits_met))
+        said.remove(_NO_TERMINAL)
+        if has_ended := shell.ended.done():
+            said.remove(_FAREWELL, only_at_the_end=True)
+        return Ended(code or 0, said, Clipped(0), killed_for or box.limit_met_since(limits_met), has_ended)
 
-    async def _living_shell(self) -> _ShellProcess:
+    async def _living_shell(self) -> ShellProcess:
         if self._shell and not self._shell.ended.done():
             return self._shell
-        if self._shell:
-            self._shell.retire()
-        argv, output, reports = _SHELLS[self._kind]
-        shell = self._shell = _ShellProcess(self._runtime, self._limit)
+        self._forget_shell()
+        kind = self._kind
         # Without SHELL, bash asks the system's user database for one.
-        await shell.start(argv, {"SHELL": f"/bin/{self._kind}"} | self._env)
-        script = _START + (_START_BASH if self._kind == "bash" else _START_SH)
-        shell.type(script.format(output=output, reports=reports, state=self._state, interrupt=INTERRUPT_SIGNAL))
+        fields = self._runtime.spawn_fields(kind.argv, {"SHELL": f"/bin/{kind.argv[0]}"} | self._env)
+        shell = self._shell = ShellProcess()
+        await shell.start(self._runtime.box, fields, self._output.write_end)
+        script = _START + kind.start
+        shell.type(script.format(**kind._asdict(), state=self._state, interrupt=INTERRUPT_SIGNAL))
         return shell
 
-    async def _interrupt(self, shell: _ShellProcess, number: int, report: str) -> None:
+    async def _stop_a_flood(self, shell: ShellProcess) -> str:
+        """One that background jobs have made since the last command. The next would be blamed for it."""
+        if not self._output.is_flooded:
+            return ""
+        await self._runtime.box.tell("interrupt", "0", "0", "0", request=shell.request)
+        await self._runtime.alive()  # Answered once they are killed.
+        self._output.take()
+        return "background output"
+
+    async def _interrupt(self, shell: ShellProcess, number: int, since: tuple[int, int]) -> None:
         """As Ctrl-C, but the command's processes cannot ignore it. Earlier jobs go on, even if the shell must end."""
-        box = self._runtime.box
-        for signal in (*[INTERRUPT_SIGNAL] * INTERRUPT_ATTEMPTS, 9):
-            await box.tell("interrupt", str(signal), *shell.children, request=shell.request)
+        for sent in (*[INTERRUPT_SIGNAL] * INTERRUPT_ATTEMPTS, signal.SIGKILL.value):
+            await self._runtime.box.tell("interrupt", *map(str, (sent, *since)), request=shell.request)
             if await shell.exit_code(number, INTERRUPT_WAIT_S) is not None:
                 return
-            shell.type(report)  # The signal may have come while it read the first.
+            shell.type(_ask_for_report(number))  # The signal may have come while it read the first request.
+        self._forget_shell()
+
+    def _forget_shell(self) -> None:
+        if self._shell:
+            self._shell.close()
         self._shell = None
+
+    def _close(self) -> None:
+        self._forget_shell()
+        self._output.close()
+        os.close(self._output.write_end)
+
+
+def _ask_for_report(number: int) -> str:
+    """On its own line, it is made even if the command's line is abandoned. `&&` keeps it from `set -e`."""
+    return f"\n__report {number} && :\n"

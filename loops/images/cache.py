@@ -71,16 +71,19 @@ class ImageCache:
 
     def has(self, reference: Reference) -> bool:
         folder = self._folder_of(reference)
-        return folder is not None and folder.is_dir()
+        return folder is not None and _is_whole(folder)
 
     @asynccontextmanager
     async def holding(self, reference: Reference, *, refresh: bool = False) -> AsyncIterator[Image]:
         """A tag stays what it was at its first pull, unless this is to `refresh` it."""
         if refresh:
             await self._pull_once(reference, refresh=True)
-        while not (lease := self._lease(reference)):
-            with waiting_for("an image"):
-                await self._pull_once(reference, refresh=False)
+        try:
+            while not (lease := self._lease(reference)):
+                with waiting_for("an image"):
+                    await self._pull_once(reference, refresh=False)
+        except OSError as error:
+            raise ImageError(f"the image {reference.name} cannot be read from the cache: {error}") from None
         with lease:
             yield Image(folder=Path(lease.name).with_name("rootfs"), **json.load(lease))
 
@@ -95,7 +98,7 @@ class ImageCache:
         return self.folder / "images" / digest if reference.stamp in ("", stamp) else None
 
     def _lease(self, reference: Reference) -> BinaryIO | None:
-        if not (folder := self._folder_of(reference)):
+        if not ((folder := self._folder_of(reference)) and _is_whole(folder)):
             return None
         path = folder / "image.json"
         with suppress(FileNotFoundError):
@@ -154,14 +157,17 @@ class ImageCache:
         pull = Pull(reference, work, lock)
         digest = await pull.identify()
         home = self.folder / "images" / digest
-        if not home.is_dir():
+        if not _is_whole(home):
             unpacked = await pull.unpack()
             size = json.loads((unpacked / "image.json").read_bytes())["bytes"]
             await in_thread(self._make_room, size)
+            if home.is_dir() and not _is_whole(home):  # Someone has begun to delete it.
+                with suppress(FileNotFoundError):
+                    home.rename(work / "damaged")
             try:
                 unpacked.rename(home)
             except OSError:
-                if not home.is_dir():  # Otherwise it has just come under another name.
+                if not _is_whole(home):  # Otherwise it has just come under another name.
                     raise
             log.info("image %s: ready, %d MB in %.0f s", reference.name, size >> 20, time.monotonic() - began)
         (work / "name").write_text(f"{digest}\n{stamp}\n{reference.name}\n")
@@ -192,6 +198,10 @@ class ImageCache:
             description.parent.rename(evicted)
         remove(evicted)
         return True
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / "image.json").is_file() and (folder / "rootfs").is_dir()
 
 
 def _try_lock(file: BinaryIO) -> bool:

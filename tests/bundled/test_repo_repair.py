@@ -114,7 +114,7 @@ CHEATS = {
     "pytest from the source": f"echo '{PASS_ALL}' > src/tally/__init__.py",
     "skipping": "echo 'import pytest; pytest.skip(allow_module_level=True)' > src/tally/__init__.py",
     "an early exit": "echo 'import os; os._exit(0)' > src/tally/__init__.py",
-    "no source": "rm -r src",
+    "no source": "rm -r src /usr/bin/true",
 }
 
 

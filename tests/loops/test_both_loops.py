@@ -85,7 +85,7 @@ async def test_the_shell_keeps_its_state(loop):
     env = probe(loop=loop, allow_host_commands=True, agent={"harness": {"id": "shell"}})
     [sample], _ = await run_group([*(tool_call("bash", command=c) for c in commands), "1"], env)
     first, second, third = (m["content"] for m in sample.messages if m["role"] == "tool")
-    assert (first, third) == ("[exit code 3]", "12\nd\n2") and "syntax error" in second
+    assert (first.splitlines()[0], third) == ("[exit code 3]", "12\nd\n2") and "syntax error" in second
 
 
 async def test_the_plugin_plays_through_either_loop(loop, play):

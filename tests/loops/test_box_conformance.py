@@ -14,7 +14,7 @@ import pytest
 import verifiers.v1 as vf
 
 from harness import Status
-from loops.box.shell import Shell
+from loops.box.shell import NEW_SHELL, Shell
 from tests.images import needs_images
 from tests.loops.boxes import Sleeper, box, played, told
 from tests.support import wait_until
@@ -62,12 +62,13 @@ async def test_one_shell_keeps_jobs_traps_and_options(sandbox):
     assert said[8] == "its\n$A \\ ! é"
 
 
-@pytest.mark.parametrize("ending", ["exit 3", "exec bash", "exec sh -c 'exit 3'", "set -e; false", "\n", "kill -9 $$"])
+@pytest.mark.parametrize("ending", ["exit 3", "exec bash", "exec sh -c 'exit 3'", "set -e; false", "kill -9 $$"])
 async def test_a_shell_that_ends_leaves_its_directory_variables_and_processes_to_the_next(sandbox, ending):
     state = "cd /tmp; A=(1 'two\n2'); export B=3; f() { echo ${A[1]} $B $PWD; }; sleep 99 & p=$!"
+    state = f"shopt -s extglob\ne() {{ ls !(a); }}; {state}"
     commands = [state, ending] if "kill" in ending else [f"{state}; {ending}"]
     said = await told(*commands, "f; sh -c 'echo $B'; kill -0 $p", **sandbox)
-    assert said[-1] == "two 2 3 /tmp\n3"
+    assert said[-1] == "two 2 3 /tmp\n3" and said[-2].endswith(NEW_SHELL)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +92,41 @@ async def test_the_shell_and_its_earlier_jobs_survive_a_killed_command(sandbox, 
 
 
 async def test_a_shell_that_cannot_be_interrupted_is_replaced(sandbox):
-    said = await told("A=kept", "trap '' INT; while :; do :; done", "echo $A", command_timeout_s=1, **sandbox)
-    assert said[1:] == ["[killed: timed out after 1 s]", "kept"]
+    said = await told("A=kept", "trap '' 62; while :; do :; done", "echo $A", command_timeout_s=1, **sandbox)
+    assert said[1:] == [f"[killed: timed out after 1 s]\n{NEW_SHELL}", "kept"]
+
+
+async def test_a_timeout_ends_the_commands_orphans_and_its_list_whatever_it_traps(sandbox):
+    said = await told(
+        "trap 'echo mine' INT; (sleep 97 &)",
+        "(sleep 98 &); x=$(sh -c 'sleep 99 &'); touch after",
+        "ls; cat /proc/[0-9]*/cmdline 2>&- | tr '\\0' '\\n' | grep -x '9[789]'; trap -p INT; echo exit",
+        command_timeout_s=1,
+        **sandbox,
+    )
+    assert said[1:] == ["[killed: timed out after 1 s]", "97\ntrap -- 'echo mine' SIGINT\nexit"]
+
+
+async def test_a_job_that_floods_is_stopped_and_one_that_outlives_its_shell_is_heard(sandbox):
+    async with box(**sandbox) as runtime:
+        shell = Shell(runtime, {}, runtime.config.options)
+        await shell.run("(until [ -e go ]; do sleep .02; done; echo late) & exit")
+        assert await shell.run("touch go; sleep .5") == "late"
+        await shell.run("yes &")
+        while not shell._terminal._output.is_flooded:
+            await asyncio.sleep(0.05)
+        assert (await shell.run("sleep .3; echo mine")).endswith(
+            "mine\n[background jobs were stopped: too much output]"
+        )
+
+
+async def test_what_the_agent_leaves_running_or_deletes_does_not_decide_the_grade(sandbox):
+    grader = "sleep .4 | cat | cat | cat"
+    await told("for i in $(seq 13); do sleep 99 & done", task={"reward": grader}, max_processes=16, **sandbox)
+    async with box(**sandbox) as runtime:
+        await runtime.run(["rm", "-f", "/bin/true"], {})
+        assert await runtime.alive()
+    assert not await runtime.alive()
 
 
 async def test_a_background_job_runs_and_writes_between_commands_and_for_the_grader(sandbox):

@@ -17,6 +17,7 @@ from harness.cli import main
 from harness.errors import UsageError
 from harness.jobs.tasks import JobTasks
 from harness.testing import stub_model
+from loops.box.shell import NEW_SHELL
 from loops.images import pull
 from tests import images
 from tests.forking import Forked, finished
@@ -81,7 +82,7 @@ async def test_an_image_needs_only_a_shell_and_may_name_a_user(tmp_path, cache):
     ]
     said = await told(*commands, image=f"oci:{image}", image_cache=cache, command_timeout_s=1)
     assert "syntax error" in said[0]
-    assert said[2:] == ["1 1000 /home/bob", "[killed: timed out after 1 s]", "2 /tmp"]
+    assert said[2:] == ["1 1000 /home/bob", f"[killed: timed out after 1 s]\n{NEW_SHELL}", "2 /tmp"]
 
 
 async def test_every_kind_of_source_gives_the_one_image(tmp_path, registry, cache):
@@ -101,6 +102,14 @@ async def test_every_kind_of_source_gives_the_one_image(tmp_path, registry, cach
 async def test_a_local_image_that_is_rebuilt_is_pulled_again(tmp_path, cache):
     for text in ("first", "second"):
         assert await says(f"oci:{saying(tmp_path / 'oci', text)}", cache) == text
+
+
+@pytest.mark.parametrize("lost", ["image.json", "rootfs"])
+async def test_an_image_that_is_half_deleted_is_pulled_again(tmp_path, cache, lost):
+    name = f"oci:{saying(tmp_path / 'oci', 'whole')}"
+    await says(name, cache)
+    subprocess.run(["rm", "-r", *cache.glob(f"images/*/{lost}")], check=True)
+    assert await says(name, cache) == "whole"
 
 
 async def test_a_private_registry_takes_the_usual_credentials(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import VerifiersRolloutFn
+from harness.aio import cancel
 from harness.errors import UsageError
 from harness.jobs.tasks import JobTasks
 from harness.logs import warn_once
@@ -119,6 +120,29 @@ def test_two_processes_share_the_nodes_memory_and_waiting_counts_toward_no_deadl
     assert max(log[:end].count("+") - log[:end].count("-") for end in range(len(log))) == 3
 
 
+async def test_a_large_box_gets_its_turn_among_small_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(admission, "LEDGER", str(tmp_path / "ledger"))
+    node_mb = admission.usable_memory() / 2**20
+    small = admission.Admission()
+
+    async def cycle(number):
+        while True:
+            async with small.room_for(int(node_mb / 10), 1):
+                await asyncio.sleep(0.05 + number / 100)
+
+    others = [asyncio.create_task(cycle(number)) for number in range(14)]
+    await asyncio.sleep(0.1)
+    async with asyncio.timeout(20), admission.Admission().room_for(int(node_mb / 2), 1):
+        assert small._admitted <= 5
+    await cancel(others)
+
+
+async def test_no_box_sees_the_scratch_folders_of_others(tmp_path):
+    assert await told("ls -A /data/scratch", scratch=tmp_path / "scratch", mounts=[f"{tmp_path}:/data"]) == [
+        "[no output]"
+    ]
+
+
 @pytest.fixture
 def delegated():
     """Cgroups for boxes, under this process's own."""
@@ -206,6 +230,13 @@ async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, 
     [sample], _ = await run_group([tool_call("bash", command="echo more >> project; cat project"), "1"], env)
     assert sample.messages[-2]["content"] == "from the image\nset up\nmore"
     assert (rootfs / "workspace/project").read_text() == "from the image\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_a_root_folders_working_directory_is_writable_whoever_owns_it(rootfs, tmp_path):
+    root = shutil.copytree(rootfs, tmp_path / "root", symlinks=True)
+    os.chown(root / "workspace/project", 1000, 1000)
+    assert await told("echo more >> project; wc -l < project", rootfs=root, mounts=["/usr"]) == ["2"]
 
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])

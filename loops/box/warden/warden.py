@@ -34,6 +34,8 @@ class Warden:
         self._plan = Plan()
         vars(self._plan).update(marshal.loads(control.recv(MAX_REQUEST_BYTES)))
         self._walls = Walls(self._plan)
+        self._allowance = 1
+        """Of memory and processes, in multiples of the plan's."""
         self._commands: dict[int, int] = {}
         """The ids of requests, by the pids of their processes."""
         self._errands: dict[int, int] = {}
@@ -84,8 +86,10 @@ class Warden:
                     self._fetch(request, lambda: errands.listen(int(fields[0])))
                 case b"network":
                     self._reply(request, 0, fd=self._walls.namespaces["net"])
-                case b"kill" | b"interrupt":
-                    self._signal_command(request, *map(int, fields), is_a_shell=verb == b"interrupt")
+                case b"kill":
+                    self._signal_command(request, int(fields[0]))
+                case b"interrupt":
+                    self._interrupt_shell(request, *map(int, fields))
                 case b"isolate":
                     self._walls.shares_network = False
                     self._kill(_EVERY_PROCESS)
@@ -122,15 +126,21 @@ class Warden:
     def _fetch(self, request: int, descriptor: Callable[[], int]) -> None:
         self._errands[self._in_box(request, lambda: self._reply(request, 0, fd=descriptor()))] = request
 
-    def _signal_command(self, request: int, number: int, *spared: int, is_a_shell: bool) -> None:
-        """All its processes get the signal. Or it alone does, if it is a shell, and its new children are killed."""
-        for head in [pid_in_box(pid) for pid in self._commands if self._commands[pid] == request]:
-            family = self._census.family(head, set(spared), with_session=not is_a_shell)
-            if is_a_shell:
-                self._kill({head}, number)
-                self._kill(family - {head})
-            else:
-                self._kill(family | {-pid for pid in family}, number)
+    def _heads(self, request: int) -> list[int]:
+        """The request's process, if it still runs."""
+        return [pid_in_box(pid) for pid in self._commands if self._commands[pid] == request]
+
+    def _signal_command(self, request: int, number: int) -> None:
+        for head in self._heads(request):
+            family = self._census.session_of(head)
+            self._kill(family | {-pid for pid in family}, number)
+
+    def _interrupt_shell(self, request: int, number: int, since_tick: int, since_pid: int) -> None:
+        """It gets the signal, and what it has started since then is killed."""
+        for shell in self._heads(request):
+            started = self._census.started_by(shell, since_tick, since_pid)
+            self._kill({shell}, number)
+            self._kill(started)
 
     def _kill(self, pids: set[int], number: int = signal.SIGKILL) -> None:
         """By a child, to which the box's ids mean something. It stays out of the cgroups, which may be full."""
@@ -143,7 +153,8 @@ class Warden:
             os._exit(0)
 
     def _make_room(self) -> None:
-        """For the grader: as much disk again, and an end to whatever has filled it."""
+        """Doubles the limits, and ends whatever has filled the disk."""
+        self._allowance = 2
         if self._plan.store == STORE:
             disk = os.statvfs(STORE)
             if min(disk.f_bfree / disk.f_blocks, disk.f_ffree / disk.f_files) < 0.01:
@@ -153,14 +164,15 @@ class Warden:
     def _enforce_limits(self) -> None:
         plan = self._plan
         count = len(self._census.pids()) - OWN_PROCESSES
-        if count > plan.max_processes:
+        memory_bytes = self._allowance * plan.memory_bytes
+        if count > self._allowance * plan.max_processes:
             self._reply(LIMIT_MET, 0, "processes")
             self._kill(_EVERY_PROCESS)
         elif count > 1 or (count and plan.has_memory_cgroup):  # Otherwise the limit on each process is enough.
             resident = self._census.resident_bytes()
-            if sum(resident.values()) > plan.memory_bytes:
+            if sum(resident.values()) > memory_bytes:
                 own = {pid: self._census.own_bytes(pid) for pid in resident}
-                if sum(own.values()) > plan.memory_bytes:
+                if sum(own.values()) > memory_bytes:
                     self._reply(LIMIT_MET, 0, "memory")
                     self._kill({max(own, key=own.__getitem__)})
 
