@@ -11,7 +11,7 @@ import verifiers.v1 as vf
 from harness.errors import UsageError
 from harness.logs import warn_once
 from loops.box import cgroups, scratch
-from loops.box.opening import NEEDS_OVERLAYS
+from loops.box.opening import NEEDS_ATTRIBUTES, NEEDS_OVERLAYS, keeps_attributes
 from loops.box.runtime import BubblewrapConfig, BubblewrapRuntime
 from loops.images.cache import ImageCache
 from loops.images.pull import check_programs
@@ -29,11 +29,13 @@ def check_task(config: BubblewrapConfig, data: vf.TaskData) -> None:
         raise UsageError(f"{task} filters the network by host, and a box has all of it or none")
     if (folder := getattr(data, "task_dir", None)) and Path(folder, "environment/docker-compose.yaml").is_file():
         raise UsageError(f"{task} needs Docker Compose, and a box is one container: leave it out with env.select")
-    root = config.root()
-    if isinstance(root, Reference) and not ImageCache(config.options.image_cache, 0).has(root):
-        check_programs()
-    if isinstance(root, Reference) and not _knows_overlays(config.options.bwrap):
-        raise UsageError(f"{task} has the image {root.name}, which needs {NEEDS_OVERLAYS}")
+    if isinstance(root := config.root(), Reference) and sys.platform == "linux":  # `try_box` refuses any other.
+        if not ImageCache(config.options.image_cache, 0).has(root):
+            check_programs()
+        if not _knows_overlays(config.options.bwrap):
+            raise UsageError(f"{task} has the image {root.name}, which needs {NEEDS_OVERLAYS}")
+        if not keeps_attributes(config.options.scratch):
+            raise UsageError(f"{task} has the image {root.name}, and {NEEDS_ATTRIBUTES}")
 
 
 @functools.cache

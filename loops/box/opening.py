@@ -1,9 +1,11 @@
 """Puts a box together: its image, the place of its files, its cgroups and its walls."""
 
+import errno
 import functools
 import itertools
 import os
 import re
+import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +18,17 @@ from loops.box import cgroups, layout, seccomp
 from loops.box.box import Box
 from loops.box.config import BoxConfig
 from loops.box.scratch import Scratch
+from loops.box.warden.kernel import memory_file
 from loops.box.warden.plan import STORE, Plan
 from loops.box.warden.walls import THREADS_PER_PROCESS
 from loops.images.cache import Image, ImageCache
 from loops.images.references import Reference
 
 NEEDS_OVERLAYS = "bubblewrap 0.11 or newer and Linux 5.11 or newer (see docs/sandbox.md)"
+NEEDS_ATTRIBUTES = (
+    "an overlay needs extended attributes, which memory has only from Linux 6.6: "
+    "set env.sandbox.scratch to a folder on a local disk"
+)
 _REFUSES_OVERLAYS = re.compile("overlay|not permitted|Permission denied|No such file")
 _ROOT_CAPABILITIES = 0b11011
 """CHOWN, DAC_OVERRIDE, FOWNER and FSETID, as in Docker. They reach only files of the box's one user."""
@@ -50,12 +57,17 @@ async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
     """A box that can do without overlays does so where they do not work. Closing `resources` ends it."""
     root = config.root()
     if isinstance(root, Reference):
+        if not keeps_attributes(config.options.scratch):
+            raise vf.SandboxError(f"no box starts over the image {root.name}, as {NEEDS_ATTRIBUTES}")
         image = await resources.enter_async_context(ImageCache.of(config.options).holding(root))
         try:
             return await _open(config, image, resources, overlays=True)
         except vf.SandboxError as error:
             hint = f"; images need {NEEDS_OVERLAYS}" if "overlay" in str(error) else ""
             raise vf.SandboxError(f"no box starts over the image {root.name}: {error}{hint}") from None
+    if root and not keeps_attributes(config.options.scratch):
+        warn_once(f"the root file system {root} is read-only in boxes, as {NEEDS_ATTRIBUTES}")
+        return await _open(config, root, resources, overlays=False)
     if root and (foreign := await in_thread(_foreign_file, root, config.workdir or layout.WORKDIR)):
         warn_once(f"the root file system {root} is read-only in boxes, as {foreign} belongs to another user")
         return await _open(config, root, resources, overlays=False)
@@ -72,6 +84,19 @@ async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
         _has_overlays.setdefault(key, False)
         warn_once(f"the system's folders are read-only in boxes, as overlays need {NEEDS_OVERLAYS}: {error}")
     return opened
+
+
+@functools.cache
+def keeps_attributes(scratch: Path | None) -> bool:
+    """Without them, a box could not remove a folder of its root and make it again."""
+    try:
+        if scratch:
+            scratch.expanduser().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=scratch.expanduser()) if scratch else open(memory_file("probe")) as file:
+            os.setxattr(file.fileno(), "user.probe", b"1")
+    except OSError as error:
+        return error.errno != errno.EOPNOTSUPP  # Any other fault is reported when a box starts.
+    return True
 
 
 @functools.cache

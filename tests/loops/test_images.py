@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import json
 import os
 import random
@@ -252,4 +253,15 @@ def test_what_can_be_known_of_an_image_is_refused_at_start_up(lack, message, cac
     sandbox = {"overlays": {"bwrap": "true"}, "folder": {"images": {"python:3.11": "/nowhere"}}}.get(lack, {})
     args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}, sandbox=sandbox | {"image_cache": cache}))
     with pytest.raises(UsageError, match=message):
+        VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())
+
+
+def test_an_image_is_refused_where_its_writable_layer_could_keep_no_attributes(cache, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, "as in memory before Linux 6.6")
+
+    monkeypatch.setattr(os, "setxattr", unsupported)
+    sandbox = {"image_cache": cache, "scratch": tmp_path / "scratch"}
+    args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}, sandbox=sandbox))
+    with pytest.raises(UsageError, match=r"python:3.11, and an overlay needs extended attributes"):
         VerifiersRolloutFn(args).environments.check_tasks("train", JobTasks(args).training()[0].known())

@@ -108,6 +108,9 @@ def _limit(kind: int, value: int) -> None:
 
 
 def _write(path: str, content: bytes, flags: int = 0) -> None:
-    fd = os.open(path, os.O_WRONLY | flags, 0o644)
-    os.write(fd, content)
-    os.close(fd)
+    try:
+        fd = os.open(path, os.O_WRONLY | flags, 0o644)
+        os.write(fd, content)
+        os.close(fd)
+    except OSError as error:
+        raise OSError(error.errno, f"{path}: {error.strerror}") from None
