@@ -105,7 +105,7 @@ def test_every_shipped_recipe_loads_and_could_train(recipe):
 
     args = load_config(recipe)
     check_training(args)
-    assert [resolve(env, 0).config.taskset.id for env in args.env + args.eval.envs][0] in BUNDLED  # noqa: RUF015
+    assert [resolve(env, 0).config.taskset.id for env in args.env + args.eval.envs][0] in (*BUNDLED, "harbor")  # noqa: RUF015
 
 
 def test_the_config_page_is_current():
@@ -122,6 +122,13 @@ def test_the_keys_of_a_free_table_stay_as_typed():
         assert env.sandbox.images == {"my-image": Path("a"), "python:3.11-slim": Path("007")}
         assert env.taskset["weights"] == {"my-source": 2}
         assert env.agent["harness"] == {"id": "command", "env": {"my-var": "1.10"}, "tool_timeout": 5}
+
+
+def test_the_sandboxs_flags():
+    words = "--env.sandbox.cgroups /a /b --env.sandbox.images.a:1 docker://b:2 --env.sandbox.network setup+grading"
+    sandbox = load_config("file-hunt", [*words.split(), "--env.sandbox.env.PIP-X", "1"]).env[0].sandbox
+    assert (sandbox.cgroups, sandbox.images) == ((Path("/a"), Path("/b")), {"a:1": "docker://b:2"})
+    assert (sandbox.network, sandbox.env) == ("setup+grading", {"PIP-X": "1"})
 
 
 def test_a_dash_in_a_setting_is_an_underscore_unless_the_recipe_has_it():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from harness.config.keys import table_type, walk
+from harness.config.keys import alternatives, table_type, walk
 from harness.config.schema import Config, OpenTable
 from harness.errors import UsageError
 
@@ -57,7 +57,9 @@ def _split(flags: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _is_free(kind: Any) -> bool:
     """`dict[str, Any]` is not: it holds settings, as `custom` and `engine.args` do."""
-    return get_origin(kind) is dict and get_args(kind)[1] in (str, Path, int, float, bool)
+    return get_origin(kind) is dict and all(
+        each in (str, Path, int, float, bool) for each in alternatives(get_args(kind)[1])
+    )
 
 
 def _type_of(key: str, kind: Any) -> Any:
@@ -106,7 +108,10 @@ def _choose_env(envs: list[dict[str, Any]], path: list[str], flag: str) -> tuple
 
 
 def _value(words: list[str], annotation: Any, flag: str) -> Any:
-    if get_origin(annotation) in (list, tuple) and not (words and words[0].startswith("[")):
+    if words in (["None"], ["null"]) and type(None) in get_args(annotation):
+        return None
+    takes_several = any(get_origin(kind) in (list, tuple) for kind in alternatives(annotation))
+    if takes_several and not (words and words[0].startswith("[")):
         return words
     if len(words) > 1:
         raise UsageError(f"--{flag} takes one value, not {len(words)}")
@@ -114,8 +119,6 @@ def _value(words: list[str], annotation: Any, flag: str) -> Any:
         if annotation is not None and bool not in (annotation, *get_args(annotation)):
             raise UsageError(f"--{flag} needs a value")
         return True
-    if words[0] in ("None", "null") and type(None) in get_args(annotation):
-        return None
     if annotation in (str, str | None, Path | None):
         return words[0]
     try:

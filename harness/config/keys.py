@@ -34,11 +34,11 @@ def _is_schema(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
-def _alternatives(annotation: Any) -> list[Any]:
+def alternatives(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Annotated:
-        return _alternatives(get_args(annotation)[0])
+        return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
-        return [kind for member in get_args(annotation) for kind in _alternatives(member)]
+        return [kind for member in get_args(annotation) for kind in alternatives(member)]
     return [annotation]
 
 
@@ -51,7 +51,7 @@ def walk(
     value: Any, annotation: Any, narrow: Narrow | None = None, path: tuple[str, ...] = (), default: object = None
 ) -> Iterator[Found]:
     """Every table in `value` whose type is known, outermost first. `value` need not be valid."""
-    kinds = _alternatives(annotation)
+    kinds = alternatives(annotation)
     if isinstance(value, list):
         for kind in kinds:
             if get_origin(kind) in (list, tuple, Sequence) and get_args(kind):
@@ -137,7 +137,7 @@ def _keys_under(schema: Schema, depth: int = 4) -> Iterator[tuple[str, ...]]:
         yield (name,)
         inner = table_type(field.annotation)
         # Which keys a union has depends on its `type`, so those count only where the table is given.
-        if depth and inner and sum(map(_is_schema, _alternatives(field.annotation))) <= 1:
+        if depth and inner and sum(map(_is_schema, alternatives(field.annotation))) <= 1:
             yield from ((name, *key) for key in _keys_under(inner, depth - 1))
 
 
