@@ -5,6 +5,7 @@ masks, logprobs and versions that only pad it. Reading a field of the `Branch` u
 reader may change it. So our own code reads through the functions here, which leave the branch folded.
 """
 
+import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.prefixes import FoldedArray, PrefixTree, shared_length
-from harness.state import Branch
+from harness.state import Branch, Turn
 
 _PADDED = {"loss_mask": "B", "logprobs": "f", "versions": "i"}
 
@@ -74,6 +75,16 @@ def tail(branch: Branch) -> Tail:
 
 def trained_count(branch: Branch) -> int:
     return bytes(tail(branch).loss_mask).count(1)
+
+
+def turns_by_mask(branches: list[Branch]) -> list[Turn]:
+    """Where none were recorded: each stretch of trained tokens is a turn."""
+    turns = []
+    for number, branch in enumerate(branches):
+        start, loss_mask, _, _ = tail(branch)
+        stretches = re.finditer(b"\1+", bytes(loss_mask))
+        turns += [Turn(number, start + stretch.start(), start + stretch.end()) for stretch in stretches]
+    return turns
 
 
 def fill(branch: Branch, name: str, value: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +24,15 @@ VERSION_AT_DISPATCH = -1
 
 ROUTED_EXPERTS = "routed_experts"
 """The stream [tokens, layers, top_k] of the experts that an engine chose: each one's number plus 1, or 0 if unknown."""
+
+KEPT_IDS = "kept_ids"
+"""The stream [tokens, width] of the ids that top-p and top-k kept: each plus 1, then zeros. All 0 if none was cut."""
+
+KEPT_LOGPROB = "kept_logprob"
+"""The stream of the log of the probability that the engine gave those ids together."""
+
+ADVANTAGES = "advantages"
+"""The stream behind `Branch.advantages`."""
 
 _NO_STREAMS: Mapping[str, Any] = MappingProxyType({})
 
@@ -68,6 +77,7 @@ class Branch:
         loss_mask: Sequence[int],
         logprobs: Sequence[float],
         versions: Sequence[int] | None = None,
+        advantages: ArrayLike | None = None,
     ) -> None:
         self.tokens = _compact("i", tokens)
         self.loss_mask = _compact("B", loss_mask)
@@ -79,6 +89,25 @@ class Branch:
             raise ValueError(f"a Branch needs equal lengths, prompt included; got {lengths}")
         if self.loss_mask.tobytes().strip(b"\0\1"):
             raise ValueError("a Branch's loss_mask holds only 0 and 1")
+        if advantages is not None:
+            self.advantages = advantages
+
+    @property
+    def advantages(self) -> np.ndarray | None:
+        """One for each token, in place of the sample's `advantage`. Assign any sequence, or change it in place."""
+        if ADVANTAGES in self.streams and not isinstance(self.streams[ADVANTAGES], np.ndarray):  # It is folded.
+            self.advantages = self.streams[ADVANTAGES]
+        return self.streams.get(ADVANTAGES)
+
+    @advantages.setter
+    def advantages(self, values: ArrayLike | None) -> None:
+        if values is None:
+            self.streams = {name: stream for name, stream in self.streams.items() if name != ADVANTAGES}
+            return
+        copy = np.asarray(values, np.float32).copy()
+        if copy.ndim > 1:
+            raise ValueError(f"a Branch's advantages are one number for each token, not in the shape {copy.shape}")
+        set_stream(self, ADVANTAGES, copy)
 
     def __getattr__(self, name: str) -> array:
         if self._folded is None or name not in Branch.__dataclass_fields__:
@@ -115,6 +144,22 @@ def set_stream(branch: Branch, name: str, values: ArrayLike) -> None:
     branch.streams = {**branch.streams, name: stream}  # A new dict, which shallow copies of the branch do not share.
 
 
+def equally_wide(streams: list[np.ndarray]) -> list[np.ndarray]:
+    """A stream of the shape [tokens, width] may be of any width. Zeros fill up the narrower."""
+    if streams[0].ndim != 2:
+        return streams
+    width = max(stream.shape[1] for stream in streams)
+    return [np.pad(each, ((0, 0), (0, width - each.shape[1]))) if each.shape[1] < width else each for each in streams]
+
+
+class Turn(NamedTuple):
+    """One reply of the model: its tokens are `branches[branch].tokens[start:end]`."""
+
+    branch: int
+    start: int
+    end: int
+
+
 @dataclass(kw_only=True)
 class RolloutState:
     """A sample: one trainable agent's run of one task."""
@@ -140,6 +185,11 @@ class RolloutState:
     metadata: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
     fate: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    """In the order in which they were sampled."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas that go with `messages`."""
+    task_data: dict[str, Any] = field(default_factory=dict)
 
 
 class RolloutGroup(list[RolloutState]):

@@ -8,7 +8,11 @@ from dataclasses import dataclass, replace
 from hypothesis import strategies as st
 
 from harness import Status
+from harness.models.chat_format import chat_format
 from harness.models.files import load_tokenizer
+from harness.store.export import as_conversation
+from harness.supervised.conversation import Conversation as Stored
+from harness.supervised.tokens import play_back
 from harness.testing import ScriptedPolicy
 from loops import LocalhostLoop
 from tests.speakers import SPEAKERS
@@ -110,6 +114,17 @@ class Stage:
         assert sample.status == Status.COMPLETED, sample.error
         trained = [t for b in sample.branches for t, mask in zip(b.tokens, b.loss_mask, strict=True) if mask]
         assert sorted(trained) == sorted(token for reply in self._replies for token in reply)
+        self._check_supervised_tokens(sample)
+
+    def _check_supervised_tokens(self, sample):
+        """`harness sft` makes of the stored messages what was sampled."""
+        if not self._replies:
+            return
+        stored = Stored.model_validate(as_conversation(sample))
+        tokens = play_back(chat_format(self._args), stored.wire_messages(), stored.wire_tools(), stored.trained)
+        turns = [(tokens.branches[turn.branch].tokens, turn) for turn in tokens.turns]
+        assert [list(ids[turn.start : turn.end]) for ids, turn in turns] == self._replies
+        assert [list(ids[: turn.start]) for ids, turn in turns] == self._policy.prompts[-len(turns) :]
 
     def _text(self, messages, *, prompt):
         if self._template.content_in_parts:

@@ -16,7 +16,9 @@ def signature(fn):
 
 
 def surface():
-    for module in map(importlib.import_module, ("harness", "harness.filters", "harness.testing", "loops")):
+    for module in map(
+        importlib.import_module, ("harness", "harness.filters", "harness.samplers", "harness.testing", "loops")
+    ):
         for name in module.__all__:
             found = getattr(module, name)
             if name == "Status":

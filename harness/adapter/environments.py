@@ -37,6 +37,10 @@ class Environments:
             raise UsageError(f"request.env is one of {list(runners)}, not {env!r}")
         return runners[env]
 
+    def check_sampling(self, mode: Mode) -> None:
+        for runner in self._by_mode[mode].values():
+            runner.check_sampling(mode)
+
     def check_tasks(self, mode: Mode, draws: Iterable[Draw]) -> None:
         """Refuse tasks that their loops cannot place."""
         for draw in draws:

@@ -16,7 +16,7 @@ from harness.adapter.dialects import OverHttp
 from harness.adapter.endpoints import RetryingClient, falls_back_to_hosted
 from harness.adapter.placement import Seat
 from harness.config.rules import check_trainable
-from harness.config.schema import EnvConfig
+from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
 from harness.errors import UsageError, describe
 from harness.models.chat_format import ChatFormat
@@ -26,6 +26,7 @@ from harness.state import Mode
 
 @dataclass(kw_only=True)
 class Episode:
+    args: Config
     env: EnvConfig
     seats: dict[str, Seat]
     chat: ChatFormat | None
@@ -46,10 +47,13 @@ class Episode:
         seat = self.seats[session.trace.agent.name]
         client: EngineClient | vf.Client
         if self.chat and seat.plays_the_model:
+            sampling = seat.sampling[self.mode]
             if self.mode == "train" and session.trace.agent.trainable:
-                check_trainable(seat.sampling)
+                check_trainable(self.args, sampling)
+                if self.args.trainer.sampling_replay:
+                    sampling = sampling.model_copy(update={"reports_kept": True})
             seed = derive_seed(self.seed, len(self.runs))
-            client = EngineClient(self.engine, self.chat, seat.sampling, seed, self.affinity)
+            client = EngineClient(self.engine, self.chat, sampling, seed, self.affinity)
         else:
             client = RetryingClient(endpoint_client())
         self.runs[session.trace.id] = AgentRun(session, client, self.draws)

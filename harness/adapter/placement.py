@@ -30,7 +30,7 @@ class Seat:
     runtime: RuntimeConfig
     plays_the_model: bool
     """False if it has an endpoint of its own."""
-    sampling: Sampling
+    sampling: dict[Mode, Sampling]
 
 
 class Unplaceable(Exception):

@@ -21,6 +21,7 @@ from harness.adapter.episode import Episode
 from harness.adapter.placement import NeededImage, Placement, Unplaceable
 from harness.adapter.samples import stage_reached, to_samples
 from harness.adapter.seats import arrange, check_needs_no_shell, needs_a_shell
+from harness.config.rules import check_servable, check_trainable
 from harness.config.schema import Config, EnvConfig
 from harness.config.verifiers_tables import check_client
 from harness.engines.protocol import Engine
@@ -90,8 +91,16 @@ class EpisodeRunner:
         if self.chat:  # Never dialled: this kind of config only tells Verifiers that replies come whole.
             return vf.ModelContext(args.model, vf.TrainClientConfig(base_url="engine:", api_key_var=""))
         client: Any = check_client(args.client)
-        sampling = vf.SamplingConfig(**args.sampling.model_dump(exclude_unset=True))
+        sampling = vf.SamplingConfig(**args.sampling.model_dump(exclude_unset=True) | args.eval.sampling)
         return vf.ModelContext(args.model, client, sampling)
+
+    def check_sampling(self, mode: Mode) -> None:
+        """For a job, which has the engine that its config names. Which of several seats train shows only in play."""
+        for seat in self.seats.values():
+            if self.chat and seat.plays_the_model:
+                check_servable(self._args, seat.sampling[mode])
+                if mode == "train" and len(self.seats) == 1:
+                    check_trainable(self._args, seat.sampling[mode])
 
     def check_task(self, task: vf.Task) -> None:
         """Refuse a task whose image or shell some seat could not provide."""
@@ -187,6 +196,7 @@ class EpisodeRunner:
                 activity.set("environment")
                 seed = derive_seed(group_seed, number)
                 episode = Episode(
+                    args=self._args,
                     env=self._config,
                     seats=self.seats,
                     chat=self.chat,

@@ -1,7 +1,10 @@
 """A finished Verifiers episode, as samples. Verifiers calls some runs fine whose reward cannot be trusted."""
 
+from typing import Any
+
 import verifiers.v1 as vf
 from verifiers.v1 import graph
+from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
@@ -96,6 +99,8 @@ def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) ->
         branches=client.token_log.branches if client else [],
         messages=[message_to_wire(m) for m in graph.path(trace, len(trace.nodes) - 1)] if trace.nodes else [],
         metadata={"turns": trace.num_turns, "stop": trace.stop_condition},
+        turns=client.token_log.turns if client else [],
+        tools=list(map(_schema, trace.tools or ())),
     )
     if client and client.sampling.temperature != temperature:
         sample.metadata["sampling_temperature"] = client.sampling.temperature
@@ -104,6 +109,11 @@ def _sample(trace: vf.Trace, client: EngineClient | None, temperature: float) ->
         sample.cause = limit
         sample.error = trace.info.get(AGENT_CRASH)
     return sample
+
+
+def _schema(tool: vf.Tool) -> dict[str, Any]:
+    """Only with a chat endpoint can it be another than a plain function."""
+    return tool_to_wire(tool) if tool.type == "function" and not tool.namespace else tool.model_dump(exclude_none=True)
 
 
 def _limit_met(trace: vf.Trace) -> str | None:

@@ -32,6 +32,10 @@ def arrange(
     for path, client in clients_in(resolved.config, "env"):
         if falls_back_to_hosted(client, str(env.extras)):
             raise UsageError(f"{path} would call Verifiers' hosted service; give it a base_url of its own")
+
+    def for_engine(sampling: SamplingConfig) -> Sampling:
+        return Sampling(**dict(sampling), stop_token_ids=chat.stop_ids if chat else [])
+
     seats = {}
     specs = {}
     for name, spec in agent_config_fields(resolved.config).items():
@@ -47,13 +51,14 @@ def arrange(
             agent = placement.agent(name, named or {"id": placement.default_agent(runtime)})
         own_sampling = spec.sampling.model_dump(exclude_none=True) if on_engine and spec.sampling else {}
         sampling = validate(SamplingConfig, dict(args.sampling) | own_sampling, f"env.{name}.sampling.")
+        eval_sampling = validate(SamplingConfig, dict(sampling) | args.eval.sampling)
         seat = Seat(
             agent=agent,
             is_ours=not isinstance(named, vf.HarnessConfig),
             lacks_the_default_shell=named is None and not agent.EXECUTES_CODE,
             runtime=runtime,
             plays_the_model=spec.client is None and names_the_model,
-            sampling=Sampling(**dict(sampling), stop_token_ids=chat.stop_ids if chat else []),
+            sampling={"train": for_engine(sampling), "eval": for_engine(eval_sampling)},
         )
         if agent.EXECUTES_CODE and isinstance(seat.runtime, vf.SubprocessConfig) and not env.allow_host_commands:
             raise UsageError(

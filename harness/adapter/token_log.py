@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.engines.protocol import Generation
 from harness.folding import Folder, is_start_of, token_count, token_ids
-from harness.state import Branch, set_stream
+from harness.state import Branch, Turn, equally_wide, set_stream
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Span:
 class TokenLog:
     def __init__(self) -> None:
         self.branches: list[Branch] = []
+        self.turns: list[Turn] = []
         self._growing: Branch | None = None
         """The others are folded."""
         self._folder = Folder()
@@ -35,7 +36,8 @@ class TokenLog:
     def record(self, prompt: list[int], reply: Generation) -> Span:
         """Extend the branch that `prompt` continues id for id, or else begin another."""
         ids = array("i", prompt)
-        branch = self._continued_by(ids)
+        number = self._continued_by(ids)
+        branch = self.branches[number]
         new_prompt_tokens = len(ids) - len(branch.tokens)
         branch.tokens.extend(ids[len(branch.tokens) :])
         branch.tokens.extend(reply.tokens)
@@ -45,6 +47,7 @@ class TokenLog:
         branch.versions.extend(array("i", reply.versions[:1]) * new_prompt_tokens)
         branch.versions.extend(reply.versions)
         _extend_streams(branch, reply)
+        self.turns.append(Turn(number, len(ids), len(branch.tokens)))
         return Span(branch, len(ids), len(branch.tokens))
 
     def streams_known(self, prompt: list[int]) -> int:
@@ -54,16 +57,17 @@ class TokenLog:
             return next((token_count(branch) - 1 for branch in with_streams if is_start_of(branch, raw)), 0)
         return 0
 
-    def _continued_by(self, ids: array) -> Branch:
+    def _continued_by(self, ids: array) -> int:
         raw = ids.tobytes()
-        branch = next((branch for branch in reversed(self.branches) if is_start_of(branch, raw)), None)
-        if branch is None:
-            branch = Branch([], [], [])
-            self.branches.append(branch)
+        count = len(self.branches)
+        number = next((i for i in reversed(range(count)) if is_start_of(self.branches[i], raw)), count)
+        if number == count:
+            self.branches.append(Branch([], [], []))
+        branch = self.branches[number]
         if self._growing is not None and self._growing is not branch:
             self._folder.fold(self._growing)
         self._growing = branch
-        return branch
+        return number
 
 
 def _extend_streams(branch: Branch, reply: Generation) -> None:
@@ -71,6 +75,8 @@ def _extend_streams(branch: Branch, reply: Generation) -> None:
     for name in {**branch.streams, **reply.streams}:
         earlier = branch.streams.get(name)
         latest = reply.streams.get(name)
+        if earlier is not None and latest is not None:
+            earlier, latest = equally_wide([earlier, latest])
         model = earlier if latest is None else latest
         assert model is not None
         values = np.zeros((len(branch.tokens), *model.shape[1:]), model.dtype)

@@ -1,41 +1,62 @@
 """The algorithm: the manager asks it about groups, and each trainer rank asks it for the loss."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from harness.algorithms.advantages import set_advantages
 from harness.algorithms.batch import Row, TrainBatch
-from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, kl
-from harness.algorithms.streams import ADVANTAGES, TEMPERATURES, Stream
+from harness.algorithms.custom_loss import CustomLoss
+from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, importance_weights, kl
+from harness.algorithms.streams import TEACHER_LOGPROBS, TEMPERATURES, Stream
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.folding import tail
-from harness.state import ROUTED_EXPERTS, RolloutState, Status, by_group, episodes
+from harness.folding import tail, trained_count
+from harness.state import (
+    ADVANTAGES,
+    KEPT_IDS,
+    KEPT_LOGPROB,
+    ROUTED_EXPERTS,
+    Branch,
+    RolloutState,
+    Status,
+    by_group,
+    episodes,
+)
 
 
 class Algorithm:
     """Policy gradients with each group as its own baseline. It keeps no state, so every process builds its own."""
 
+    was_sampled = True
+    """Whether its tokens come with an engine's logprobs."""
+
     def __init__(self, args: Config) -> None:
-        self._config = args.trainer
-        self._temperature = args.sampling.temperature
-        self._loss = LOSSES[args.trainer.loss]
-        self._streams = [*self._loss.streams, *([Stream(ROUTED_EXPERTS)] if args.trainer.routing_replay else [])]
-        self.needs_reference = args.trainer.kl_coef > 0
+        self._args = args
+        self._config = config = args.trainer
+        self._loss = LOSSES[config.loss]
+        self._routes = [Stream(ROUTED_EXPERTS)] if config.routing_replay else []
+        self._streams = [*self._loss.streams, *self._routes]
+        if config.sampling_replay:
+            self._streams += [Stream(KEPT_IDS), Stream(KEPT_LOGPROB)]
+        if args.teacher.urls:
+            self._streams.append(Stream(TEACHER_LOGPROBS))
+        self.needs_reference = config.kl_coef > 0
         """Whether the loss reads the starting model's logprobs."""
 
     def admits(self, group: list[RolloutState]) -> bool:
         """Whether enough is left of a group, without its failures, to learn from."""
-        return len(episodes(group)) >= 2
+        return len(episodes(group)) >= (1 if self._config.advantage == "none" else 2)
 
     def credit(self, group: list[RolloutState]) -> None:
-        set_advantages(group, self._config.advantage)
+        set_advantages(group, self._config)
 
     def fates(self, samples: list[RolloutState]) -> Iterator[tuple[RolloutState, str]]:
         """Of samples that have their credit. Only a "trained" one adds tokens to the batch."""
         for group in by_group(samples):
-            tied = all(sample.advantage == 0 for sample in group)
+            tied = not self._args.teacher.is_set and not any(map(_has_credit, group))
             for sample in group:
                 if sample.remove_sample:
                     yield sample, "masked"
@@ -46,42 +67,107 @@ class Algorithm:
         """`temperature` is that of samples which name none, if it was not the run's."""
         groups = {group[0].group_index: group for group in by_group(samples)}
         rows: list[Row] = []
-        for sample, fate in self.fates(samples):
+        for sequence, (sample, fate) in enumerate(self.fates(samples)):
             if sample.status in (Status.FAILED, Status.ABORTED):
                 raise ValueError(f"sample {sample.index} is {sample.status}, and cannot be trained on")
-            if fate == "trained":
-                rows += self._rows(groups[sample.group_index], sample, temperature or self._temperature)
+            if fate != "trained":
+                continue
+            group = groups[sample.group_index]
+            for branch in _trained_branches(sample):
+                streams = {stream.name: stream.of(group, sample, branch) for stream in self._streams}
+                streams[ADVANTAGES] = _advantages(sample, branch)
+                streams[TEMPERATURES] = self._temperature_of(sample, temperature)
+                rows.append(Row(branch, streams, group=sample.group_index or 0, sequence=sequence))
         return TrainBatch(samples, rows)
 
-    def _rows(self, group: list[RolloutState], sample: RolloutState, temperature: float) -> Iterator[Row]:
-        """One for each branch with a trained token."""
-        temperature = sample.metadata.get("sampling_temperature", temperature)
-        for branch in sample.branches:
-            start, loss_mask, _, _ = tail(branch)
-            if 1 not in loss_mask:
-                continue
-            if start == 0 and loss_mask[0]:
-                raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
-            if sample.advantage is None:
-                raise ValueError(f"sample {sample.index} has no advantage")
-            if not temperature > 0:
-                raise RunError(f"sample {sample.index} has the sampling_temperature {temperature}; it must be above 0")
-            streams = {
-                ADVANTAGES: np.array(sample.advantage, np.float32),
-                TEMPERATURES: np.array(temperature, np.float32),
-            }
-            if ADVANTAGES in branch.streams:  # Credit token by token.
-                streams[ADVANTAGES] = Stream(ADVANTAGES).of(group, sample, branch)
-            for stream in self._streams:
-                streams[stream.name] = stream.of(group, sample, branch)
-            yield Row(branch, streams)
+    def rows_to_score(self, sample: RolloutState) -> Iterator[Row]:
+        """With only what repeats the engine's logprobs, and so not for the loss."""
+        for branch in _trained_branches(sample):
+            streams = {stream.name: stream.of([], sample, branch) for stream in self._routes}
+            yield Row(branch, streams | {TEMPERATURES: self._temperature_of(sample)})
+
+    def _temperature_of(self, sample: RolloutState, default: float | None = None) -> np.ndarray:
+        temperature = sample.metadata.get("sampling_temperature", default or self._args.sampling.temperature)
+        if not temperature > 0:
+            raise RunError(f"sample {sample.index} has the sampling_temperature {temperature}; it must be above 0")
+        return np.array(temperature, np.float32)
 
     def loss(self, tokens: Tokens) -> TokenLosses:
-        losses = self._loss.compute(tokens, self._config)
+        losses = self._objective(tokens)
         if tokens.reference_logprobs is None:
             return losses
         divergence = kl(tokens.logprobs, tokens.reference_logprobs)
         return TokenLosses(losses.values + self._config.kl_coef * divergence, {**losses.metrics, "kl": divergence})
+
+    def _objective(self, tokens: Tokens) -> TokenLosses:
+        metrics = {}
+        if (log_ratios := tokens.teacher_log_ratios) is not None:
+            # Their negative estimates the reverse KL, whose policy gradient has them as the advantage.
+            advantages = tokens.advantages + self._args.teacher.coef * log_ratios
+            tokens = replace(tokens, streams={**tokens.streams, ADVANTAGES: advantages})
+            metrics["teacher_kl"] = -log_ratios
+        weights = None
+        if self._config.importance_weight != "none":
+            weights, metrics["importance_cut_fraction"] = importance_weights(tokens, self._config)
+            tokens = replace(tokens, sampled_logprobs=tokens.start_logprobs)
+        losses = self._custom_loss(tokens) if self._custom_loss else self._loss.compute(tokens, self._config)
+        return TokenLosses(losses.values if weights is None else losses.values * weights, {**losses.metrics, **metrics})
+
+    @cached_property
+    def _custom_loss(self) -> CustomLoss | None:
+        path = self._args.custom_loss_function_path
+        return CustomLoss(self._args, path) if path else None
+
+
+class Imitation(Algorithm):
+    """Supervised training: the cross-entropy of the trained tokens."""
+
+    was_sampled = False
+
+    def _temperature_of(self, sample: RolloutState, default: float | None = None) -> np.ndarray:
+        return np.ones((), np.float32)
+
+    def _objective(self, tokens: Tokens) -> TokenLosses:
+        return TokenLosses(-tokens.logprobs)
+
+
+def algorithm_of(args: Config) -> Algorithm:
+    """`args` are a job's, which have `sft.data` only in `harness sft`."""
+    return Imitation(args) if args.sft.data else Algorithm(args)
+
+
+def _trained_branches(sample: RolloutState) -> Iterator[Branch]:
+    for branch in sample.branches:
+        start, loss_mask, _, _ = tail(branch)
+        if start == 0 and 1 in loss_mask[:1]:
+            raise ValueError(f"sample {sample.index} trains its first token: a Branch includes the prompt")
+        if trained_count(branch):
+            yield branch
+
+
+def _advantages(sample: RolloutState, branch: Branch) -> np.ndarray:
+    if ADVANTAGES not in branch.streams:
+        if sample.advantage is None:
+            raise ValueError(f"sample {sample.index} has no advantage")
+        return np.array(sample.advantage, np.float32)
+    values = Stream(ADVANTAGES).of([], sample, branch)
+    if not np.isfinite(_where_trained(branch, values)).all():
+        raise RunError(f"sample {sample.index} has a token whose advantage is not finite")
+    return values
+
+
+def _has_credit(sample: RolloutState) -> bool:
+    """Whether the advantage of some token is other than 0."""
+    by_token = [branch for branch in sample.branches if ADVANTAGES in branch.streams]
+    is_overridden = 0 < len(by_token) == len(sample.branches)
+    if sample.advantage != 0 and not is_overridden:
+        return True
+    return any(_where_trained(branch, _advantages(sample, branch)).any() for branch in by_token)
+
+
+def _where_trained(branch: Branch, values: np.ndarray) -> np.ndarray:
+    start, loss_mask, _, _ = tail(branch)
+    return values[start + np.flatnonzero(np.asarray(loss_mask))]
 
 
 def to_train_batch(args: Config, samples: Iterable[RolloutState]) -> TrainBatch:

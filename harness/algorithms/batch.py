@@ -1,6 +1,6 @@
 """Samples, as the learner takes them."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +15,9 @@ class Row:
     branch: Branch
     streams: Mapping[str, np.ndarray]
     """Each is [tokens, ...], or a single number that holds for all of them."""
+    group: int = 0
+    sequence: int = 0
+    """Tells the batch's samples apart. All branches of one sample are one sequence."""
 
 
 @dataclass(kw_only=True)
@@ -27,6 +30,8 @@ class Batch:
     rows: list[Row] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
     emptied_by_failures: bool = False
+    witnesses: Callable[[], Awaitable[list[Row]]] | None = None
+    """If `rows` are all stale: rows of the current version, on which to measure the logprob gap."""
 
 
 class TrainBatch:

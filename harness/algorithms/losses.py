@@ -1,4 +1,4 @@
-"""Per-token losses. The trainer takes their mean over all trained tokens of the batch.
+"""Per-token losses. The trainer sums them with the weights of `updates.token_weights`.
 
 They use tensors' methods and not `torch`, so that the manager and `import harness` can do without it.
 """
@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from harness.algorithms.streams import ADVANTAGES, Stream
+from harness.algorithms.streams import Stream
 from harness.config.schema import TrainerConfig
+from harness.state import ADVANTAGES
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,8 +27,12 @@ class Tokens:
     """The trainer's. Only these have a gradient."""
     sampled_logprobs: Tensor
     """The engine's, when it sampled."""
+    start_logprobs: Tensor
+    """The trainer's, before the step's first update."""
     reference_logprobs: Tensor | None = None
     """The starting model's, if `kl_coef` is set."""
+    teacher_log_ratios: Tensor | None = None
+    """The teacher's logprobs less the trainer's, both at temperature 1 and with no cut."""
     entropy: Tensor
     rows: Tensor
     """Which of the micro-batch's rows each token is in, counted from 0. A row is never split."""
@@ -76,11 +81,24 @@ def cispo(tokens: Tokens, config: TrainerConfig) -> TokenLosses:
 
 
 def gspo(tokens: Tokens, config: TrainerConfig) -> TokenLosses:
-    """GSPO: one ratio for a whole row, the geometric mean of its tokens' ratios."""
-    log_ratios = tokens.logprobs - tokens.sampled_logprobs
+    """GSPO: one ratio for a whole row, the geometric mean of its tokens' ratios.
+
+    This is the paper's GSPO-token, which has GSPO's gradient unless advantages differ within a row.
+    """
+    log_ratios = (tokens.logprobs - tokens.sampled_logprobs).detach()
     lengths = tokens.rows.bincount()  # [rows]
     sums = log_ratios.new_zeros(len(lengths)).index_add(0, tokens.rows, log_ratios)  # [rows]
-    return _surrogate(_ratio(sums[tokens.rows] / lengths[tokens.rows]), tokens.advantages, config)
+    own_gradient = tokens.logprobs - tokens.logprobs.detach()
+    return _surrogate(_ratio(sums[tokens.rows] / lengths[tokens.rows] + own_gradient), tokens.advantages, config)
+
+
+def importance_weights(tokens: Tokens, config: TrainerConfig) -> tuple[Tensor, Tensor]:
+    """From the engine's policy to that at the start of the step; and where the bounds changed them."""
+    ratio = _ratio(tokens.start_logprobs - tokens.sampled_logprobs)
+    if config.importance_weight == "truncated":
+        return ratio.clamp(max=config.importance_max), ratio > config.importance_max
+    is_outside = (ratio < config.importance_min) | (ratio > config.importance_max)
+    return ratio.masked_fill(is_outside, 0), is_outside
 
 
 def kl(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ from harness.errors import RunError
 from harness.folding import token_count
 from harness.state import Branch, RolloutState, set_stream
 
-# Every row has these two.
-ADVANTAGES = "advantages"
 TEMPERATURES = "temperatures"
+"""Every row has this, and `ADVANTAGES`."""
+TEACHER_LOGPROBS = "teacher_logprobs"
+"""From a teacher on SGLang, at temperature 1."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 
 from harness import eventloop
-from harness.cli import terminal
+from harness.cli import export, terminal
 from harness.config.load import BUNDLED, load_config, read_recipe
 from harness.config.verifiers_eval import translate
 from harness.errors import RunError
@@ -17,6 +17,7 @@ from harness.signals import exiting_at_once
 
 _RECIPE_COMMANDS = {
     "train": "train a model",
+    "sft": "train a model on conversations, or on a run's passing rollouts",
     "eval": "measure pass@k, on an engine or an OpenAI-compatible endpoint",
     "check": "find what would go wrong in a run",
 }
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     view = commands.add_parser("view", help="browse a run's curves and rollouts")
     view.add_argument("run", type=Path, help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
+    export.add_flags(commands.add_parser("export", help="print a run's rollouts as JSON Lines"))
     init = commands.add_parser("init", help="write a new environment package")
     init.add_argument("name")
     init.add_argument("--loop", choices=("localhost", "sandbox"), default="localhost")
@@ -99,6 +101,8 @@ def _dispatch(words: list[str]) -> None:
         from harness.view.server import serve
 
         serve(options.run, options.port)
+    elif options.command == "export":
+        export.print_rollouts(options)
     elif options.command == "init":
         from harness.cli.init import write_package
 
@@ -131,6 +135,10 @@ def _job(
         from harness.jobs.images import pull_images
 
         return pull_images(args)
+    if command == "sft":
+        from harness.jobs.sft import sft
+
+        return sft(args)
     from harness.jobs.train import train
 
     return train(args)

@@ -120,4 +120,4 @@ class ClusterServices:
         hardware = Hardware.for_actor(args, self._cluster.gpus_per_rank)
         ranks = RayRanks(self._cluster, await self._reserve_ranks())
         await ranks.start(args, hardware)
-        return Learner(ranks, hardware.dtype)
+        return Learner(args, ranks, hardware.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config.flags import apply_flags, env_name, settle_flags
 from harness.config.keys import validate
-from harness.config.schema import Config
+from harness.config.schema import Config, SamplingConfig
 from harness.errors import UsageError
 from harness.redaction import remember_secrets
 
@@ -36,7 +36,9 @@ def load_config(recipe: Recipe = None, flags: Sequence[str] = (), **overrides: A
         if isinstance(theirs, dict):
             settle_flags(theirs, table.get("seed", 0))
     remember_secrets(table)
-    return validate(Config, table)
+    args = validate(Config, table)
+    validate(SamplingConfig, args.eval.sampling, "eval.sampling.")
+    return args
 
 
 def read_recipe(recipe: Recipe) -> dict[str, Any]:

@@ -5,8 +5,12 @@ from collections.abc import Iterable
 
 from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, EnvConfig, SamplingConfig, Table
 from harness.errors import UsageError
+from harness.logs import warn_once
 
 log = logging.getLogger(__name__)
+
+MAX_REPLAYED_TOP_K = 1024
+"""Ties add to it, and SGLang aborts a request that keeps more than 4,096 ids."""
 
 
 def changed_keys(table: Table, among: Iterable[str] | None = None) -> list[str]:
@@ -15,11 +19,28 @@ def changed_keys(table: Table, among: Iterable[str] | None = None) -> list[str]:
     return [key for key in among or fields if getattr(table, key) != fields[key].default]
 
 
-def check_trainable(sampling: SamplingConfig) -> None:
+def check_trainable(args: Config, sampling: SamplingConfig) -> None:
+    """`sampling` is the run's, or a seat's."""
     if sampling.temperature == 0:
         raise UsageError("training needs sampling.temperature above 0: greedy replies have no gradient")
     if sampling.penalized:
         raise UsageError("training refuses sampling penalties: the trainer could not repeat the logprobs")
+    if not sampling.cuts:
+        return
+    if not args.trainer.sampling_replay:
+        warn_once(
+            "sampling.top_p and top_k bias training: logprobs are those before the cut; set trainer.sampling_replay"
+        )
+    elif not 0 < sampling.top_k <= MAX_REPLAYED_TOP_K:
+        raise UsageError(
+            f"trainer.sampling_replay needs a sampling.top_k from 1 to {MAX_REPLAYED_TOP_K:,}, "
+            "which bounds the ids that are stored for each token"
+        )
+
+
+def check_servable(args: Config, sampling: SamplingConfig) -> None:
+    if sampling.penalized and args.engine.type == "embedded" and not args.client.base_url:
+        raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")
 
 
 def check_has_tasks(args: Config, envs: list[EnvConfig]) -> None:
@@ -48,26 +69,53 @@ def worker_count(args: Config) -> int:
     return args.rollout_workers
 
 
-def check_training(args: Config) -> None:
-    check_trainable(args.sampling)
+def _check_any_training(args: Config) -> None:
     if args.client.base_url:
         raise UsageError("client.base_url is for `harness eval`: training needs an engine's exact tokens")
     if args.resume and args.output_dir is None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
+    if args.eval.interval and not has_held_out_tasks(args) and not args.load_debug_rollout_data:
+        remedy = "add [[eval.envs]]" if args.env else "set eval.n_tasks"
+        raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")
+
+
+def check_supervised(args: Config) -> None:
+    if args.sft.data is None:
+        raise UsageError("`harness sft` needs --sft.data: a run folder, or JSON Lines of messages")
+    if args.load_debug_rollout_data:
+        raise UsageError("load_debug_rollout_data is for `harness train`; give the folder as sft.data")
+    _check_any_training(args)
+
+
+def check_training(args: Config) -> None:
+    check_trainable(args, args.sampling)
+    _check_any_training(args)
     if args.load_debug_rollout_data:
         return
+    trainer = args.trainer
     check_has_tasks(args, args.env)
-    if args.trainer.routing_replay and args.engine.type != "sglang":
+    if trainer.routing_replay and args.engine.type != "sglang":
         raise UsageError("trainer.routing_replay needs engine.type = 'sglang'")
     if args.engine.release_memory and args.max_staleness:
         raise UsageError("engine.release_memory needs max_staleness = 0: nothing can be sampled during a step")
-    if args.n_samples_per_prompt < 2:
+    if trainer.advantage == "none" and not (args.teacher.is_set or args.custom_reward_post_process_path):
+        raise UsageError("trainer.advantage = 'none' leaves nothing to learn from: set teacher.model or teacher.urls")
+    if args.n_samples_per_prompt < 2 and trainer.advantage != "none":
         raise UsageError("training needs n_samples_per_prompt of 2 or more: a group is its own baseline")
-    if args.eval.interval and not has_held_out_tasks(args):
-        remedy = "add [[eval.envs]]" if args.env else "set eval.n_tasks"
-        raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")
-    if args.sampling.top_p < 1 or args.sampling.top_k > 0:
-        log.warning("sampling.top_p and top_k bias training: logprobs are those before the cut")
+    if trainer.updates_per_batch > args.rollout_batch_size:
+        raise UsageError("trainer.updates_per_batch is above rollout_batch_size: each update needs a group of its own")
+    penalty = trainer.length_penalty
+    if penalty.coef and penalty.start >= (penalty.end or args.sampling.max_tokens):
+        raise UsageError("trainer.length_penalty.start must be below its end, which defaults to sampling.max_tokens")
+
+
+def without_reinforcement(args: Config) -> Config:
+    """For `harness sft`, which may share a recipe with `harness train`: a copy less what only rollouts can use."""
+    defaults = Config()
+    trainer_keys = ("updates_per_batch", "routing_replay", "sampling_replay", "importance_weight")
+    trainer = args.trainer.model_copy(update={key: getattr(defaults.trainer, key) for key in trainer_keys})
+    dropped = {key: getattr(defaults, key) for key in ("teacher", "custom_loss_function_path", "task_sampler_path")}
+    return args.model_copy(update=dropped | {"trainer": trainer})
 
 
 def warn_of_idle_settings(args: Config) -> None:
@@ -99,6 +147,23 @@ def warn_of_idle_settings(args: Config) -> None:
         idle("", args, ["worker_freeze_timeout_s", "worker_memory_mb"], "while no rollout_workers play")
     if not args.trainer.lora.rank:
         idle("trainer.lora.", args.trainer.lora, None, "while trainer.lora.rank is 0: all weights are trained")
+    trainer = args.trainer
+    if trainer.lr_schedule == "constant":
+        idle("trainer.", trainer, ["min_lr"], "while trainer.lr_schedule is 'constant'")
+    if trainer.importance_weight != "masked":
+        idle("trainer.", trainer, ["importance_min"], "unless trainer.importance_weight is 'masked'")
+    if trainer.importance_weight == "none":
+        idle("trainer.", trainer, ["importance_max"], "without trainer.importance_weight")
+    if not trainer.length_penalty.coef:
+        idle("trainer.length_penalty.", trainer.length_penalty, None, "while its coef is 0")
+    elif args.custom_reward_post_process_path or trainer.advantage == "none":
+        idle("trainer.length_penalty.", trainer.length_penalty, ["coef"], "where no estimator makes the advantages")
+    if args.custom_loss_function_path:
+        idle("trainer.", trainer, ["loss"], "with custom_loss_function_path")
+    if not args.teacher.is_set:
+        idle("teacher.", args.teacher, None, "without teacher.model or teacher.urls")
+    if not (args.env or args.eval.envs):
+        idle("eval.", args.eval, ["sampling"], "on a rollout function's own requests")
     if not args.wandb.project:
         idle("wandb.", args.wandb, None, "without wandb.project")
     if args.cluster and args.device != "auto" and (args.device == "cuda") != bool(args.cluster.gpus_per_rank):

@@ -27,15 +27,23 @@ class OpenTable(Table):
         return dict(self.model_extra or {})
 
 
+def _check_urls(urls: list[str]) -> None:
+    for url in urls:
+        if not url.startswith(("http://", "https://")):
+            raise ValueError(f"urls start with http:// or https://, unlike {url!r}")
+        if "@" in url:
+            raise ValueError("a URL holds no credentials; see api_key_var")
+
+
 class SamplingConfig(Table):
     temperature: float = Field(default=1.0, ge=0)
     """Training needs it above 0."""
     max_tokens: int = Field(default=4096, ge=1)
     """Most tokens sampled in one turn."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Training warns below 1: logprobs describe the whole distribution, not the part sampled from."""
+    """Below 1 it biases training, with a warning, unless `trainer.sampling_replay` is on."""
     top_k: int = Field(default=-1, ge=-1)
-    """0 or -1 is off. Training warns of it, as of `top_p`."""
+    """0 or -1 is off. It biases training as `top_p` does."""
     stop: list[str] = []
     """Strings that end a turn."""
     presence_penalty: float = 0.0
@@ -44,6 +52,10 @@ class SamplingConfig(Table):
     """Eval only, and not on the embedded engine."""
     repetition_penalty: float = Field(default=1.0, gt=0)
     """Eval only, and not on the embedded engine."""
+
+    @property
+    def cuts(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
 
     @property
     def penalized(self) -> bool:
@@ -104,11 +116,7 @@ class EngineConfig(Table):
             if "type" in self.model_fields_set:
                 raise ValueError("urls need type = 'sglang'")
             self.type = "sglang"
-        for url in self.urls:
-            if not url.startswith(("http://", "https://")):
-                raise ValueError(f"urls start with http:// or https://, unlike {url!r}")
-            if "@" in url:
-                raise ValueError("a URL holds no credentials; see api_key_var")
+        _check_urls(self.urls)
         return self
 
 
@@ -121,23 +129,52 @@ class LoraConfig(Table):
     """Linear layers to adapt. Default: all but the output layer."""
 
 
+class LengthPenaltyConfig(Table):
+    """Taken from a reward before advantages are made. It grows evenly with the tokens sampled in all turns."""
+
+    coef: float = Field(default=0.0, ge=0)
+    """The full penalty. 0 is off."""
+    start: int = Field(default=0, ge=0)
+    """So many tokens are free."""
+    end: int | None = Field(default=None, ge=1)
+    """So many cost the full penalty. Default: `sampling.max_tokens`."""
+
+
 class TrainerConfig(Table):
     lr: float = Field(default=1e-6, ge=0)
     """AdamW's learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How it falls after the warm-up, to reach `min_lr` in the last step."""
+    warmup_steps: int = Field(default=0, ge=0)
+    """Step s of these has `lr * s / warmup_steps`."""
+    min_lr: float = Field(default=0.0, ge=0)
+    """Where `linear` and `cosine` end."""
+    updates_per_batch: int = Field(default=1, ge=1)
+    """Optimizer steps on one batch, each on a share of its groups. They make one version."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's betas."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm."""
-    advantage: Literal["grpo", "dr_grpo", "rloo"] = "grpo"
-    """The advantage estimator."""
+    advantage: Literal["grpo", "dr_grpo", "rloo", "none"] = "grpo"
+    """The advantage estimator. `none` leaves rewards out, to learn from a `[teacher]` alone."""
     loss: Literal["clipped", "cispo", "gspo"] = "clipped"
     """The policy loss."""
+    loss_aggregation: Literal["token", "sequence", "constant"] = "token"
+    """A mean over tokens; a mean over samples of their means; or one of their sums over `sampling.max_tokens`."""
     clip_low: float = Field(default=0.2, ge=0)
     """The importance ratio's lower bound is `1 - clip_low`."""
     clip_high: float = Field(default=0.2, ge=0)
     """Its upper bound is `1 + clip_high`."""
+    importance_weight: Literal["none", "truncated", "masked"] = "none"
+    """Clip against the policy at the start of the step, and weight tokens by its probability over the engine's."""
+    importance_min: float = Field(default=0.5, ge=0, le=1)
+    """`masked` drops a token with a smaller weight."""
+    importance_max: float = Field(default=2.0, ge=1)
+    """`masked` drops a token with a larger weight; `truncated` lowers the weight to this."""
+    mask_truncated: bool = False
+    """Train no token of a truncated sample. It stays in its group's baseline."""
     kl_coef: float = Field(default=0.0, ge=0)
     """Weight of the KL penalty to the starting model."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
@@ -150,7 +187,49 @@ class TrainerConfig(Table):
     """Compile each layer with `torch.compile`. It is meant for CUDA."""
     routing_replay: bool = False
     """For a mixture of experts: train each token through the experts that SGLang chose for it."""
+    sampling_replay: bool = False
+    """Train each token among the ids that `top_p` and `top_k` kept for it. It needs a `top_k` of at most 1,024."""
     lora: LoraConfig = LoraConfig()
+    length_penalty: LengthPenaltyConfig = LengthPenaltyConfig()
+
+    @model_validator(mode="after")
+    def _only_falls(self) -> Self:
+        if self.lr_schedule != "constant" and self.min_lr > self.lr:
+            raise ValueError("min_lr is above lr")
+        return self
+
+
+class TeacherConfig(Table):
+    """On-policy distillation: a model with the same tokenizer scores every sampled token."""
+
+    model: str | None = None
+    """A hub name or a folder, which the trainer's ranks load."""
+    urls: list[str] = []
+    """Or running SGLang servers."""
+    api_key_var: str = "TEACHER_API_KEY"
+    """The variable that holds their `--api-key`, if they have one."""
+    coef: float = Field(default=1.0, gt=0)
+    """A token's advantage gains this times the teacher's logprob less the policy's."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.model or self.urls)
+
+    @model_validator(mode="after")
+    def _is_in_one_place(self) -> Self:
+        if self.model and self.urls:
+            raise ValueError("give either model or urls")
+        _check_urls(self.urls)
+        return self
+
+
+class SftConfig(Table):
+    """For `harness sft`."""
+
+    data: Path | None = None
+    """A run folder, for its passing rollouts, or JSON Lines of `messages` and `tools`."""
+    batch_size: int | None = Field(default=None, ge=1)
+    """Conversations per step. Default: `rollout_batch_size * n_samples_per_prompt`."""
 
 
 class SandboxConfig(Table):
@@ -237,6 +316,8 @@ class EvalConfig(Table):
     """Tasks per environment. Default: all."""
     envs: list[EnvConfig] = []
     """Held-out environments. Each starts from the `[[env]]` of its name, less `select`."""
+    sampling: dict[str, Any] = {}
+    """Keys of `[sampling]` that hold in every eval, whatever an environment sets: `{ temperature = 0 }`."""
 
 
 class ClientConfig(OpenTable):
@@ -344,6 +425,10 @@ class Config(Table):
     """`fn(args, groups)` sets `advantage`."""
     custom_convert_samples_to_train_data_path: str | None = None
     """`fn(args, samples)` returns the batch."""
+    custom_loss_function_path: str | None = None
+    """`fn(args, tokens)` returns a loss for each trained token."""
+    task_sampler_path: str | None = None
+    """A class that picks each next task, such as `harness.samplers.ByDifficulty`."""
     custom: dict[str, Any] = {}
     """Anything; hooks read it as `args.custom`."""
     env: list[EnvConfig] = []
@@ -351,6 +436,8 @@ class Config(Table):
     renderer: RendererConfig = RendererConfig()
     engine: EngineConfig = EngineConfig()
     trainer: TrainerConfig = TrainerConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    sft: SftConfig = SftConfig()
     eval: EvalConfig = EvalConfig()
     client: ClientConfig = ClientConfig()
     cluster: ClusterConfig | None = None

@@ -12,6 +12,7 @@ import numpy as np
 from harness.activity import waiting_for
 from harness.aio import WorkClock
 from harness.config.schema import Config, SamplingConfig
+from harness.engines.kept import kept_streams
 from harness.errors import EngineError
 from harness.models.cuda_report import CudaReport
 from harness.models.files import vocab_size
@@ -28,6 +29,8 @@ class Sampling(SamplingConfig):
     stop_token_ids: list[int] = []  # noqa: RUF012 (pydantic copies defaults)
     streams_from: int = 0
     """The caller has the streams of the prompt's tokens before this one."""
+    reports_kept: bool = False
+    """Whether the reply has the streams `KEPT_IDS` and `KEPT_LOGPROB`."""
 
 
 @dataclass
@@ -130,7 +133,10 @@ class Engine(ABC):
         if room < sampling.max_tokens:
             sampling = sampling.model_copy(update={"max_tokens": room})
         with waiting_for("engine"):
-            return await self._generate(tokens, sampling, affinity)
+            reply = await self._generate(tokens, sampling, affinity)
+        if sampling.reports_kept and not sampling.cuts:
+            reply.streams |= kept_streams([[]] * len(reply.tokens), [0.0] * len(reply.tokens))
+        return reply
 
     @abstractmethod
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:

@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from harness.aio import in_thread
+from harness.config.rules import check_servable
 from harness.config.schema import Config
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
-from harness.errors import UsageError
 from harness.models.hardware import Hardware
 
 
@@ -26,8 +26,7 @@ async def open_engine(
 
         engine = await SGLangEngine.start(args, folder, training=training, gpu_share=gpu_share)
     else:
-        if args.sampling.penalized:
-            raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")
+        check_servable(args, args.sampling)
         from harness.engines.embedded.engine import EmbeddedEngine
 
         engine = await in_thread(EmbeddedEngine, args, Hardware.for_torch(args))

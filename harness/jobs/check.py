@@ -28,7 +28,7 @@ from harness.models.hardware import Hardware, detect_device
 from harness.redaction import scrub
 from harness.rollout.passk import is_scored
 from harness.rollout.scoring import check_rewards
-from harness.rollout.tasks import Draw, TaskSource
+from harness.rollout.tasks import Draw, TaskSource, check_has_lists
 from harness.rollout.workers import Assignment
 from harness.state import Mode, RolloutState, Status, is_skipped
 
@@ -94,6 +94,7 @@ class Preflight:
         self._args = args
         self._stack = stack
         self._fits = False
+        self._has_its_teacher = not args.teacher.is_set
         self._first_draws: list[Draw] = []
         self._groups: list[list[RolloutState]] = []
 
@@ -112,6 +113,7 @@ class Preflight:
         return [
             *self._environment_checks(),
             *self._node_checks(),
+            *([Check("teacher", self._teacher, "config", "see docs/training.md")] if self._args.teacher.is_set else []),
             Check("memory", self._memory, "config", "see the memory plan in docs/gpus.md"),
             Check("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
             Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
@@ -168,6 +170,8 @@ class Preflight:
     async def _tasks(self) -> str:
         setup = self._setup
         setup.read_tasks()
+        if self._args.task_sampler_path:
+            check_has_lists(setup.tasksets)
         for taskset in setup.tasksets:
             source = TaskSource(self._args, [taskset])
             self._first_draws += [source.draw() for _ in range(GROUPS_PER_ENV)]
@@ -216,6 +220,11 @@ class Preflight:
         used = any(env.loop == "sandbox" for env in (*self._args.env, *self._args.eval.envs))
         return "a box starts and runs a command" if used else "not used"
 
+    async def _teacher(self) -> str:
+        await self._setup.connect_teacher()
+        self._has_its_teacher = True
+        return "it has the model's tokenizer"
+
     async def _memory(self) -> str:
         memory = await self._setup.plan_memory(await self._setup.trainer_gpu())
         self._fits = True
@@ -228,6 +237,8 @@ class Preflight:
     async def _engine(self) -> str:
         if not self._fits:
             raise Skipped("needs memory")
+        if not self._has_its_teacher:
+            raise Skipped("needs teacher")
         runs_here = not self._args.cluster and not self._args.engine.urls
         if runs_here and self._args.device == "cuda" and await in_thread(detect_device) != "cuda":
             raise Skipped("needs a GPU")
@@ -263,7 +274,7 @@ class Preflight:
         if not varied_groups:
             raise Skipped("no rollout was scored")
         for env, count in varied_groups.items():
-            if not count:
+            if not count and not self._args.teacher.is_set:
                 name = env or "the rollout function"
                 raise Finding(f"the reward of {name} is constant in every group: nothing would train")
         return f"finite, and they vary in {varied_groups.total()} of {len(self._groups)} groups"
@@ -292,14 +303,17 @@ class Preflight:
         """On a fresh sample if none of these has tokens, so that a broken environment hides no broken server."""
         if not any(trained_count(branch) for sample in samples for branch in sample.branches):
             prompt = list(range(5, 13))
+            probe = {"max_tokens": 16, "reports_kept": self._args.trainer.sampling_replay}
             tokens = TokenLog()
-            tokens.record(prompt, await self._setup.engine.generate(prompt, {"max_tokens": 16}))
+            tokens.record(prompt, await self._setup.engine.generate(prompt, probe))
             samples = [RolloutState(branches=tokens.branches)]
         # Whatever became of them, they go through the loss as samples that are trained.
         group = [
             replace(sample, status=Status.COMPLETED, reward=sample.reward or 0.0, advantage=1.0, remove_sample=False)
             for sample in samples
         ]
+        if self._setup.teacher:
+            await self._setup.teacher.score(group)
         rows = Algorithm(self._args).convert(group).rows
         # Nothing has been trained, so every token is current, whatever the servers call their weights.
         return (await self._setup.learner.measure(rows))["train/logprob_drift"]

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from harness.aio import uninterrupted
@@ -21,6 +22,7 @@ from harness.jobs.health import Crashes, Health, Streaks, gap_limit
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
 from harness.jobs.setup import Setup
+from harness.jobs.witnesses import find_witnesses, has_tokens_of
 from harness.seeds import seed_globals
 from harness.signals import Stop, Stopped
 from harness.state import Metrics
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def open_job(args: Config, purpose: Literal["train", "eval"] = "train") -> AsyncIterator["Job"]:
+async def open_job(args: Config, purpose: Literal["train", "sft", "eval"] = "train") -> AsyncIterator["Job"]:
     """Sets the job up. However the block ends, the last trained step is saved; after a signal, `Stopped` is raised."""
     plan = make_plan(args, purpose)
     stop = Stop(args.grace_period_s)
@@ -41,7 +43,7 @@ async def open_job(args: Config, purpose: Literal["train", "eval"] = "train") ->
             with loading_for_good():
                 await setup.start_all()
             job = stack.enter_context(closing(Job(setup, stop)))
-            if purpose == "train":  # Until now, and in an eval, a signal ends the process at once.
+            if plan.trains:  # Until now, and in an eval, a signal ends the process at once.
                 signals.enter_context(stop.listening())
             try:
                 with stop.interrupting():
@@ -113,6 +115,8 @@ class Job:
             started = time.monotonic()
             with self.timed("rollout"):
                 batch = await self._source.collect(self.step + 1, self.learner.version)
+            if self._lacks_current_tokens(batch):
+                batch.witnesses = partial(find_witnesses, self._args, self._setup.manager, self.engine, batch.rows)
             storing = asyncio.create_task(self._folder.write_rollouts(batch.step, "train", batch.samples))
             self._unrecorded = _Unrecorded(batch, started, storing)
             yield batch
@@ -121,7 +125,7 @@ class Job:
         """End a step: evaluate and log it, start the next one's rollouts, and save if that is due."""
         try:
             await self._complete(report)
-            if self._eval_is_due:
+            if self.evaluates_after(self.step):
                 await self._evaluate()
         finally:
             self._write_line()
@@ -172,11 +176,14 @@ class Job:
     def _goes_on(self) -> bool:
         return self.step < self._steps and not self._stop.requested
 
-    @property
-    def _eval_is_due(self) -> bool:
+    def evaluates_after(self, step: int) -> bool:
         interval = self._args.eval.interval
-        due = self.step in (0, self._steps) or bool(interval and self.step % interval == 0)
+        due = step in (0, self._steps) or bool(interval and step % interval == 0)
         return due and self._setup.plan.evaluates
+
+    def _lacks_current_tokens(self, batch: Batch) -> bool:
+        is_overlapped = self._args.max_staleness > 0 and "train" in self._setup.plan.modes
+        return is_overlapped and not any(has_tokens_of(self.learner.version, row.branch) for row in batch.rows)
 
     @property
     def _checkpoint_is_due(self) -> bool:
@@ -218,7 +225,7 @@ class Job:
     async def _evaluate_if_missing(self) -> None:
         """The eval before training, or one that a signal cut short. Step 0's is made anew, with its counters."""
         self._line = self._folder.metrics_of(self.step) if self.step else {}
-        if self._eval_is_due and "time/eval" not in self._line:
+        if self.evaluates_after(self.step) and "time/eval" not in self._line:
             await self.evaluate()
 
     def _write_line(self, *, replace: bool = False) -> None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from harness.config.rules import has_held_out_tasks
 from harness.config.schema import Config
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER, takes_turns
 from harness.errors import UsageError
@@ -98,9 +99,15 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
         )
 
 
+def _has_an_engine(args: Config) -> bool:
+    if args.sft.data:
+        return has_held_out_tasks(args) and args.eval.interval != 0
+    return not args.load_debug_rollout_data
+
+
 def _shares_with_a_server(args: Config) -> bool:
     """With one that is yet to start. What runs already is not among the free memory."""
-    return args.engine.type == "sglang" and not (args.cluster or args.engine.urls or args.load_debug_rollout_data)
+    return args.engine.type == "sglang" and not (args.cluster or args.engine.urls) and _has_an_engine(args)
 
 
 def _room(args: Config, gpu: Gpu, engine_weights: int) -> float:
@@ -111,7 +118,7 @@ def _room(args: Config, gpu: Gpu, engine_weights: int) -> float:
     if _shares_with_a_server(args):
         share = args.engine.args.get("mem_fraction_static", SHARE_BESIDE_TRAINER)
         return room - (share + _SERVER_OVERHEAD) * gpu.free
-    return room - engine_weights if args.engine.type == "embedded" and not args.load_debug_rollout_data else room
+    return room - engine_weights if args.engine.type == "embedded" and _has_an_engine(args) else room
 
 
 def _server_share(args: Config, gpu: Gpu | None, between_steps: int, engine_weights: int) -> float:

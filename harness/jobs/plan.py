@@ -1,23 +1,30 @@
 """What a job will do, resolved once from what the user asked for. Making a plan starts nothing and writes nothing."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from harness.config import rules
-from harness.config.schema import Config
+from harness.config.schema import Config, SftConfig
 from harness.redaction import remember_secrets
 from harness.rollout.replay import Replay
+from harness.state import Mode
 from harness.store.folder import choose_folder, dated_folder, holds_a_run
 from harness.store.trackers import chosen_trackers
 
-Purpose = Literal["train", "eval", "check"]
+log = logging.getLogger(__name__)
+
+Purpose = Literal["train", "sft", "eval", "check"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     args: Config
-    """As hooks get it and the run folder records it: a copy that has the chosen `output_dir` and a replay's `steps`."""
+    """As hooks get it and the run folder records it: a copy that has the chosen `output_dir` and a replay's `steps`.
+
+    It has `sft.data` only in `harness sft`, and there nothing that needs rollouts.
+    """
     purpose: Purpose
     folder: Path
     """For a check, where a run would be."""
@@ -25,19 +32,37 @@ class Plan:
     evaluates: bool
 
     @property
+    def trains(self) -> bool:
+        return self.purpose in ("train", "sft")
+
+    @property
     def steps(self) -> int:
-        return self.args.steps if self.purpose == "train" else 0
+        return self.args.steps if self.trains else 0
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        """Those in which it plays rollouts. With none, it needs no engine."""
+        played: dict[Mode, bool] = {
+            "train": self.purpose in ("train", "check") and not self.replay,
+            "eval": self.evaluates,
+        }
+        return tuple(mode for mode in played if played[mode])
 
 
 def make_plan(asked: Config, purpose: Purpose) -> Plan:
     """Refuses a config that this job could not honour."""
     remember_secrets(asked.model_dump())
+    if purpose == "train" and asked.sft.data:
+        log.warning("sft.data has no effect outside `harness sft`")
     if asked.client.extras:
         from harness.config.verifiers_tables import check_client
 
         check_client(asked.client)
+    asked = rules.without_reinforcement(asked) if purpose == "sft" else asked.model_copy(update={"sft": SftConfig()})
     if purpose == "eval":
         rules.check_has_tasks(asked, asked.eval.envs or asked.env)
+    elif purpose == "sft":
+        rules.check_supervised(asked)
     else:
         rules.check_training(asked)
     chosen_trackers(asked)
@@ -68,5 +93,5 @@ def _folder(args: Config, purpose: Purpose) -> Path:
 def _evaluates(args: Config, purpose: Purpose) -> bool:
     if purpose == "eval":
         return True
-    switched_off = purpose == "train" and args.eval.interval == 0
+    switched_off = purpose != "check" and args.eval.interval == 0
     return rules.has_held_out_tasks(args) and not switched_off

@@ -17,10 +17,13 @@ def format_line(line: dict[str, Any], steps: int) -> str:
         "rollout/reward_mean": "reward {:.3f}",
         **{name: name.removeprefix("rollout/") + " {:.2f}" for name in ks[:1] + ks[-1:]},
         "rollout/failed_rate": "failed {:.0%}",
+        "train/teacher_kl": "teacher KL {:.3f}",
         "train/logprob_gap": "gap {:.1e}",
         "time/tokens_per_s": "{:.0f} tokens/s",
         "time/step": "{:.1f} s",
     }
+    if "rollout/failed_rate" not in line:  # A supervised step.
+        shown = {"train/loss": "loss {:.3f}", "time/step": shown["time/step"]}
     words += [form.format(line[name]) for name, form in shown.items() if name in line]
     if line.get("train/skipped"):
         words.append("skipped")

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
+from harness.config.load import merge
 from harness.config.schema import Config
 from harness.errors import UsageError
-from harness.models.files import fingerprint, load_tokenizer
+from harness.models.files import fingerprint, has_vocabulary_of
 from harness.redaction import redact
 from harness.store import layout
 from harness.store.folder import as_stored
@@ -27,12 +26,16 @@ def check_resume(args: Config, run: Path, random_tasksets: set[str]) -> str | No
     """
     before = redact(layout.read_config(run))
     description = layout.read_description(run)
+    was_supervised = "data" in before.get("sft", {})
+    if was_supervised != bool(args.sft.data):
+        raise UsageError(f"{run} is a run of `harness {'sft' if was_supervised else 'train'}`. {_WAY_OUT}")
     _check_lora(args, before["trainer"]["lora"], run)
     started_from = _check_model(args, before["model"], description.get("model_fingerprint"), run)
     # The first release seeded the generators once for all environments, and not for each.
     if "model_fingerprint" not in description and len(random_tasksets) > 1:
         log.warning("of %s, all but the first now draw other tasks than before", ", ".join(sorted(random_tasksets)))
-    for key, old, new in _changes(before, as_stored(args)):
+    # Keys that came after the release which wrote the folder had their defaults then.
+    for key, old, new in _changes(merge(as_stored(Config()), before), as_stored(args)):
         if key != "output_dir":
             level = logging.INFO if key == "steps" else logging.WARNING
             log.log(level, "resuming with another %s: %s, which was %s", key, new, old)
@@ -54,7 +57,7 @@ def _check_model(args: Config, before: str, started_from: str | None, run: Path)
         with contextlib.suppress(UsageError):
             started_from = fingerprint(before)
     ours = fingerprint(args.model)
-    if not _has_the_runs_vocabulary(args.model, run):
+    if not has_vocabulary_of(args.model, run / "tokenizer.json"):
         fits = False
     elif ours == started_from:
         fits = True
@@ -71,11 +74,6 @@ def _check_model(args: Config, before: str, started_from: str | None, run: Path)
             + _WAY_OUT
         )
     return started_from
-
-
-def _has_the_runs_vocabulary(model: str, run: Path) -> bool:
-    stored = Tokenizer.from_file(str(run / "tokenizer.json"))
-    return stored.get_vocab() == load_tokenizer(model).backend_tokenizer.get_vocab()
 
 
 def _changes(before: object, now: object, key: str = "") -> Iterator[tuple[str, object, object]]:

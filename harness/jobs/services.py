@@ -64,7 +64,7 @@ class LocalServices:
         hardware = Hardware.for_torch(args)
         rank = await LocalRank.start(args, hardware)
         self._stack.push_async_callback(rank.close)
-        return Learner(rank, hardware.dtype)
+        return Learner(args, rank, hardware.dtype)
 
 
 def open_services(args: Config, stack: AsyncExitStack) -> Services:

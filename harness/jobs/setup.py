@@ -5,6 +5,7 @@ Stages come in order of cost, so that bad input is refused before a model loads.
 """
 
 import logging
+import math
 import tempfile
 from contextlib import AsyncExitStack
 from functools import cached_property, partial
@@ -16,13 +17,14 @@ from harness.config.rules import is_on_a_cluster, worker_count
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER
+from harness.engines.sglang.teacher import ServedTeacher
 from harness.errors import UsageError, describe
 from harness.jobs.images import Prefetcher
 from harness.jobs.plan import Plan
 from harness.jobs.resume import check_resume
 from harness.jobs.services import Services, open_services
 from harness.jobs.tasks import JobTasks, read_in_worker
-from harness.models.files import check_trainable_model, fingerprint
+from harness.models.files import check_teacher, check_trainable_model, fingerprint, model_config
 from harness.models.gpus import Gpu
 from harness.models.hardware import Hardware
 from harness.rollout.hooks import Hooks
@@ -31,7 +33,6 @@ from harness.rollout.source import BatchSource
 from harness.rollout.tasks import Draw, Taskset, TaskSource
 from harness.rollout.workers import Workers
 from harness.seeds import seed_globals
-from harness.state import Mode
 from harness.store.folder import RunFolder
 from harness.train.learner import Learner
 from harness.workers.admission import AdmissionByCall, AdmissionByEpisode
@@ -63,24 +64,34 @@ class Setup:
         self.tasksets: list[Taskset] = []
         self.held_out: list[Draw] = []
         self.resumed_at = 0
+        self.teacher: ServedTeacher | None = None
+        self._teacher_context = math.inf
         self._memory: MemoryPlan | None = None
         self._random_tasksets: set[str] = set()
         self._pool: Pool | None = None
         self._args = plan.args
         self._stack = stack
-        if worker_count(plan.args) and not (plan.replay or is_on_a_cluster(plan.args)):
+        if worker_count(plan.args) and plan.modes and not is_on_a_cluster(plan.args):
             running_nursery()
         seed_globals(plan.args.seed, "tasks")
 
     async def start_all(self) -> None:
         plan = self.plan
         self.load_hooks()
-        if not plan.replay:
+        if plan.replay:
+            self.source = plan.replay
+        elif data := self._args.sft.data:
+            from harness.supervised.source import Supervised  # Here, as it loads the renderers.
+
+            self.source = Supervised(self._args, data)
+        if plan.modes:
             self.read_tasks()
             self.build_worker()
             await self.start_environments()
-        if plan.purpose == "train":
+        if plan.trains:
             check_trainable_model(self._args.model)
+            await self.connect_teacher()
+        tasks = TaskSource(self._args, self.tasksets, self.hooks.task_sampler)
 
         self.folder = RunFolder(self._args, plan.folder)
         self._stack.callback(self.folder.close)
@@ -91,20 +102,19 @@ class Setup:
             self.resumed_at = checkpoint.step
         log.info("run folder: %s%s", plan.folder, f", resuming after step {checkpoint.step}" if checkpoint else "")
 
-        tasks = TaskSource(self._args, self.tasksets)
-        prefetcher = None if plan.replay else self._prefetch_images(tasks)
-        if plan.purpose == "train":
+        prefetcher = self._prefetch_images(tasks) if plan.modes else None
+        if plan.trains:
             await self._fit_to_gpu()
         await self.start_engine()
-        if plan.replay:
-            self.source = plan.replay
-        else:
+        if plan.modes:
             self.manager = RolloutManager(self._args, self.hooks, tasks, self.workers)
+            self.manager.teach = self.teacher.score if self.teacher else None
             if prefetcher:
                 self.manager.on_upcoming = partial(prefetcher.expect, "train")
             self._stack.push_async_callback(self.manager.close)
+        if not (plan.replay or self._args.sft.data):
             self.source = self.manager
-        if plan.purpose == "train":
+        if plan.trains:
             await self.start_learner()
             if checkpoint:
                 self.source.restore(checkpoint.position())
@@ -132,11 +142,23 @@ class Setup:
 
     def read_tasks(self) -> None:
         tasks = JobTasks(self._args)
-        if self.plan.purpose != "eval":
+        if "train" in self.plan.modes:
             self.tasksets = tasks.training()
             self._random_tasksets = set(tasks.drew_at_random)
         if self.plan.evaluates:
             self.held_out = tasks.held_out()
+
+    async def connect_teacher(self) -> None:
+        """A replay has the logprobs that a server gave."""
+        args = self._args
+        if args.teacher.model:
+            check_teacher(args.teacher.model, args.model)
+            self._teacher_context = model_config(args.teacher.model).get("max_position_embeddings") or math.inf
+        elif args.teacher.urls and not self.plan.replay:
+            self.teacher = ServedTeacher(args)
+            self._stack.push_async_callback(self.teacher.close)
+            await self.teacher.connect()
+            self._teacher_context = self.teacher.context_length
 
     def known_tasks(self) -> list[Draw]:
         """Every training task, but for those of endless tasksets."""
@@ -149,11 +171,12 @@ class Setup:
     async def start_environments(self) -> None:
         """In the processes that will play them."""
         args = self._args
+        modes = self.plan.modes
         if environments := self.worker.environments:
+            for mode in modes:
+                environments.check_sampling(mode)
             environments.check_tasks("train", self.known_tasks())
             environments.check_tasks("eval", self.held_out)
-        played: dict[Mode, bool] = {"train": self.plan.purpose != "eval", "eval": self.plan.evaluates}
-        modes = tuple(mode for mode in played if played[mode])
         if not worker_count(args):
             return await self.worker.start(modes)
         self._pool = self._services.pool(
@@ -189,7 +212,7 @@ class Setup:
 
     async def start_engine(self) -> None:
         """And connect the workers to it."""
-        if self.plan.replay:
+        if not self.plan.modes:
             self.engine = NoEngine()
             return
         self.engine = await self._services.engine(
@@ -197,6 +220,11 @@ class Setup:
             training=self.plan.purpose != "eval",
             gpu_share=self._memory.server_share if self._memory else SHARE_BESIDE_TRAINER,
         )
+        if self.engine.context_length > self._teacher_context:
+            raise UsageError(
+                f"a rollout may have {self.engine.context_length} tokens, which is more than the teacher reads: "
+                f"set engine.context_length to {self._teacher_context} or less"
+            )
         self.worker.engine = self.engine
         self.workers = self.worker
         is_custom = self.worker.is_custom

@@ -61,6 +61,7 @@ class ChatFormat:
         self.tokenizer = _with_quick_encode(load_tokenizer(model))
         self.renderer = renderer = choose_renderer(model, self.tokenizer, config)
         self.stop_ids = renderer.stop_ids
+        self.stop_texts = list(filter(None, self.tokenizer.convert_ids_to_tokens(self.stop_ids)))
         self.shows_tools = renderer.shows_tools
         self.tags = ThinkTags(self.tokenizer)
         self._prompts: OrderedDict[bytes, asyncio.Future[list[int]] | list[int]] = OrderedDict()

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenizers import Tokenizer
+
 from harness.config.schema import Config
 from harness.errors import UsageError, describe
 
@@ -95,6 +97,19 @@ def eos_token_ids(model: str) -> set[int]:
         named = model_config(model, name).get("eos_token_id")
         ids.update(named if isinstance(named, list) else [named])
     return ids - {None}
+
+
+def has_vocabulary_of(model: str, tokenizer_file: Path) -> bool:
+    return Tokenizer.from_file(str(tokenizer_file)).get_vocab() == load_tokenizer(model).backend_tokenizer.get_vocab()
+
+
+def check_teacher(teacher: str, model: str) -> None:
+    """It must read every id that `model` can sample, and as the same text."""
+    check_trainable_model(teacher)
+    if load_tokenizer(teacher).get_vocab() != load_tokenizer(model).get_vocab():
+        raise UsageError(f"the teacher {teacher!r} has another tokenizer than {model!r}")
+    if vocab_size(teacher) < vocab_size(model):
+        raise UsageError(f"the teacher {teacher!r} knows {vocab_size(teacher)} ids, and {model!r} {vocab_size(model)}")
 
 
 def vocab_size(model: str) -> int:

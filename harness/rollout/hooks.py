@@ -1,30 +1,16 @@
 """Users' functions: imported and checked at start-up, and named when they break their contract."""
 
-import importlib
 import inspect
-import traceback
-from collections.abc import Callable
-from typing import Any
 
 from harness.activity import tracked
 from harness.aio import in_thread, is_async
+from harness.algorithms.custom_loss import CustomLoss
+from harness.config.functions import blame, check_signature, import_function
 from harness.config.schema import Config
-from harness.errors import EngineError, RunError, UsageError, describe, first_error
+from harness.errors import EngineError, RunError, UsageError, first_error
+from harness.rollout.sampler import TaskSampler
 from harness.seeds import TaskRandomness
 from harness.tenant import Contained, Escaped
-
-
-def import_function(path: str, key: str) -> Callable[..., Any]:
-    module, _, name = path.replace(":", ".").rpartition(".")
-    if not module:
-        raise UsageError(f"{key} = {path!r} is not a dotted path such as my_module.my_function")
-    try:
-        found = getattr(importlib.import_module(module), name)
-    except Exception as error:
-        raise UsageError(f"{key} = {path!r} cannot be imported: {describe(error)}") from None
-    if not callable(found):
-        raise UsageError(f"{key} = {path!r} is not a function")
-    return found
 
 
 class Hook:
@@ -53,13 +39,10 @@ class Hook:
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(self._blame(error)) from None
+            raise UsageError(blame(self._name, error)) from None
 
     def _check_signature(self, *parameters: str) -> None:
-        try:
-            inspect.signature(self.fn).bind(*parameters)
-        except TypeError as error:
-            raise UsageError(f"{self._name} must take ({', '.join(parameters)}): {error}") from None
+        check_signature(self._name, self.fn, *parameters)
 
     async def __call__(self, value: object) -> object:
         try:
@@ -69,19 +52,15 @@ class Hook:
                 result = await in_thread(self.fn, *self._leading, value)
                 return await result if inspect.isawaitable(result) else result
         except Escaped as escaped:
-            raise RunError(self._blame(first_error(escaped.__cause__ or escaped))) from None
+            raise RunError(blame(self._name, first_error(escaped.__cause__ or escaped))) from None
         except Exception as raised:
             error = first_error(raised)
             if isinstance(error, EngineError | UsageError):
                 raise error from None
-            raise RunError(self._blame(error)) from None
+            raise RunError(blame(self._name, error)) from None
 
     def broke_contract(self, what: str) -> RunError:
         return RunError(f"{self._name} {what}")
-
-    def _blame(self, error: BaseException) -> str:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{self._name} raised {describe(error)} ({frame.filename}:{frame.lineno})"
 
 
 class Hooks:
@@ -96,3 +75,6 @@ class Hooks:
         self.all_samples = load("rollout_all_samples_process_path", "groups")
         self.advantages = load("custom_reward_post_process_path", "groups")
         self.convert = load("custom_convert_samples_to_train_data_path", "samples")
+        self.task_sampler = TaskSampler(args, args.task_sampler_path) if args.task_sampler_path else None
+        self.loss = CustomLoss(args, args.custom_loss_function_path) if args.custom_loss_function_path else None
+        """Only so that a wrong one is refused early. Each rank loads its own."""

@@ -1,32 +1,43 @@
 """Turns finished groups into a step's batch, by the same eight steps for every rollout function."""
 
+import asyncio
 import copy
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
 
-from harness.aio import Pace, in_thread, sharing_the_gil_often
+from harness.aio import Pace, cancel, in_thread, sharing_the_gil_often
+from harness.algorithms.advantages import note_length_penalty
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch, Row, TrainBatch
 from harness.collector import collecting_in_small_steps
 from harness.config.rules import worker_count
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.folding import fill, tail, trained_count
+from harness.folding import fill, tail, trained_count, turns_by_mask
 from harness.rollout import metrics
 from harness.rollout.hooks import Hook, Hooks
+from harness.rollout.passk import has_run
 from harness.rollout.scheduler import Scheduler, StartedGroup
 from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.rollout.source import Position
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Workers, stand_ins
 from harness.seeds import seed_globals
-from harness.state import VERSION_AT_DISPATCH, Metrics, RolloutState, Status, drop_failed_for_training, is_skipped
+from harness.state import (
+    ADVANTAGES,
+    VERSION_AT_DISPATCH,
+    Metrics,
+    RolloutState,
+    Status,
+    drop_failed_for_training,
+    is_skipped,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +76,9 @@ class RolloutManager:
         self._scheduler = Scheduler(args, tasks, workers)
         self.on_upcoming: Callable[[Iterator[Draw]], None] = lambda draws: None
         """Is told the tasks of the batch after those that are playing."""
+        self.teach: Callable[[Group], Awaitable[None]] | None = None
+        """Adds a teacher's logprobs to an accepted group, while the others are still being gathered."""
+        self._teaching: list[asyncio.Future[None]] = []
         self._next_index = 0
         self._next_group = 0
 
@@ -94,8 +108,13 @@ class RolloutManager:
         batch.metrics = await in_thread(self._measure_and_free, gathered.before_hooks)
         batch.metrics["rollout/staleness_max"] = gathered.staleness
 
+        await asyncio.gather(*self._teaching)
+        self._teaching = []
+
         await _call_in_place(self._hooks.sample_filter, gathered.accepted)
         for sample in accepted:
+            if self._args.trainer.mask_truncated and sample.status == Status.TRUNCATED:
+                sample.remove_sample = True
             if sample.remove_sample:
                 _clear_masks(sample)
         await _call_in_place(self._hooks.all_samples, gathered.finished)
@@ -132,6 +151,7 @@ class RolloutManager:
             if started is None:
                 break
             group = self._label(started, started.playing.result(), step)
+            self._tasks.observe(started.draw, group)
             if all(map(is_skipped, group)):
                 skips_in_a_row += 1
                 if skips_in_a_row == MAX_SKIPS_IN_A_ROW:
@@ -141,6 +161,8 @@ class RolloutManager:
                 self._scheduler.start_one(step, version)
                 continue
             skips_in_a_row = 0
+            for sample in filter(has_run, group) if args.trainer.length_penalty.coef else ():
+                note_length_penalty(args, sample)
             gathered.finished.append(group)
             gathered.before_hooks += map(copy.copy, group)
             kept = [sample for sample in drop_failed_for_training(group, "train") if sample.status != Status.ABORTED]
@@ -149,6 +171,8 @@ class RolloutManager:
             self._tasks.settle(started.draw, discarded=rejection is not None and rejection.fate == "stale")
             if rejection is None:
                 gathered.accepted.append(kept)
+                if self.teach:
+                    self._teaching.append(asyncio.ensure_future(self.teach(kept)))
                 gathered.staleness = max(gathered.staleness, staleness)
                 continue
             for sample in kept:
@@ -163,20 +187,28 @@ class RolloutManager:
         check_rewards(group, self._args)
         tidy_errors(group)
         task_key = started.draw.key
+        task_data = started.draw.data
         for sample in group:
             sample.step = step
             sample.group_index = self._next_group
             sample.task = task_key
+            sample.task_data = sample.task_data or task_data
+            sample.turns = sample.turns or turns_by_mask(sample.branches)
             sample.env = started.draw.env or sample.env or "custom"
             sample.fate = "skipped" if is_skipped(sample) else _FATES_BY_STATUS.get(sample.status)
             if sample.index is None:
                 sample.index = self._next_index
             self._next_index += 1
-            for branch in sample.branches:
-                if VERSION_AT_DISPATCH in tail(branch).versions[:1]:
-                    fill(branch, "versions", started.version)
+            _fill_versions(sample, started.version)
         self._next_group += 1
         return group
+
+    def waiting(self) -> Iterator[RolloutState]:
+        """The samples that have ended well and wait for a later step, the latest first."""
+        for started in self._scheduler.waiting():
+            for sample in filter(has_run, started.playing.result()):
+                _fill_versions(sample, started.version)
+                yield sample
 
     async def _judge(self, group: Group, staleness: int) -> _Rejection | None:
         if not self._algorithm.admits(group):
@@ -214,6 +246,8 @@ class RolloutManager:
             return
         await _call_in_place(hook, groups)
         for sample in _flat(groups):
+            if sample.advantage is None and sample.branches and all(ADVANTAGES in b.streams for b in sample.branches):
+                continue
             if not isinstance(sample.advantage, Real) or not math.isfinite(sample.advantage):
                 raise hook.broke_contract(f"left sample {sample.index} with the advantage {sample.advantage!r}")
             sample.advantage = float(sample.advantage)
@@ -269,11 +303,18 @@ class RolloutManager:
         self._next_group = state["next_group"]
 
     async def close(self) -> None:
+        await cancel(self._teaching)
         await self._scheduler.close()
 
 
 def _flat(groups: list[Group]) -> list[RolloutState]:
     return [sample for group in groups for sample in group]
+
+
+def _fill_versions(sample: RolloutState, at_dispatch: int) -> None:
+    for branch in sample.branches:
+        if VERSION_AT_DISPATCH in tail(branch).versions[:1]:
+            fill(branch, "versions", at_dispatch)
 
 
 def _stream_names(sample: RolloutState) -> set[str]:

@@ -1,14 +1,21 @@
 """A step's figures, from its samples."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from numbers import Real
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from harness.algorithms.advantages import LENGTH_PENALTY
 from harness.config.schema import Config
 from harness.folding import tail, trained_count
-from harness.rollout.passk import is_scored, pass_by_group
+from harness.rollout.passk import has_run, is_scored, pass_by_group
 from harness.state import FATES, Metrics, RolloutState, Status
+
+_LARGEST = 1e300
+"""Beyond this a sum overflows. NaN is not within it either."""
 
 
 def measure_training(args: Config, samples: list[RolloutState]) -> Metrics:
@@ -36,11 +43,32 @@ def _measure(args: Config, samples: list[RolloutState], n: int, prefix: str, pas
         found["fork_rate"] = fmean(len(sample.branches) > 1 for sample in sampled)
     if scored := [sample.reward or 0.0 for sample in finished if is_scored(sample)]:
         found["reward_mean"] = fmean(scored)
-    if passrate:
+    found |= _means(finished)
+    causes = Counter(sample.cause for sample in finished if sample.status != Status.COMPLETED and sample.cause)
+    found |= {f"cause/{cause}": count for cause, count in causes.items()}
+    if passrate and (scored or args.trainer.advantage != "none"):
         estimates = pass_by_group(finished, n, args.pass_threshold)
         found |= {name: fmean(values) for name, values in estimates.items()}
         found["pass_groups"] = len(estimates.get("pass@1", ()))
     return {f"{prefix}/{name}": value for name, value in found.items()}
+
+
+def _means(samples: list[RolloutState]) -> Metrics:
+    """Each covers the samples that have the value."""
+    columns: dict[str, list[float]] = defaultdict(list)
+    for sample in filter(has_run, samples):
+        for name, value in _values(sample):
+            if isinstance(value, Real | np.bool_) and -_LARGEST < value < _LARGEST:
+                columns[name].append(float(value))
+    return {name: fmean(values) for name, values in columns.items()}
+
+
+def _values(sample: RolloutState) -> Iterator[tuple[str, Any]]:
+    yield "turns_mean", sample.metadata.get("turns", len(sample.turns) or None)
+    yield "length_penalty", sample.metadata.get(LENGTH_PENALTY)
+    yield f"agent/{sample.agent}/reward_mean", sample.reward
+    yield from ((f"reward/{name}", value) for name, value in sample.rewards.items())
+    yield from ((f"metric/{name}", value) for name, value in sample.metrics.items())
 
 
 def _measure_by_env(args: Config, samples: list[RolloutState], n: int, prefix: str, passrate: bool) -> Metrics:

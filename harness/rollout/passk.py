@@ -7,9 +7,12 @@ from statistics import NormalDist, fmean
 from harness.state import RolloutState, Status, by_group, episodes
 
 
+def has_run(sample: RolloutState) -> bool:
+    return sample.status not in (Status.FAILED, Status.ABORTED)
+
+
 def is_scored(sample: RolloutState) -> bool:
-    ran = sample.status not in (Status.FAILED, Status.ABORTED)
-    return ran and sample.reward is not None and math.isfinite(sample.reward)
+    return has_run(sample) and sample.reward is not None and math.isfinite(sample.reward)
 
 
 def _passes(episode: list[RolloutState], threshold: float) -> bool:

@@ -104,6 +104,11 @@ class Scheduler:
                 return False
         return True
 
+    def waiting(self) -> list[StartedGroup]:
+        """The groups that have ended, and that no step has taken yet. The latest come first."""
+        ended = (group for group in reversed(self._training) if group.playing.done() and not group.playing.cancelled())
+        return [group for group in ended if not group.playing.exception()]
+
     async def give_up(self, next_version: int | None) -> list[StartedGroup]:
         """Cancel the groups that would be too stale at `next_version`, or all if no step follows."""
         oldest_usable = math.inf if next_version is None else next_version - self._args.max_staleness

@@ -7,7 +7,7 @@ import numpy as np
 from harness.config.schema import Config
 from harness.folding import tail
 from harness.redaction import scrub
-from harness.rollout.passk import is_scored
+from harness.rollout.passk import has_run
 from harness.state import Branch, RolloutState, Status, episodes, fail
 
 MAX_ERROR_LENGTH = 8000
@@ -36,18 +36,18 @@ def check_rewards(group: list[RolloutState], args: Config) -> None:
             continue
         if reward_key is not None:
             sample.reward = sample.rewards.get(reward_key)
-        if sample.reward is None:
+        if sample.reward is None and args.trainer.advantage != "none":
             missing = f"no reward {reward_key!r} among {list(sample.rewards)}" if reward_key else "no reward"
             fail(sample, "missing_reward", missing)
-        elif not abs(sample.reward) <= largest:
+        elif not abs(sample.reward or 0) <= largest:
             fail(sample, "non_finite_reward", f"the reward is {sample.reward}, and not within ±{largest:g}")
         elif not all(map(_has_finite_logprobs, sample.branches)):
             fail(sample, "non_finite_logprob", "a trained token's logprob is not finite")
-        else:
+        elif sample.reward is not None:
             sample.reward = float(sample.reward)
     for episode in episodes(group):
         if failed := next((sample for sample in episode if sample.status == Status.FAILED), None):
-            for sample in filter(is_scored, episode):
+            for sample in filter(has_run, episode):
                 fail(sample, failed.cause or "unknown", failed.error)
 
 

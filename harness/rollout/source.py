@@ -9,7 +9,7 @@ Position = dict[str, Any]
 
 
 class BatchSource(Protocol):
-    """The manager, or a replay. `version` is that of the learner's weights."""
+    """The manager, a replay, or supervised data. `version` is that of the learner's weights."""
 
     async def start(self, step: int, version: int) -> None:
         """Begin the work for `step` that can run ahead."""

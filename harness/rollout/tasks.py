@@ -10,7 +10,9 @@ from typing import Any
 
 from harness.config.schema import Config
 from harness.errors import RunError, UsageError
+from harness.rollout.sampler import TaskSampler
 from harness.seeds import derive_seed
+from harness.state import RolloutState
 
 Task = Any
 """A Verifiers task, or an integer if the recipe has no environment."""
@@ -25,10 +27,16 @@ class Draw:
     """Counts an environment's draws through all epochs."""
     task: Task
     requeued: bool = False
+    picked: int | None = None
+    """Its place in the taskset, if a task sampler chose it."""
 
     @property
     def key(self) -> str:
         return str(self.task if self.env is None else self.task.key)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return {} if self.env is None else self.task.data.model_dump(exclude_none=True, warnings=False)
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Taskset:
         return [Draw(self.env, position, task) for position, task in enumerate(self.tasks)]
 
 
-class _Cursor:
+class Cursor:
     """How far one taskset is drawn. A finite one is shuffled anew each epoch; an endless one is read forward only."""
 
     def __init__(self, taskset: Taskset, shuffle_seed: int | None) -> None:
@@ -56,10 +64,12 @@ class _Cursor:
         self._order: list[int] = []
         self._read = 0
 
-    def at(self, position: int) -> Task:
+    def at(self, position: int, picked: int | None = None) -> Task:
         tasks = self.taskset.tasks
         if not isinstance(tasks, list):
             return self._read_on(tasks, position)
+        if picked is not None:
+            return tasks[picked % len(tasks)]  # The taskset may have shrunk before a resume.
         epoch, offset = divmod(position, len(tasks))
         if epoch != self._epoch:
             self._epoch = epoch
@@ -81,10 +91,22 @@ class _Cursor:
         raise RunError(f"the taskset of {self.taskset.env} says that it is endless, but ended")
 
 
+def check_has_lists(tasksets: list[Taskset]) -> None:
+    for taskset in tasksets:
+        if not isinstance(taskset.tasks, list):
+            raise UsageError(
+                f"task_sampler_path picks from a list, but the tasks of {taskset.env or 'the rollout function'} "
+                "never end: give it an [[env]] with select.limit"
+            )
+
+
 class TaskSource:
-    def __init__(self, args: Config, tasksets: list[Taskset]) -> None:
+    def __init__(self, args: Config, tasksets: list[Taskset], sampler: TaskSampler | None = None) -> None:
+        if sampler:
+            check_has_lists(tasksets)
+        self._sampler = sampler
         shuffle_seed = args.seed if args.shuffle else None
-        self._cursors = {taskset.env: _Cursor(taskset, shuffle_seed) for taskset in tasksets}
+        self._cursors = {taskset.env: Cursor(taskset, shuffle_seed) for taskset in tasksets}
         self._again: deque[Draw] = deque()
         self._unsettled: dict[tuple[str | None, int], Draw] = {}
 
@@ -93,18 +115,27 @@ class TaskSource:
             return self._again.popleft()
         # The environment furthest behind its share: the mix is exact, and needs no random state.
         cursor = min(self._cursors.values(), key=lambda each: (each.drawn + 0.5) / each.taskset.weight)
-        draw = Draw(cursor.taskset.env, cursor.drawn, cursor.at(cursor.drawn))
+        env, tasks = cursor.taskset.env, cursor.taskset.tasks
+        picked = (
+            self._sampler.pick(env, tasks, cursor.drawn) if self._sampler and env and isinstance(tasks, list) else None
+        )
+        draw = Draw(env, cursor.drawn, cursor.at(cursor.drawn, picked), picked=picked)
         cursor.drawn += 1
         self._unsettled[draw.env, draw.position] = draw
         return draw
 
     def upcoming(self, count: int) -> Iterator[Draw]:
-        """About the next `count` draws, as far as they can be known without reading an endless taskset."""
+        """About the next `count` draws, as far as they can be known without a sampler or an endless taskset."""
         total_weight = sum(cursor.taskset.weight for cursor in self._cursors.values())
         for env, cursor in self._cursors.items():
-            if isinstance(cursor.taskset.tasks, list):
+            if isinstance(cursor.taskset.tasks, list) and not self._sampler:
                 share = math.ceil(count * cursor.taskset.weight / total_weight)
                 yield from (Draw(env, place, cursor.at(place)) for place in range(cursor.drawn, cursor.drawn + share))
+
+    def observe(self, draw: Draw, group: list[RolloutState]) -> None:
+        """Of a group that was played to its end."""
+        if self._sampler and draw.env and draw.picked is not None:
+            self._sampler.observe(draw.env, draw.picked, group)
 
     def settle(self, draw: Draw, *, discarded: bool = False) -> None:
         """A task whose rollouts were discarded for being slow is queued once more."""
@@ -118,7 +149,8 @@ class TaskSource:
     def state(self) -> dict[str, Any]:
         return {
             "drawn": [[env, cursor.drawn] for env, cursor in self._cursors.items()],
-            "unsettled": [[draw.env, draw.position, draw.requeued] for draw in self._unsettled.values()],
+            "unsettled": [[draw.env, draw.position, draw.requeued, draw.picked] for draw in self._unsettled.values()],
+            "sampler": self._sampler.state() if self._sampler else None,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -128,6 +160,11 @@ class TaskSource:
             raise UsageError(f"the checkpoint's environments are {list(drawn)}, not {list(self._cursors)}")
         for env, cursor in self._cursors.items():
             cursor.drawn = drawn[env]
-        for env, position, requeued in state["unsettled"]:
-            self._unsettled[env, position] = Draw(env, position, self._cursors[env].at(position), requeued)
+        if self._sampler and state.get("sampler"):
+            self._sampler.restore(state["sampler"])
+        for env, position, requeued, *later_fields in state["unsettled"]:  # Format 1 has none.
+            picked = next(iter(later_fields), None)
+            self._unsettled[env, position] = Draw(
+                env, position, self._cursors[env].at(position, picked), requeued, picked
+            )
         self._again.extend(self._unsettled.values())

@@ -60,6 +60,7 @@ class RunFolder:
     def __init__(self, args: Config, path: Path) -> None:
         self._args = args
         self.path = path
+        self._causes: dict[str, str] = {}  # rollout/cause/grader -> rollout
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / ".lock").open("w")
@@ -90,7 +91,13 @@ class RunFolder:
             if part.step > step:
                 remove(part.summary)
                 remove(part.tokens)
-        self._rewrite_metrics([line for line in layout.read_metrics(self.path) if line["step"] <= step])
+        kept = [line for line in layout.read_metrics(self.path) if line["step"] <= step]
+        self._rewrite_metrics(kept)
+        for line in kept:
+            self._note_causes(line)
+
+    def _note_causes(self, line: Metrics) -> None:
+        self._causes |= {name: name.partition("/cause/")[0] for name in line if "/cause/" in name}
 
     def _write(self, name: str, text: str) -> None:
         with atomically(self.path / name) as path:
@@ -105,6 +112,9 @@ class RunFolder:
     def write_metrics(self, step: int, metrics: Metrics, *, replace: bool = False) -> Metrics:
         """Returns the line, which leaves out what JSON cannot hold."""
         line: Metrics = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
+        # A cause that has stopped gets a 0, or its curve would run on at its last count.
+        self._note_causes(line)
+        line |= {name: 0 for name, scope in self._causes.items() if name not in line and f"{scope}/failed_rate" in line}
         if replace:
             self._rewrite_metrics([*(old for old in layout.read_metrics(self.path) if old["step"] < step), line])
         else:

@@ -4,6 +4,8 @@ import json
 import reprlib
 from typing import Any
 
+from harness.redaction import scrub
+
 
 def _odd(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -31,3 +33,16 @@ def _as_text(value: object) -> str:
 def plain(value: object) -> Any:
     """`value`, as it would be read back."""
     return json.loads(to_json(value))
+
+
+def scrubbed(value: object) -> object:
+    """Without credentials. It goes through JSON first, which turns odd objects, such as errors, into text."""
+
+    def clean(part: object) -> object:
+        if isinstance(part, dict):
+            return {key: clean(item) for key, item in part.items()}
+        if isinstance(part, list):
+            return [clean(item) for item in part]
+        return scrub(part, is_data=True) if isinstance(part, str) else part
+
+    return clean(plain(value))

@@ -12,7 +12,7 @@ from harness.redaction import scrub
 from harness.state import RolloutState, Status
 from harness.store import token_file
 from harness.store.files import atomically
-from harness.store.json_text import plain, to_json
+from harness.store.json_text import scrubbed, to_json
 from harness.store.layout import Part
 
 _JSON = ("episode", "rewards", "metrics", "metadata")
@@ -37,18 +37,10 @@ def write(part: Part, samples: list[RolloutState], *, with_tokens: bool) -> None
         pq.write_table(pa.table(columns, schema=_SUMMARY), path, compression="zstd")
 
 
-def _scrubbed(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _scrubbed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_scrubbed(item) for item in value]
-    return scrub(value, is_data=True) if isinstance(value, str) else value
-
-
 def _cell(sample: RolloutState, column: pa.Field) -> object:
     value = getattr(sample, column.name)
-    if column.name == "metadata":  # Through JSON first, which turns odd objects, such as errors, into text.
-        value = _scrubbed(plain(value))
+    if column.name == "metadata":
+        value = scrubbed(value)
     if column.name in _JSON:
         return to_json(value)
     if column.type == pa.bool_():

@@ -1,6 +1,7 @@
 """A step's tokens and messages, as Parquet with one row group per group. What branches share stands once.
 
-Format 1 lacks `padding`, and a stream's `base` and `shared`. A resumed run may hold files of both formats.
+Format 1 lacks `turns`, `tools`, `task_data`, `padding`, and a stream's `base` and `shared`. A resumed run may hold
+files of both formats.
 """
 
 import itertools
@@ -13,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness.folding import Folded, Tail, folded_branch, shortest_tail, tail, token_ids
+from harness.folding import Folded, Tail, folded_branch, shortest_tail, tail, token_ids, turns_by_mask
 from harness.prefixes import NO_BASE, FoldedArray, Piece, PrefixTree
-from harness.state import Branch, RolloutState
+from harness.state import Branch, RolloutState, Turn
 from harness.store.files import atomically
-from harness.store.json_text import to_json
+from harness.store.json_text import scrubbed, to_json
 
 _ARRAYS = {"tokens": pa.int32(), "loss_mask": pa.uint8(), "logprobs": pa.float32(), "versions": pa.int32()}
 _BRANCH = pa.struct(
@@ -25,7 +26,11 @@ _BRANCH = pa.struct(
     | {name: pa.list_(kind) for name, kind in _ARRAYS.items()}
     | {"padding": pa.int32()}
 )
-_TOKENS = pa.schema({"index": pa.int64(), "messages": pa.string(), "branches": pa.list_(_BRANCH)})
+_TURN = pa.struct(dict.fromkeys(Turn._fields, pa.int32()))
+_TOKENS = pa.schema(
+    {"index": pa.int64(), "messages": pa.string(), "branches": pa.list_(_BRANCH)}
+    | {"turns": pa.list_(_TURN), "tools": pa.string(), "task_data": pa.string()}
+)
 _STREAM = pa.struct(
     {"branch": pa.int32(), "name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64())}
     | {"data": pa.large_binary(), "base": pa.int32(), "shared": pa.int32()}
@@ -43,10 +48,15 @@ def write(path: Path, samples: list[RolloutState]) -> None:
     ):
         for _, members in itertools.groupby(samples, lambda sample: sample.group_index):
             group = list(members)
+            distinct_tasks = {id(sample.task_data): sample.task_data for sample in group}
+            task_texts = {key: to_json(scrubbed(data)) for key, data in distinct_tasks.items()}
             columns = {
                 "index": [sample.index for sample in group],
                 "messages": [to_json(sample.messages) for sample in group],
                 "branches": _branches_column(group),
+                "turns": [sample.turns for sample in group],
+                "tools": [to_json(sample.tools) for sample in group],
+                "task_data": [task_texts[id(sample.task_data)] for sample in group],
                 "streams": [_streams_cell(sample) for sample in group],
             }
             file.write_table(pa.table([columns[name] for name in schema.names], schema=schema))
@@ -104,6 +114,14 @@ def fill_in(group: list[RolloutState], table: pa.Table) -> None:
         sample.messages = json.loads(messages.as_py())
         sample.branches = branches[start:end]
         sample.branches[-1:] = [Branch(b.tokens, b.loss_mask, b.logprobs, b.versions) for b in sample.branches[-1:]]
+    if "turns" in table.column_names:
+        for sample, row in zip(group, table.select(["turns", "tools", "task_data"]).to_pylist(), strict=True):
+            sample.turns = [Turn(**turn) for turn in row["turns"]]
+            sample.tools = json.loads(row["tools"])
+            sample.task_data = json.loads(row["task_data"])
+    else:
+        for sample in group:
+            sample.turns = turns_by_mask(sample.branches)
     if "streams" in table.column_names:
         for sample, streams in zip(group, table["streams"].to_pylist(), strict=True):
             pieces = [(stream.get("base", NO_BASE), stream.get("shared", 0), stream["data"]) for stream in streams]

@@ -17,6 +17,10 @@ Reply = str | list[int]
 Replies = Sequence[Reply] | Callable[[str, int], Reply]
 
 
+def logprob_of(token: int) -> float:
+    return -(1 + token % 7) / 8
+
+
 class Script:
     """Turns replies into tokens as an engine would: closed by the end-of-turn token, and cut by limits."""
 
@@ -28,6 +32,8 @@ class Script:
     def generate(
         self, prompt: list[int], seed: int, max_tokens: int, stop: Sequence[str], stop_ids: Sequence[int]
     ) -> Generation:
+        if not max_tokens:
+            return Generation()
         backend = self.tokenizer.backend_tokenizer
         if callable(self._replies):
             reply = self._replies(backend.decode(prompt, skip_special_tokens=False), seed)
@@ -41,7 +47,7 @@ class Script:
         result = Generation()
         for token in [*ids, eos][:max_tokens]:
             result.tokens.append(token)
-            result.logprobs.append(-(1 + token % 7) / 8)
+            result.logprobs.append(logprob_of(token))
             if token == eos or token in stop_ids or any(text in backend.decode(result.tokens) for text in stop):
                 result.finish_reason = "stop"
                 break

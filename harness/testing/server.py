@@ -16,7 +16,7 @@ from aiohttp import web
 from harness.engines.protocol import Generation
 from harness.errors import EngineError
 from harness.models.files import model_folder
-from harness.testing.policy import Replies, Script
+from harness.testing.policy import Replies, Script, logprob_of
 
 _PARAMETERS = {
     *("max_new_tokens", "temperature", "top_p", "top_k", "stop", "stop_token_ids", "sampling_seed"),
@@ -43,6 +43,18 @@ def _checksums(folder: Path) -> dict[str, str]:
                 start, end = entry["data_offsets"]
                 sums[name] = hashlib.sha256(raw[8 + size :][start:end]).hexdigest()
     return sums
+
+
+def _extras(body: dict[str, Any], tokens: list[int]) -> dict[str, Any]:
+    """What a request asks for besides its reply. A scripted token was the only one to choose from."""
+    meta: dict[str, Any] = {}
+    if body.get("return_sampling_mask"):
+        meta["output_token_sampling_mask"] = [[token] for token in tokens]
+        meta["output_token_sampling_logprobs"] = [0.0] * len(tokens)
+    if "logprob_start_len" in body:
+        first, *rest = body["input_ids"][body["logprob_start_len"] :]
+        meta["input_token_logprobs"] = [[None, first, None], *([logprob_of(token), token, None] for token in rest)]
+    return meta
 
 
 class ScriptedServer:
@@ -98,6 +110,7 @@ class ScriptedServer:
     def _app(self) -> web.Application:
         app = web.Application(client_max_size=2**30)
         app.router.add_post("/generate", self._generate)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/{route:ready|health|model_info|server_info}", self._info)
         app.router.add_post("/{route}", self._control)
         return app
@@ -115,6 +128,9 @@ class ScriptedServer:
             }
         )
 
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return _json({"text": self._script.tokenizer.batch_decode((await request.json())["tokens"])})
+
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
         prompt = body["input_ids"]
@@ -124,6 +140,8 @@ class ScriptedServer:
             return _error(f"unknown sampling parameters {sorted(unknown)}")
         if len(prompt) + budget > self._context:
             return _error("Requested token count exceeds the model's maximum context length.")
+        if body.get("return_sampling_mask") and params.get("top_k", -1) < 1:
+            return _error("return_sampling_mask requires a finite top_k")
         fault = self._fault(body) if self._fault else None
         if fault == "error":
             return web.Response(status=500, text="Internal Server Error")
@@ -155,6 +173,7 @@ class ScriptedServer:
         finally:
             del self._running[rid]
         answer = self._answer(rid, reply, labels)
+        answer["meta_info"] |= _extras(body, answer["output_ids"])
         return web.Response(body=orjson.dumps(answer)[:-9]) if fault == "garbled" else _json(answer)
 
     async def _queue(self, body: dict[str, Any]) -> None:

@@ -21,8 +21,13 @@ _WINDOW = 3
 
 
 def choose_packing(args: Config, device: torch.device) -> Packing:
-    """The densest that is exact. Refuses a model whose logits the trainer cannot repeat."""
-    model = _stand_in(args.model, device)
+    """The densest that is exact, for the teacher too. Refuses a model whose logits the trainer cannot repeat."""
+    allowed = [_densest(args, name, device) for name in (args.model, args.teacher.model) if name]
+    return max(allowed, key=list(Packing).index)
+
+
+def _densest(args: Config, name: str, device: torch.device) -> Packing:
+    model = _stand_in(name, device)
     check_head(model)
     if not args.trainer.prefix_tree:
         return Packing.NONE

@@ -7,15 +7,20 @@ may refer to the `Learner` itself.
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from harness.aio import uninterrupted
 from harness.algorithms.batch import Batch, Row
+from harness.algorithms.schedules import learning_rate
+from harness.algorithms.updates import split_into_updates
+from harness.config.schema import Config
 from harness.errors import RunError
 from harness.models.cuda_report import CudaReport, cuda_report
 from harness.models.wire import Checksums, TensorSpec
@@ -27,6 +32,8 @@ if TYPE_CHECKING:
     from harness.train.rank import Rank
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Ranks(Protocol):
@@ -41,17 +48,18 @@ class Report:
     step: int
     metrics: Metrics
     updated: bool
-    """False if the batch had no rows, or if its loss or gradient was not finite."""
+    """False if the batch had no rows, or if no update's loss and gradient were finite."""
 
 
 class Learner:
     """Also the `WeightSource` that engines are given."""
 
-    def __init__(self, ranks: Ranks, dtype: str) -> None:
+    def __init__(self, args: Config, ranks: Ranks, dtype: str) -> None:
         self.dtype = dtype
         self.last_report: Report | None = None
         self.room: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
         """Entered for each step, so that an engine on the same GPU can stand aside."""
+        self._args = args
         self._ranks = ranks
         self._version = 0
         self._turn = asyncio.Lock()  # Ranks must meet in the same collectives, so they get one call at a time.
@@ -61,40 +69,57 @@ class Learner:
 
     @property
     def version(self) -> int:
-        """How many updates the weights have had."""
+        """How many steps have changed the weights."""
         return self._version
 
     async def step(self, batch: Batch) -> Report:
-        """One update. Once it has begun, cancelling waits for it: `last_report` then says how it ended."""
+        """At most one version. Once it has begun, cancelling waits for it: `last_report` then says how it ended."""
         async with self.room() if batch.rows else nullcontext(), self._turn:
             return await uninterrupted(self._step(batch))
 
     async def _step(self, batch: Batch) -> Report:
-        metrics: Metrics = {}
-        updated = False
-        if rows := batch.rows:
-            version = self._version
+        lr = learning_rate(self._args.trainer, batch.step, self._args.steps)
+        metrics: Metrics = {"train/updates": 0}
+        if batch.rows:
             self._step_is_unfinished = True
-            metrics = await self._call(lambda rank: rank.trainer.backward(rows, version))
-            metrics["train/grad_norm"] = await self._call(lambda rank: rank.trainer.clip_gradient())
-            # The loss too: a clamp turns a NaN's gradient into 0.
-            updated = math.isfinite(metrics["train/grad_norm"] + metrics["train/loss"])
-            if updated:
-                await self._update()
-            else:
-                await self._call(lambda rank: rank.trainer.discard_gradient())
-            metrics |= await self._call(lambda rank: rank.trainer.speed())
+            metrics = await self._train(batch, lr)
             self._step_is_unfinished = False
-        metrics["train/skipped"] = int(not updated)
+        updated = metrics["train/updates"] > 0
+        self._version += updated
+        self._is_half_updated = False
+        metrics |= {"train/lr": lr, "train/skipped": int(not updated)}
         self.last_report = Report(step=batch.step, metrics=metrics, updated=updated)
         return self.last_report
 
-    async def _update(self) -> None:
-        """The only time at which a failure leaves weights that are of no version."""
-        self._is_half_updated = True
-        await self._call(lambda rank: rank.trainer.update())
-        self._is_half_updated = False
-        self._version += 1
+    async def _train(self, batch: Batch, lr: float) -> Metrics:
+        first, *later = split_into_updates(batch.rows, self._args.trainer.updates_per_batch)
+        await self._call(lambda rank: rank.trainer.begin_step(lr, later))
+        witnessed: Metrics = {}
+        norms = []
+        updates = 0
+        for rows in (first, *later):
+            loss = (await self._backward(rows))["train/loss"]
+            if rows is first and batch.witnesses:  # As late as can be: rollouts of this version are only now ending.
+                witnessed = await self._gap_on(await batch.witnesses())
+            norms.append(await self._call(lambda rank: rank.trainer.clip_gradient()))
+            if math.isfinite(norms[-1] + loss):  # The loss too: a clamp turns a NaN's gradient into 0.
+                self._is_half_updated = True  # Until the step ends, a failure leaves weights of no version.
+                await self._call(lambda rank: rank.trainer.update())
+                updates += 1
+            else:
+                await self._call(lambda rank: rank.trainer.discard_gradient())
+        if 0 < updates < len(norms):
+            log.warning("step %d left out %d updates, which were not finite", batch.step, len(norms) - updates)
+        metrics = await self._call(lambda rank: rank.trainer.end_step())
+        return metrics | witnessed | {"train/grad_norm": fmean(norms), "train/updates": updates}
+
+    async def _backward(self, rows: list[Row]) -> Metrics:
+        version = self._version
+        return await self._call(lambda rank: rank.trainer.backward(rows, version))
+
+    async def _gap_on(self, rows: list[Row]) -> Metrics:
+        version = self._version
+        return await self._call(lambda rank: rank.trainer.logprob_gap(rows, version)) if rows else {}
 
     async def measure(self, rows: list[Row]) -> Metrics:
         """A step's figures, with no update."""

@@ -19,15 +19,16 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from harness.algorithms.batch import Row
-from harness.algorithms.streams import ADVANTAGES, TEMPERATURES
+from harness.algorithms.streams import TEMPERATURES
 from harness.config.schema import Config
 from harness.models.hardware import Hardware
 from harness.models.loading import empty_model, replace_parameters, shard_of
 from harness.models.trees import Layer, why_no_mask
-from harness.state import Branch
+from harness.state import ADVANTAGES, Branch
 from harness.train.checkpoint import training_state
 from harness.train.packing import Packing, pack
 from harness.train.scorer import LOGITS_PER_CHUNK
+from harness.train.tally import Tally
 from harness.train.trainer import Trainer
 
 
@@ -93,10 +94,10 @@ class _FakeTrainer(Trainer):
     def _choose_packing(self) -> Packing:
         return Packing.NONE
 
-    def _load(self) -> PreTrainedModel:
-        model = empty_model(self.args.model)
-        replace_parameters(model, lambda parameter: shard_of(torch.empty(parameter.shape), self._mesh))
-        if not why_no_mask(model, recurrent=True):
+    def _load(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
+        model = empty_model(name)
+        replace_parameters(model, lambda parameter: shard_of(torch.empty(parameter.shape, dtype=dtype), self._mesh))
+        if name == self.args.model and not why_no_mask(model, recurrent=True):
             self.packing = Packing.ROWS
         return model
 
@@ -114,7 +115,7 @@ class Tracer:
         self._trainer = trainer = _FakeTrainer(
             args.model_copy(update={"trainer": config}), Hardware("cpu", hardware.dtype)
         )
-        for scorer in (trainer.scorer, trainer.reference):
+        for scorer in filter(None, (trainer.scorer, trainer.reference, trainer.teacher)):
             scorer.attention = lambda ends, positions: _fused_attention
             scorer.chains_need_no_mask = False  # For fake tensors, transformers would make a dense one.
             scorer.logits_per_chunk = LOGITS_PER_CHUNK[hardware.device]
@@ -132,9 +133,16 @@ class Tracer:
         branch = Branch([0] * (tokens + 1), [0] + [1] * tokens, [0.0] * (tokens + 1))
         tree = pack([Row(branch, dict.fromkeys((ADVANTAGES, TEMPERATURES), np.ones((), np.float32)))])
         self._allocations.peak = 0
-        family = sys.modules[type(self._trainer.model).__module__]
-        with mock.patch.object(family, "torch_chunk_gated_delta_rule", _fused_delta_rule, create=True):
-            self._trainer.forward(tree, 0, recompute=recompute)["loss"].sum().backward()
+        trainer = self._trainer
+        trainer.scorer.recompute = recompute
+        with ExitStack() as patches:
+            for scorer in filter(None, (trainer.scorer, trainer.teacher)):
+                family = sys.modules[type(scorer.model).__module__]
+                patches.enter_context(
+                    mock.patch.object(family, "torch_chunk_gated_delta_rule", _fused_delta_rule, create=True)
+                )
+            # Without the loss, which holds a few numbers a token, and may be a user's that needs real ones.
+            trainer.forward(tree, 0, None, Tally()).logprobs.sum().backward()
         return self._allocations.peak
 
 

@@ -12,13 +12,13 @@ import numpy as np
 from harness.algorithms.batch import Row
 from harness.folding import tail, token_ids
 from harness.prefixes import PrefixTree, shared_length
-from harness.state import ROUTED_EXPERTS, Branch
+from harness.state import ROUTED_EXPERTS, Branch, equally_wide
 
 MicroBatch = list[Row]
 
 
 class Packing(Enum):
-    """What one forward pass may hold."""
+    """What one forward pass may hold, from the densest on."""
 
     TREES = auto()
     ROWS = auto()
@@ -151,4 +151,4 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
 
 
 def _joined(pieces: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
-    return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+    return {name: np.concatenate(equally_wide(arrays)) for name, arrays in pieces.items()}

@@ -1,7 +1,7 @@
 """A model's logprobs for the trained tokens of a tree, with logits made only there, a chunk at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,22 @@ from harness.config.schema import TrainerConfig
 from harness.models.experts import Routers, use_autocast_experts
 from harness.models.head import logits_of
 from harness.models.trees import RecurrentLayers, has_only_causal_attention, tree_inputs, use_tree_attention
-from harness.state import ROUTED_EXPERTS
+from harness.state import KEPT_IDS, ROUTED_EXPERTS
 from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
 from harness.train.packing import Packing, Tree
 
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 """More on a GPU, where each chunk also costs one sum of the output layer's whole gradient."""
+
+
+class Scores(NamedTuple):
+    """Each is [trained tokens]."""
+
+    logprobs: Tensor
+    """At the sampling temperature, and among the ids that were kept. Only these have a gradient."""
+    entropy: Tensor
+    untempered: Tensor | None = None
+    """The logprobs at temperature 1, among all ids."""
 
 
 class Scorer(torch.nn.Module):
@@ -29,6 +39,7 @@ class Scorer(torch.nn.Module):
         self.model = model
         self.recompute = False
         """Whether the next pass keeps no activations, and computes them again for its gradient."""
+        self.gives_untempered = False
         self.attention = flex_tree_attention if device.type == "cuda" else chunked_attention
         self.padded_to = 4 * BLOCK if device.type == "cuda" else 1
         """Coarse sizes keep recompilation rare."""
@@ -59,21 +70,21 @@ class Scorer(torch.nn.Module):
 
         return run
 
-    def forward(self, tree: Tree) -> tuple[Tensor, Tensor]:
-        """Logprobs and entropies, each [trained tokens]. Take their gradient before the next pass."""
+    def forward(self, tree: Tree) -> Scores:
+        """Take their gradient before the next pass."""
         hidden = self.model.base_model(**self._inputs(tree))[0]  # [1, tokens, hidden]
         hidden = hidden[0, self.tensor(tree.sources)]  # [trained tokens, hidden]
-        targets = self.tensor(tree.targets)
-        temperatures = self.tensor(tree.streams[TEMPERATURES])
+        columns = [hidden, self.tensor(tree.targets), self.tensor(tree.streams[TEMPERATURES])]
+        if KEPT_IDS in tree.streams:
+            columns.append(self.tensor(tree.streams[KEPT_IDS]).long())
         # The chunks' gradients are summed in the dtype of what they share, and FSDP hands out bfloat16.
         head = self.model.get_output_embeddings().named_parameters()
         widened = {name: parameter.float() for name, parameter in head if parameter.requires_grad}
         size = max(1, self.logits_per_chunk // self.model.config.get_text_config().vocab_size)
-        *earlier, last = zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True)
+        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
         scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
-        logprobs, entropies = zip(*scores, self._score(widened, *last), strict=True)
-        return torch.cat(logprobs), torch.cat(entropies)
+        return Scores(*map(torch.cat, zip(*scores, self._score(widened, *last), strict=True)))
 
     def _inputs(self, tree: Tree) -> dict[str, Any]:
         is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask)
@@ -93,13 +104,25 @@ class Scorer(torch.nn.Module):
         return tree_inputs(tokens, positions, torch.compiler.disable(self.attention(ends, positions)))
 
     def _score(
-        self, head: dict[str, Tensor], hidden: Tensor, targets: Tensor, temperatures: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, head: dict[str, Tensor], hidden: Tensor, targets: Tensor, temperatures: Tensor, kept: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         logits = logits_of(self.model, hidden, head)  # [chunk, vocabulary]
         logprobs = torch.log_softmax(logits / temperatures[:, None], dim=-1)
+        chosen = logprobs.gather(1, targets[:, None])[:, 0] if kept is None else _among_kept(logprobs, targets, kept)
         with torch.no_grad():
-            entropies = -(logprobs.exp() * logprobs).nansum(-1)
-        return logprobs.gather(1, targets[:, None])[:, 0], entropies
+            scores = [chosen, -(logprobs.exp() * logprobs).nansum(-1)]
+            if self.gives_untempered:
+                scores.append(logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1))
+        return tuple(scores)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device)
+
+
+def _among_kept(logprobs: Tensor, targets: Tensor, kept: Tensor) -> Tensor:
+    """`kept` is [chunk, width], as `KEPT_IDS` has it."""
+    picked = logprobs.gather(1, torch.cat([targets[:, None], (kept - 1).clamp(min=0)], 1))
+    was_cut = kept[:, 0] > 0
+    # Where nothing was cut, nothing is masked: the gradient of a sum over no ids is NaN, even if it goes unused.
+    kept_logprob = picked[:, 1:].masked_fill((kept == 0) & was_cut[:, None], -torch.inf).logsumexp(-1)
+    return picked[:, 0] - torch.where(was_cut, kept_logprob, 0)

@@ -16,6 +16,12 @@ def shard(root: torch.nn.Module, blocks: list[torch.nn.Module], mesh: dist.Devic
         fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
+def reshard(root: torch.nn.Module) -> None:
+    """After a pass with no backward. The root would keep its gathered weights, and miss the next update."""
+    if drop_gathered := getattr(root, "reshard", None):
+        drop_gathered()
+
+
 @dataclass(frozen=True)
 class Channel:
     """How the ranks reach each other: by default, through the process group that they train on."""

@@ -9,7 +9,7 @@ WIDTH, HEIGHT = 300, 110
 MAX_POINTS = 400
 
 _CHARTS = {
-    "Reward": r"(rollout|eval)/(.*/)?reward_mean",
+    "Reward": r"(rollout|eval)/(?!(.*/)?agent/)(.*/)?reward_mean",
     "pass@k": r"rollout/pass@\d+|eval/.*/pass@1",
     "Fates": r"fate/.*",
     "Logprob gap": r"train/logprob_gap",

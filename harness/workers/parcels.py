@@ -12,7 +12,7 @@ from harness.state import RolloutState
 from harness.store.json_text import plain
 from harness.workers.own_tasks import TaskName, UnknownTask
 
-_FREE_FORM = ("episode", "rewards", "metrics", "messages", "metadata")
+_FREE_FORM = ("episode", "rewards", "metrics", "messages", "metadata", "tools", "task_data")
 
 
 def with_named_task(assignment: Assignment) -> bytes:

@@ -13,8 +13,8 @@ from verifiers.v1.clients.train import tool_to_wire
 from harness.adapter.agent_run import InProcessAgent, opening_messages
 from harness.adapter.toolsets import Content
 from harness.aio import is_async
+from harness.config.functions import import_function
 from harness.errors import UsageError
-from harness.rollout.hooks import import_function
 from loops.agents.chat import DONE
 from loops.agents.toolbox import Toolbox
 

@@ -15,6 +15,7 @@ def run(loss, ratios, advantages, rows=None, streams=None, **settings):
     tokens = losses.Tokens(
         logprobs=new,
         sampled_logprobs=old,
+        start_logprobs=new.detach(),
         entropy=torch.zeros_like(old),
         rows=torch.tensor(rows or [0] * len(ratios)),
         streams={"advantages": torch.tensor(advantages), **(streams or {})},

@@ -168,7 +168,7 @@ async def test_a_row_as_long_as_the_context_trains(tiny_model):
 def test_logits_2_and_0_at_temperature_half(tiny_model, monkeypatch):
     trainer = make_trainer(tiny_model)
     monkeypatch.setattr(scorer, "logits_of", lambda *_: torch.tensor([[2.0, 0.0]]))
-    logprobs, _ = trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer)
+    logprobs = trainer.score(pack([row([1, 0], temperature=0.5)]), trainer.scorer).logprobs
     assert logprobs.item() == pytest.approx(-0.01815, abs=1e-5)
 
 

@@ -12,6 +12,7 @@ from harness.aio import cancel, clean_up
 from harness.config.schema import Config
 from harness.engines.embedded.decoders import PlainDecoder, Sequence, TreeDecoder
 from harness.engines.embedded.sampler import sample
+from harness.engines.kept import kept_streams
 from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError, describe
 from harness.models.files import eos_token_ids, load_tokenizer
@@ -29,6 +30,8 @@ class _Request:
     rng: random.Random
     future: asyncio.Future[Generation]
     reply: Generation = field(default_factory=Generation)
+    kept_ids: list[list[int]] = field(default_factory=list)
+    kept_logprobs: list[float] = field(default_factory=list)
 
 
 class EmbeddedEngine(Engine):
@@ -86,15 +89,22 @@ class EmbeddedEngine(Engine):
         for request in batch:
             if request.sequence not in logits:
                 continue
-            token, logprob = sample(logits[request.sequence], request.sampling, request.rng.random())
+            token, logprob, kept, kept_logprob = sample(
+                logits[request.sequence], request.sampling, request.rng.random()
+            )
             reply = request.reply
             request.sequence.tokens.append(token)
             reply.tokens.append(token)
             reply.logprobs.append(logprob)
             reply.versions.append(self.version)
+            if request.sampling.reports_kept and kept is not None:
+                request.kept_ids.append(kept.tolist())
+                request.kept_logprobs.append(kept_logprob)
             if self._stops(reply.tokens, request.sampling):
                 reply.finish_reason = "stop"
             if reply.finish_reason == "stop" or len(reply.tokens) >= request.sampling.max_tokens:
+                if request.kept_ids:
+                    reply.streams |= kept_streams(request.kept_ids, request.kept_logprobs)
                 ended.append(request)
         return ended
 

@@ -19,6 +19,11 @@ class ServerError(EngineError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether asking again would get the same answer."""
+        return self.status is not None and 400 <= self.status < 500 and self.status not in (408, 429)
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Keys:

@@ -12,12 +12,15 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from harness.config.schema import Config
+from harness.engines.kept import kept_streams
 from harness.engines.protocol import Engine, Generation, News, Sampling
 from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.engines.sglang.routed_experts import RoutedExperts
 from harness.errors import EngineError
-from harness.state import ROUTED_EXPERTS
+from harness.state import ROUTED_EXPERTS, equally_wide
 
 _AFFINITIES_KEPT = 65_536
 _SUSPECT_S = 2.0
@@ -79,8 +82,7 @@ class Router(Engine):
                     raise ServerError(f"{url} aborted the request")
             except ServerError as error:
                 failures += 1
-                refused = error.status is not None and 400 <= error.status < 500 and error.status not in (408, 429)
-                if refused or failures > self._config.max_retries:
+                if error.is_refusal or failures > self._config.max_retries:
                     raise EngineError(f"{error} (attempt {failures})") from None
                 self._suspect_until[url] = time.monotonic() + _SUSPECT_S
                 await asyncio.sleep(min(0.05 * 2**failures, 5))
@@ -122,6 +124,8 @@ class Router(Engine):
             body["lora_path"] = asked.adapter
         if asked.wants_routing:
             body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.streams_from}
+        if sampling.reports_kept and sampling.cuts:
+            body["return_sampling_mask"] = True
         self._in_flight[url] += 1
         try:
             async with self.clock.timeout(self._config.request_timeout_s) as scope:
@@ -159,16 +163,29 @@ class Router(Engine):
         versions = [0] * len(tokens)
         if asked.version is not None and tokens:
             versions = self._versions(meta["weight_versions"], len(tokens), asked)
+        kept = self._kept(meta, tokens, logprobs) if tokens and "return_sampling_mask" in body else {}
         if self._routed_experts and asked.wants_routing and tokens:
             count = len(body["input_ids"]) + len(tokens) - body["routed_experts_start_len"]
             # The request that goes on after an abort asks for them all again.
             encoded = None if reason == "abort" else meta["routed_experts"] or ""
             reply.streams[ROUTED_EXPERTS] = self._routed_experts.stream(encoded, count)
+        for name, values in kept.items():
+            earlier = [reply.streams[name]] if reply.tokens else []
+            reply.streams[name] = np.concatenate(equally_wide([*earlier, values]))
         reply.tokens += tokens
         reply.logprobs += logprobs
         reply.versions += versions
         reply.finish_reason = "stop" if reason == "stop" else "length"
         return reason != "abort"
+
+    def _kept(self, meta: dict[str, Any], tokens: list[int], logprobs: list[float]) -> dict[str, np.ndarray]:
+        ids = meta["output_token_sampling_mask"]
+        among_kept = meta["output_token_sampling_logprobs"]
+        if not all(token in kept for token, kept in zip(tokens, ids, strict=True)):
+            raise ValueError("a token is not in its sampling mask")
+        if not (math.isfinite(sum(among_kept)) and min(map(min, ids)) >= 0 and max(map(max, ids)) < self._vocab_size):
+            raise ValueError("a sampling mask is out of range")
+        return kept_streams(ids, [whole - part for whole, part in zip(logprobs, among_kept, strict=True)])
 
     def _versions(self, spans: list[dict[str, Any]], count: int, asked: Routes) -> list[int]:
         """`asked` are the routes from when the request was sent."""

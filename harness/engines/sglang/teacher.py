@@ -1,0 +1,116 @@
+"""A teacher on running SGLang servers, which scores tokens and samples none."""
+
+import asyncio
+import itertools
+import os
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from harness.aio import in_thread
+from harness.algorithms.streams import TEACHER_LOGPROBS
+from harness.config.schema import Config
+from harness.engines.sglang.http import Http, Keys, ServerError
+from harness.engines.sglang.server import Server, find_workers
+from harness.errors import RunError, UsageError, first_error
+from harness.folding import tail, token_ids
+from harness.models.files import load_tokenizer, vocab_size
+from harness.state import Branch, RolloutState, set_stream
+
+
+class ServedTeacher:
+    def __init__(self, args: Config) -> None:
+        self._args = args
+        self._http = Http(Keys(api=os.environ.get(args.teacher.api_key_var, ""), admin=""))
+        self._in_flight: Counter[str] = Counter()
+        self._places = asyncio.Semaphore(args.max_in_flight)
+        self.context_length = 0
+
+    async def connect(self) -> None:
+        """Refuses servers that cannot be reached, or that read our ids as other text."""
+        try:
+            listed = [await find_workers(self._http, url.rstrip("/")) for url in self._args.teacher.urls]
+            self._in_flight = Counter(dict.fromkeys(itertools.chain(*listed), 0))
+            servers = [Server(self._http, self._args.engine.startup_timeout_s, url) for url in self._in_flight]
+            for server in servers:
+                await server.inspect()
+                await self._check_vocabulary(server.url)
+        except ServerError as error:
+            hint = f"; set ${self._args.teacher.api_key_var} to its --api-key" if error.status in (401, 403) else ""
+            raise UsageError(f"teacher.urls: {error}{hint}") from None
+        self.context_length = min(server.info["max_req_input_len"] for server in servers)
+
+    async def _check_vocabulary(self, url: str) -> None:
+        model = self._args.model
+        ids = [[token] for token in range(vocab_size(model))]
+        refusal = f"the teacher at {url} has another tokenizer than {model!r}"
+        try:
+            answer = await self._http.call(
+                url, "/detokenize", {"tokens": ids, "skip_special_tokens": False}, seconds=300
+            )
+        except ServerError as error:
+            raise UsageError(f"{refusal}: {error}") if "out of vocabulary" in str(error) else error from None
+        ours = await in_thread(load_tokenizer(model).batch_decode, ids)
+        for token, (mine, theirs) in enumerate(zip(ours, answer["text"], strict=True)):
+            if mine.strip() != theirs.strip():  # Tokenizer classes differ on a lone token's spaces.
+                raise UsageError(f"{refusal}: id {token} is {theirs!r} there, and {mine!r} here")
+
+    async def score(self, samples: list[RolloutState]) -> None:
+        """Give each branch that has trained tokens the stream `TEACHER_LOGPROBS`."""
+        try:
+            async with asyncio.TaskGroup() as scoring:
+                for branch in (branch for sample in samples for branch in sample.branches):
+                    scoring.create_task(self._score(branch))
+        except ExceptionGroup as errors:
+            raise first_error(errors) from None
+
+    async def _score(self, branch: Branch) -> None:
+        start, loss_mask, _, _ = tail(branch)
+        trained = start + np.flatnonzero(np.asarray(loss_mask))
+        if not len(trained):
+            return
+        tokens = token_ids(branch)
+        logprobs = np.zeros(len(tokens), np.float32)
+        async with self._places:
+            scored = await self._ask(tokens[: trained[-1] + 1].tolist(), int(trained[0]))
+        logprobs[trained] = scored[trained - trained[0]]
+        set_stream(branch, TEACHER_LOGPROBS, logprobs)
+
+    async def _ask(self, tokens: list[int], first: int) -> np.ndarray:
+        """The logprobs of `tokens[first:]`."""
+        config = self._args.engine
+        body = {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": first - 1,  # The token at which they start gets none.
+        }
+        failures: Counter[str] = Counter()
+        while True:
+            url = min(self._in_flight, key=lambda url: (failures[url], self._in_flight[url]))
+            self._in_flight[url] += 1
+            try:
+                answer = await self._http.call(url, "/generate", body, seconds=config.request_timeout_s)
+                return _read(url, answer, tokens[first:])
+            except ServerError as error:
+                failures[url] += 1
+                if error.is_refusal or failures.total() > config.max_retries:
+                    raise RunError(f"the teacher failed: {error} (attempt {failures.total()})") from None
+            finally:
+                self._in_flight[url] -= 1
+            await asyncio.sleep(min(0.05 * 2 ** failures.total(), 5))
+
+    async def close(self) -> None:
+        await self._http.close()
+
+
+def _read(url: str, answer: Any, tokens: list[int]) -> np.ndarray:
+    try:
+        entries = answer["meta_info"]["input_token_logprobs"][1:]
+        logprobs = np.array([entry[0] for entry in entries], np.float32)
+        if [entry[1] for entry in entries] != tokens or not np.isfinite(logprobs).all():
+            raise ValueError("its logprobs are not finite, or are of other ids")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
+    return logprobs

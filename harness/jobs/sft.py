@@ -1,0 +1,15 @@
+"""`harness sft`."""
+
+from harness.config.schema import Config
+from harness.jobs.job import open_job
+
+
+async def sft(args: Config) -> None:
+    async with open_job(args, "sft") as job:
+        async for batch in job.batches():
+            with job.timed("train"):
+                report = await job.learner.step(batch)
+            if job.evaluates_after(batch.step):  # Nothing else samples.
+                with job.timed("publish"):
+                    await job.engine.publish(job.learner)
+            await job.record(batch, report)

@@ -1,0 +1,44 @@
+"""Keeps the check on tokens and weights alive in an overlapped run, whose batches may hold no current token."""
+
+import asyncio
+import contextlib
+from itertools import islice
+
+import numpy as np
+
+from harness.adapter.token_log import TokenLog
+from harness.algorithms.algorithm import Algorithm
+from harness.algorithms.batch import Row
+from harness.config.schema import Config
+from harness.engines.protocol import Engine
+from harness.errors import EngineError
+from harness.folding import tail, token_ids
+from harness.rollout.manager import RolloutManager
+from harness.state import Branch, RolloutState
+
+ROWS_PER_WITNESS = 16
+"""A witness needs no backward pass, so they add about 2% to a step's work."""
+PROBE_PROMPT = 2048
+PROBE_TOKENS = 16
+PROBE_TIMEOUT_S = 10
+
+
+def has_tokens_of(version: int, branch: Branch) -> bool:
+    _, loss_mask, _, versions = tail(branch)
+    return bool((np.asarray(versions)[np.asarray(loss_mask) == 1] == version).any())
+
+
+async def find_witnesses(args: Config, manager: RolloutManager, engine: Engine, stale: list[Row]) -> list[Row]:
+    """Rollouts that wait for a later batch, which show wrong tokens too. Failing those, a fresh reply."""
+    algorithm = Algorithm(args)
+    waiting = (row for sample in manager.waiting() for row in algorithm.rows_to_score(sample))
+    current = (row for row in waiting if has_tokens_of(engine.version, row.branch))
+    if rows := list(islice(current, 1 + len(stale) // ROWS_PER_WITNESS)):
+        return rows
+    start, loss_mask, _, _ = tail(stale[0].branch)
+    prompt = token_ids(stale[0].branch)[: min(start + loss_mask.index(1), PROBE_PROMPT)].tolist()
+    tokens = TokenLog()
+    with contextlib.suppress(EngineError, TimeoutError):  # The step goes on without its check.
+        async with asyncio.timeout(PROBE_TIMEOUT_S):
+            tokens.record(prompt, await engine.generate(prompt, {"max_tokens": PROBE_TOKENS, "seed": args.seed}))
+    return list(algorithm.rows_to_score(RolloutState(branches=tokens.branches)))

@@ -1,0 +1,80 @@
+"""`harness export`: stored rollouts as JSON Lines, which `harness sft` and other trainers read."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UsageError
+from harness.state import RolloutState
+from harness.store import layout, parquet
+from harness.store.json_text import to_json
+
+log = logging.getLogger(__name__)
+
+_FIELDS = (
+    *("step", "env", "task", "group_index", "index", "episode", "agent", "status", "cause", "error", "fate"),
+    *("reward", "rewards", "metrics", "advantage", "metadata", "task_data"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """What is left empty lets all through."""
+
+    steps: Sequence[range] = ()
+    envs: Sequence[str] = ()
+    fates: Sequence[str] = ()
+    min_reward: float | None = None
+    max_reward: float | None = None
+
+    def has_step(self, step: int) -> bool:
+        return not self.steps or any(step in steps for steps in self.steps)
+
+    def has(self, sample: RolloutState) -> bool:
+        reward = math.nan if sample.reward is None else sample.reward
+        return (
+            (not self.envs or sample.env in self.envs)
+            and (not self.fates or sample.fate in self.fates)
+            and (self.min_reward is None or reward >= self.min_reward)
+            and (self.max_reward is None or reward <= self.max_reward)
+        )
+
+
+def as_conversation(sample: RolloutState) -> dict[str, Any]:
+    turns = sample.metadata.get("turns", len(sample.turns) or None)
+    return {
+        "messages": sample.messages,
+        "tools": sample.tools,
+        "sampled_turns": turns if isinstance(turns, int) else None,
+    }
+
+
+def export(run: Path, selection: Selection) -> Iterator[bytes]:
+    parts = [part for part in layout.parts(run) if selection.has_step(part.step)]
+    envs: set[str | None] = set()
+    printed = without_messages = 0
+    for part in parts:
+        summaries = parquet.read_summary(part)
+        envs.update(sample.env for sample in summaries)
+        if not any(map(selection.has, summaries)):
+            continue
+        for sample in filter(selection.has, parquet.read(part)):
+            printed += 1
+            without_messages += not part.tokens.exists()
+            yield _line({name: getattr(sample, name) for name in _FIELDS} | as_conversation(sample))
+    if parts and (unknown := set(selection.envs) - envs):
+        raise UsageError(f"those steps of {run} have no environment {min(unknown)!r}, only {sorted(map(str, envs))}")
+    if without_messages:
+        log.warning("%d of %d rollouts no longer have their messages; see keep_token_steps", without_messages, printed)
+    if not printed:
+        log.warning("no rollout of %s matches", run)
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    """NaN becomes null, as JSON has no word for it. Half a surrogate pair becomes its escape."""
+    strict = json.loads(to_json(record), parse_constant=lambda _: None)
+    return json.dumps(strict, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"

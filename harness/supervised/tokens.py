@@ -1,0 +1,70 @@
+"""A conversation's tokens, as they would be had the model sampled its replies in a rollout."""
+
+from harness.adapter.token_log import TokenLog
+from harness.engines.protocol import Generation
+from harness.errors import UsageError
+from harness.logs import warn_once
+from harness.models.chat_format import ChatFormat
+from harness.models.rendering import stubs
+from harness.models.rendering.protocol import Continuation, Tools, Wire
+
+
+class Unspeakable(Exception):
+    """The model could not have sampled a reply."""
+
+
+def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: list[int]) -> TokenLog:
+    """`trained` are the positions of the replies. Where the template rewrites history, there are several branches."""
+    if (tools or any("tool_calls" in message for message in messages)) and not chat.shows_tools:
+        raise UsageError("it uses tools, which the chat template drops or writes in an unknown form")
+    log = TokenLog()
+    prompt: list[int] = []
+    reply: list[int] = []
+    reply_reasoned = any_reasoned = False
+    for last, position in zip([None, *trained], trained, strict=False):
+        extended = None
+        if last is not None:
+            continuation = Continuation(
+                prompt=prompt,
+                reply=reply,
+                past=messages[:last],
+                tail=messages[last + 1 : position],
+                tools=tools,
+                reply_reasoned=reply_reasoned,
+                any_reasoned=any_reasoned,
+            )
+            extended = chat.renderer.extend(continuation)
+        prompt = extended or chat.render_now(messages[:position], tools)
+        if not extended:
+            any_reasoned = any("reasoning_content" in message for message in messages[:position])
+        reply = _reply_ids(chat, messages[position], prompt, tools)
+        reply_reasoned = chat.renderer.parse(reply, prompt, tools).reasoning_content is not None
+        any_reasoned |= reply_reasoned
+        log.record(prompt, Generation(reply, [0.0] * len(reply), [0] * len(reply)))
+    return log
+
+
+def _reply_ids(chat: ChatFormat, message: Wire, prompt: list[int], tools: Tools) -> list[int]:
+    """With the token at which an engine would stop."""
+    if stop := next((text for text in chat.stop_texts if text in str(message)), None):
+        raise Unspeakable(f"a reply holds {stop}, which ends a turn")
+    chat.renderer.text([stubs.USER, message], tools, prompt=False)  # To raise what `as_sampled` would pass over.
+    text = stubs.as_sampled(chat.renderer.text, chat.tokenizer, message, tools)
+    reasoning = message.get("reasoning_content", "").strip()
+    if chat.tags.left_open(prompt) and chat.tags.close not in text:  # The template opens thoughts, and prints none.
+        text = f"{reasoning}\n{chat.tags.close}\n\n{text}"
+    if reasoning not in text:
+        warn_once("the chat template leaves reasoning out, so it is not trained; see renderer.enable_thinking")
+    ids = chat.tokenizer.encode(text, add_special_tokens=False)
+    end = next((position for position, token in enumerate(ids) if token in chat.stop_ids), None)
+    return [*ids, _next_speaker(chat, message, tools)] if end is None else ids[: end + 1]
+
+
+def _next_speaker(chat: ChatFormat, message: Wire, tools: Tools) -> int:
+    """For a format in which no token closes a turn."""
+    tail = [stubs.result() if "tool_calls" in message else stubs.AGAIN]
+    after = stubs.attempt(chat.renderer.text, [stubs.USER, stubs.reply_before(tail), *tail], tools).rpartition(
+        stubs.MARK
+    )[2]
+    ids = chat.tokenizer.encode(after, add_special_tokens=False)
+    return next((token for token in ids if token in chat.stop_ids), chat.tokenizer.eos_token_id)

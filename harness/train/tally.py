@@ -1,0 +1,46 @@
+"""A step's figures, summed over micro-batches, ranks and updates."""
+
+from collections import defaultdict
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from harness.state import Metrics
+
+
+class Tally:
+    """Sums may be tensors until `over_ranks`, so that no pass waits for the GPU."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[torch.Tensor | float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, name: str, total: torch.Tensor | float, count: torch.Tensor | float) -> None:
+        old_total, old_count = self._sums[name]
+        self._sums[name] = [old_total + total, old_count + count]
+
+    def add_each(self, name: str, values: torch.Tensor) -> None:
+        self.add(name, values.detach().double().sum(), len(values))
+
+    def add_all(self, other: Self) -> None:
+        for name, (total, count) in other._sums.items():
+            self.add(name, total, count)
+
+    def over_ranks(self, ranks: int) -> "Tally":
+        """A collective. Ranks need not have the same names: one may have had no rows."""
+        mine = {name: list(map(float, pair)) for name, pair in self._sums.items()}
+        gathered = [mine] * ranks
+        if ranks > 1:
+            dist.all_gather_object(gathered, mine)
+        whole = Tally()
+        for sums in gathered:
+            for name, (total, count) in sums.items():
+                whole.add(name, total, count)
+        return whole
+
+    def total(self, name: str) -> float:
+        return float(self._sums[name][0])
+
+    def means(self) -> Metrics:
+        """Of the figures that counted something."""
+        return {f"train/{name}": float(total / count) for name, (total, count) in self._sums.items() if count}
