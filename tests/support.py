@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -165,6 +166,12 @@ def real_server(model, folder):
             yield process.stdout.readline().split()[-1]
         finally:
             process.terminate()
+
+
+def call_server(url, body=None):
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}", "Content-Type": "application/json"}
+    with urllib.request.urlopen(urllib.request.Request(url, body and json.dumps(body).encode(), headers)) as answer:
+        return json.load(answer)
 
 
 def write_recipe(folder, settings):

@@ -18,6 +18,7 @@ BENCHMARKS = {
     "gpu": "gpu:compare",
     "scale": "scale:compare",
     "workers": "workers:compare",
+    "curriculum": "curriculum:compare",
     "store": "store:report",
     "throughput": "throughput:compare",
 }

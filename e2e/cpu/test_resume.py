@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from harness import read_rollouts
 from harness.testing import ScriptedServer
 from harness.testing.server import _checksums
 from tests.forking import finished, start_harness
-from tests.support import metrics, run_command, wait_until, weights, write_recipe
+from tests.support import make_tiny_model, metrics, probe, run_command, wait_until, weights, write_recipe
 
 
 def training(recipe, run, **options):
@@ -66,6 +67,31 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
         *(weights(f / "checkpoints/step-10") for f in (run, tmp_path / "run")), atol=1e-6, rtol=0
     )
     assert not list(run.rglob(".partial-*"))
+
+
+def test_a_killed_run_with_every_option_on_ends_as_an_unbroken_one(tiny_model, tmp_path):
+    trainer = {"lr": 1e-3, "lr_schedule": "cosine", "warmup_steps": 2, "updates_per_batch": 2, "kl_coef": 0.1}
+    trainer |= {"importance_weight": "masked", "loss_aggregation": "sequence", "sampling_replay": True}
+    trainer |= {"length_penalty": {"coef": 0.1}}
+    settings = {"model": tiny_model, "device": "cpu", "trainer": trainer, "steps": 10, "checkpoint_interval": 2}
+    settings |= {"env": probe({"reward": "parity"}, taskset={"size": 6}), "n_samples_per_prompt": 2}
+    settings |= {"sampling": {"max_tokens": 8, "top_k": 20, "top_p": 0.9}, "rollout_batch_size": 3}
+    settings |= {"teacher": {"model": make_tiny_model(tmp_path / "teacher", seed=1)}}
+    settings |= {"task_sampler_path": "harness.samplers.ByDifficulty"}
+    settings |= {"custom_loss_function_path": "tests.train.papers.own_loss"}
+    whole, broken = tmp_path / "run", tmp_path / "broken"
+    assert run_command("train", tmp_path, settings) == 0
+    with training(tmp_path / "recipe.toml", broken):
+        wait_until(lambda: len(metrics(broken)) >= 3)
+    assert len(metrics(broken)) < 8
+    finished(training(tmp_path / "recipe.toml", broken))
+
+    def played(run):
+        return [(sample.task, sample.reward, sample.branches[0].tokens) for sample in read_rollouts(run)]
+
+    assert played(broken) == played(whole)
+    assert len(set(Counter(task for task, _, _ in played(whole)).values())) > 1  # It was no plain round.
+    torch.testing.assert_close(*(weights(run / "checkpoints/step-10") for run in (whole, broken)), atol=1e-6, rtol=0)
 
 
 def test_each_signal_saves_and_exits_75(scripted, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from harness.engines.start import open_engine
 from harness.errors import EngineError
 from harness.models.loading import load_model
+from harness.state import KEPT_IDS, KEPT_LOGPROB
 from harness.testing import ScriptedServer
 from tests.support import config, decode, open_learner
 
@@ -99,6 +100,32 @@ async def test_a_cancelled_request_harms_no_other(engine):
 async def test_logprobs_are_after_temperature_and_before_top_k(engine, tiny_model, sampling):
     reply = await engine.generate(PROMPT, {"seed": 1, **sampling})
     assert reply.logprobs == pytest.approx(exact_logprobs(tiny_model, PROMPT, reply, sampling["temperature"]), abs=1e-4)
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_k": 100, "top_p": 0.5, "temperature": 0.7}, {}])
+async def test_the_kept_ids_are_those_that_were_sampled_from(engine, kind, tiny_model, cut):
+    reply = await engine.generate(PROMPT, {"seed": 1, "reports_kept": True, **cut})
+    kept = [set((row[row > 0] - 1).tolist()) for row in reply.streams[KEPT_IDS]]
+    assert [token in ids for token, ids in zip(reply.tokens, kept, strict=True)] == [bool(cut)] * 8
+    if kind == "scripted" or not cut:
+        return
+    with torch.no_grad():
+        logits = load_model(tiny_model, torch.float32)(torch.tensor([PROMPT + reply.tokens])).logits[0, 4:-1]
+    chances, order = (logits / cut.get("temperature", 1)).softmax(-1).topk(cut["top_k"])
+    is_kept = chances.cumsum(-1) - chances <= cut.get("top_p", 1)
+    assert kept == [set(ids[mask].tolist()) for ids, mask in zip(order, is_kept, strict=True)]
+    assert reply.streams[KEPT_LOGPROB] == pytest.approx((chances * is_kept).sum(-1).log().numpy(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["scripted", "sglang"])
+async def test_the_kept_ids_outlast_an_abort(engine, urls):
+    sampling = {"seed": 1, "max_tokens": 300, "top_k": 5, "reports_kept": True}
+    running = asyncio.create_task(engine.generate(PROMPT, sampling))
+    await engine.generate(PROMPT, {"max_tokens": 3})
+    await engine._http.call(urls[0], "/abort_request", {"abort_all": True}, admin=True)
+    assert not running.done()
+    reply = await running
+    assert all(token + 1 in ids for token, ids in zip(reply.tokens, reply.streams[KEPT_IDS], strict=True))
 
 
 @pytest.mark.parametrize("kind", ["embedded", "sglang"])

@@ -1,9 +1,6 @@
-import json
-import urllib.request
-
 import pytest
 
-from tests.support import SMOL, make_tiny_model, probe, run_command
+from tests.support import SMOL, call_server, make_tiny_model, probe, run_command
 from tests.templates import TEMPLATES
 
 
@@ -60,12 +57,7 @@ def test_a_server_with_other_weights_is_named_and_a_right_one_is_left_as_it_was(
     check, sglang_url, admin_key, tiny_model, tmp_path_factory
 ):
     def call(route, body=None):
-        headers = {"Authorization": f"Bearer {admin_key}", "Content-Type": "application/json"}
-        return json.load(
-            urllib.request.urlopen(
-                urllib.request.Request(sglang_url + route, body and json.dumps(body).encode(), headers)
-            )
-        )
+        return call_server(sglang_url + route, body)
 
     def state():
         return call("/model_info")["weight_version"], call("/weights_checker", {"action": "checksum"})[

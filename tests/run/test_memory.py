@@ -2,7 +2,6 @@
 
 import gc
 import os
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -59,8 +58,10 @@ def program(tmp_path_factory, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_fits_its_card_as_it_is(recipe, tmp_path):
-    args = load_config(recipe, model=shape_of(tomllib.loads(recipe.read_text())["model"], tmp_path), device="cuda")
-    plan = plan_memory(args, CUDA, H100 if recipe.stem == "one-gpu" else H200)
+    named = load_config(recipe)
+    teacher = {"model": shape_of(named.teacher.model, tmp_path / "teacher")} if named.teacher.model else {}
+    args = load_config(recipe, model=shape_of(named.model, tmp_path / "model"), teacher=teacher, device="cuda")
+    plan = plan_memory(args, CUDA, H200 if args.cluster else H100)
     assert not plan.is_fitted and not plan.risk
     [documented] = [line for line in DOCS.read_text().splitlines() if line.startswith(f"| `{recipe.name}` |")]
     figures = (plan.state, max(plan.peak, plan.peak_of_longest_row), plan.room)
