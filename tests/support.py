@@ -87,9 +87,10 @@ async def run_group(replies, env=None, n=1, mode="eval", **overrides):
 
 def task_source(args):
     from harness.jobs.tasks import JobTasks
+    from harness.rollout.hooks import Hooks
     from harness.rollout.tasks import TaskSource
 
-    return TaskSource(args, JobTasks(args).training())
+    return TaskSource(args, JobTasks(args).training(), Hooks(args).task_sampler)
 
 
 @contextlib.asynccontextmanager

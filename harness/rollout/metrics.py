@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from numbers import Real
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def _means(samples: list[RolloutState]) -> Metrics:
     columns: dict[str, list[float]] = defaultdict(list)
     for sample in filter(has_run, samples):
         for name, value in _values(sample):
-            if isinstance(value, Real | np.bool_) and -_LARGEST < value < _LARGEST:
+            if isinstance(value, Real | np.bool_) and abs(cast(float, value)) < _LARGEST:
                 columns[name].append(float(value))
     return {name: fmean(values) for name, values in columns.items()}
 

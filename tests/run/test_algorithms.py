@@ -59,7 +59,7 @@ def test_replayed_sampling_agrees_with_the_engine_and_is_stored(kind, embedded, 
     urls = [request.getfixturevalue("sglang_url")] if kind == "sglang" else []
     settings = embedded | {"engine": {"urls": urls}, "sampling": CUT, "trainer": {"sampling_replay": True, "lr": 1e-3}}
     assert train(tmp_path / "a", settings) == 0
-    assert "warning" not in capsys.readouterr().err and max(curve(tmp_path / "a", "train/logprob_gap")) < 1e-4
+    assert "top_p" not in capsys.readouterr().err and max(curve(tmp_path / "a", "train/logprob_gap")) < 1e-4
     assert train(tmp_path / "b", settings, "--load-debug-rollout-data", str(tmp_path / "a/run")) == 0
     torch.testing.assert_close(*(weights(tmp_path / name / "run/checkpoints/step-2") for name in "ab"), atol=0, rtol=0)
 

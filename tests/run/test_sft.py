@@ -7,6 +7,7 @@ import torch
 
 from harness import read_rollouts
 from harness.cli import main
+from harness.models.files import load_tokenizer
 from harness.models.loading import load_model
 from harness.supervised.examples import read_examples
 from tests.run.test_algorithms import curve
@@ -60,7 +61,9 @@ def test_the_loss_is_transformers_cross_entropy_on_the_assistants_tokens(sft, da
     loss.backward()
     [line] = metrics(tmp_path / "run")
     assert line["train/loss"] == pytest.approx(loss.item(), rel=1e-5) and line["train/tokens"] == count
-    assert line["train/grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1), rel=1e-4)
+    assert line["train/grad_norm"] == pytest.approx(
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-4
+    )
 
 
 @pytest.mark.slow
@@ -102,8 +105,7 @@ def test_a_run_gives_its_passing_training_rollouts_and_so_does_its_export(run, t
 
 def test_a_run_is_rendered_anew_for_a_model_with_another_template(run, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    template = model / "chat_template.jinja"
-    template.write_text("Preamble.\n{{ '' }}" + template.read_text())
+    (model / "chat_template.jinja").write_text("Preamble." + load_tokenizer(tiny_model).chat_template)
     examples = read_examples(config(model=str(model)), run)
     assert all(decode(example.branches[0].tokens).startswith("Preamble.") for example in examples)
     assert list(map(trained_texts, examples)) == list(map(trained_texts, read_examples(config(model=tiny_model), run)))
@@ -143,7 +145,7 @@ SCHEMA = {"name": "add", "description": "Add.", "parameters": {"type": "object",
                 ],
                 "tools": json.dumps([SCHEMA]),
             },
-            ['<tool_call>\n{"name": "add", "arguments": {"amount": 1}}\n</tool_call>', "<think>\nso\n</think>\n\nb"],
+            ['<tool_call>{"name": "add", "arguments": {"amount": 1}}</tool_call>', "<think>so</think>b"],
         ),
     ],
 )

@@ -19,8 +19,9 @@ from tests.train import papers
 
 pytestmark = pytest.mark.slow
 
-TRUNCATED = {"importance_weight": "truncated", "importance_max": 1.5}
-MASKED = {"importance_weight": "masked", "importance_min": 0.6, "importance_max": 1.5}
+NARROW = {"clip_low": 0.02, "clip_high": 0.02}  # With a weight, only the first update moves the ratio.
+TRUNCATED = NARROW | {"importance_weight": "truncated", "importance_max": 1.5}
+MASKED = NARROW | {"importance_weight": "masked", "importance_min": 0.6, "importance_max": 1.5}
 OWN_LOSS = {"custom_loss_function_path": "tests.train.papers.own_loss"}
 CASES = {
     "DAPO": {"trainer": {"clip_high": 0.28}},

@@ -103,7 +103,7 @@ async def test_an_update_that_is_not_finite_is_left_out_alone(tiny_model, caplog
     assert "left out 1 updates" in caplog.text
 
 
-async def test_a_failure_between_two_updates_leaves_nothing_to_save(tiny_model, hook):
+async def test_a_failure_between_two_updates_leaves_nothing_to_save(tiny_model, hook, tmp_path):
     def fails_on_the_second(args, tokens):
         assert tokens.advantages.abs().max() < 2
         return -tokens.advantages * tokens.logprobs
@@ -114,7 +114,8 @@ async def test_a_failure_between_two_updates_leaves_nothing_to_save(tiny_model, 
     async with open_learner(tiny_model, **settings) as learner:
         with pytest.raises(RunError):
             await step(learner, samples)
-        assert not learner.is_whole
+        with pytest.raises(RunError, match="not whole"):
+            await learner.save(tmp_path)
 
 
 async def later(args, tokens):

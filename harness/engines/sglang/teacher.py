@@ -25,6 +25,7 @@ class ServedTeacher:
         self._http = Http(Keys(api=os.environ.get(args.teacher.api_key_var, ""), admin=""))
         self._in_flight: Counter[str] = Counter()
         self._places = asyncio.Semaphore(args.max_in_flight)
+        self._last_id = vocab_size(args.model) - 1
         self.context_length = 0
 
     async def connect(self) -> None:
@@ -43,7 +44,7 @@ class ServedTeacher:
 
     async def _check_vocabulary(self, url: str) -> None:
         model = self._args.model
-        ids = [[token] for token in range(vocab_size(model))]
+        ids = [[token] for token in range(self._last_id + 1)]
         refusal = f"the teacher at {url} has another tokenizer than {model!r}"
         try:
             answer = await self._http.call(
@@ -92,7 +93,7 @@ class ServedTeacher:
             self._in_flight[url] += 1
             try:
                 answer = await self._http.call(url, "/generate", body, seconds=config.request_timeout_s)
-                return _read(url, answer, tokens[first:])
+                return _read(url, answer, tokens[first:], self._last_id)
             except ServerError as error:
                 failures[url] += 1
                 if error.is_refusal or failures.total() > config.max_retries:
@@ -105,11 +106,14 @@ class ServedTeacher:
         await self._http.close()
 
 
-def _read(url: str, answer: Any, tokens: list[int]) -> np.ndarray:
+def _read(url: str, answer: Any, tokens: list[int], last_id: int) -> np.ndarray:
     try:
         entries = answer["meta_info"]["input_token_logprobs"][1:]
         logprobs = np.array([entry[0] for entry in entries], np.float32)
-        if [entry[1] for entry in entries] != tokens or not np.isfinite(logprobs).all():
+        # SGLang scores the last id of its vocabulary correctly, but reports it as 0.
+        pairs = zip((entry[1] for entry in entries), tokens, strict=True)
+        same_ids = all(theirs == ours or (theirs == 0 and ours >= last_id) for theirs, ours in pairs)
+        if not same_ids or not np.isfinite(logprobs).all():
             raise ValueError("its logprobs are not finite, or are of other ids")
     except (KeyError, TypeError, ValueError) as error:
         raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
