@@ -42,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     images = commands.add_parser("images", help="prepare container images").add_subparsers(dest="action", required=True)
     pull = images.add_parser("pull", help="fetch the images that a recipe's tasks name; takes the config's flags too")
     pull.add_argument("recipe", metavar="RECIPE")
-    view = commands.add_parser("view", help="browse a run's curves and rollouts")
-    view.add_argument("run", type=Path, help="a run folder")
+    view = commands.add_parser("view", help="browse the curves and rollouts of one run or several")
+    view.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
     export.add_flags(commands.add_parser("export", help="print a run's rollouts as JSON Lines"))
     init = commands.add_parser("init", help="write a new environment package")
@@ -100,7 +100,7 @@ def _dispatch(words: list[str]) -> None:
     if options.command == "view":
         from harness.view.server import serve
 
-        serve(options.run, options.port)
+        serve(options.runs, options.port)
     elif options.command == "export":
         export.print_rollouts(options)
     elif options.command == "init":

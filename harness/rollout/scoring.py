@@ -18,7 +18,7 @@ def _largest_reward(args: Config) -> float:
     return 1e100 if args.trainer.advantage == "grpo" else 1e15
 
 
-def _has_finite_logprobs(branch: Branch) -> bool:
+def has_finite_logprobs(branch: Branch) -> bool:
     _, loss_mask, logprobs, _ = tail(branch)
     if len(logprobs) < 500 and math.isfinite(sum(logprobs)):  # NumPy takes longer to start.
         return True
@@ -41,7 +41,7 @@ def check_rewards(group: list[RolloutState], args: Config) -> None:
             fail(sample, "missing_reward", missing)
         elif not abs(sample.reward or 0) <= largest:
             fail(sample, "non_finite_reward", f"the reward is {sample.reward}, and not within ±{largest:g}")
-        elif not all(map(_has_finite_logprobs, sample.branches)):
+        elif not all(map(has_finite_logprobs, sample.branches)):
             fail(sample, "non_finite_logprob", "a trained token's logprob is not finite")
         elif sample.reward is not None:
             sample.reward = float(sample.reward)

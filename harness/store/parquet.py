@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -71,3 +72,18 @@ def read(part: Part, only_group: int | None = None) -> Iterator[RolloutState]:
             if file:
                 token_file.fill_in(group, file.read_row_group(number))
             yield from group
+
+
+def read_first_messages(part: Part, groups: Collection[int | None]) -> dict[int | None, list[Any]]:
+    """Of each of those groups, the first conversation that is stored."""
+    try:
+        file = pq.ParquetFile(part.tokens)
+    except FileNotFoundError:
+        return {}
+    group_indexes = pq.ParquetFile(part.summary).read(["group_index"])["group_index"].to_pylist()
+    found = {}
+    for number, (group_index, _) in enumerate(itertools.groupby(group_indexes)):
+        if group_index in groups:
+            cells = file.read_row_group(number, ["messages"], use_threads=False)["messages"]
+            found[group_index] = next(filter(None, (json.loads(cell.as_py()) for cell in cells)), [])
+    return found

@@ -1,97 +1,192 @@
-"""What each page shows. Only the steps that a page needs are read."""
+"""What each page shows. A page's template has the name of its function."""
 
-import functools
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+import numpy as np
 
-from harness.state import FATES, Branch, RolloutState
+from harness.rollout.scoring import has_finite_logprobs
+from harness.state import Metrics, RolloutState
 from harness.store import layout, parquet
-from harness.view.charts import HEIGHT, WIDTH, charts
+from harness.view import charts, configs
+from harness.view.evals import results_of
+from harness.view.index import Table
+from harness.view.query import Query, Refusal
+from harness.view.run import Run
+from harness.view.search import Found, search
+from harness.view.text import opening_of
+from harness.view.tokens import Token, pieces_of
 
 PAGE_ROWS = 100
+TASK_PAGE_GROUPS = 25
+_COMMONEST_ERRORS = 5
 
-Query = dict[str, str]
-
-
-def _matching(run: Path, query: Query) -> Iterator[tuple[layout.Part, RolloutState]]:
-    """Newest first."""
-    step = int(query["step"]) if "step" in query else None
-    low = float(query.get("min_reward", "-inf"))
-    high = float(query.get("max_reward", "inf"))
-    by_reward = "min_reward" in query or "max_reward" in query
-    for part in reversed(layout.parts(run)):
-        if step not in (None, part.step):
-            continue
-        for sample in parquet.read_summary(part):
-            named = all(query.get(key) in (None, getattr(sample, key)) for key in ("env", "fate"))
-            if named and (not by_reward or (sample.reward is not None and low <= sample.reward <= high)):
-                yield part, sample
+Shown = dict[str, Any]
 
 
-def overview(run: Path, query: Query) -> dict[str, Any]:
-    lines = layout.read_metrics(run)
-    config = layout.read_config(run)
-    offset = int(query.get("offset", 0))
-    rows = list(itertools.islice(_matching(run, query), offset, offset + PAGE_ROWS + 1))
-    envs = [*config.get("env", ()), *config.get("eval", {}).get("envs", ())]
+def overview(runs: Sequence[Run], query: Query) -> Shown:
+    trained = [run for run in runs if not run.is_eval]
     return {
-        "config": config,
-        "step": lines[-1]["step"] if lines else 0,
-        "charts": charts(lines),
-        "size": (WIDTH, HEIGHT),
-        "rows": rows[:PAGE_ROWS],
-        "older": query | {"offset": offset + PAGE_ROWS} if len(rows) > PAGE_ROWS else None,
-        "envs": sorted({env["name"] for env in envs}),
-        "fates": FATES,
+        "charts": charts.overview_charts(runs if trained else ()),
+        "has_curves": any(run.metrics() for run in trained),
+        "evals": [(run, results_of(run, 0)) for run in runs if run.is_eval],
+        "differences": configs.differences(runs),
+        "settings": configs.settings_of(runs[0]),
+    } | (evaluation(runs, query) if len(runs) == 1 and not trained else {})
+
+
+def evaluation(runs: Sequence[Run], query: Query) -> Shown:
+    """By default the last. Its tasks come hardest first."""
+    run = runs[query.run]
+    step = (run.last_eval or 0) if query.step is None else query.step
+    part = _stored_part(run, step, "eval")
+    results = results_of(run, step)
+    tasks = [task for result in results for task in result.tasks]
+    tasks.sort(key=lambda task: math.inf if task.pass_rate is None else task.pass_rate)
+    start = max(query.after or 0, 0)
+    listed = tasks[start : start + PAGE_ROWS]
+    openings = parquet.read_first_messages(part, {task.samples[0].group_index for task in listed})
+    return {
+        "step": step,
+        "results": results,
+        "tasks": listed,
+        "openings": {group_index: opening_of(messages) for group_index, messages in openings.items()},
+        "next_tasks": start + PAGE_ROWS if start + PAGE_ROWS < len(tasks) else None,
+        "eval_steps": [each for each, line in run.metrics().items() if "time/eval" in line],
     }
 
 
-def group(run: Path, query: Query) -> dict[str, Any]:
-    wanted = (int(query["step"]), query["mode"])
-    [part] = (part for part in layout.parts(run) if (part.step, part.mode) == wanted)
-    samples = list(parquet.read(part, only_group=int(query["group"])))
-    if not samples:
-        raise KeyError("group")
-    return {"part": part, "samples": samples}
+def rollouts(runs: Sequence[Run], query: Query) -> Shown:
+    run = runs[query.run]
+    table = run.table()
+    rows = table.select(query)
+    left = table.after(rows, query.after)
+    if query.text:
+        found = search(run.path, table, left, query.text, PAGE_ROWS)
+        listed = list(found.excerpts)
+    else:
+        found = Found(last_row=left[PAGE_ROWS - 1] if len(left) > PAGE_ROWS else None)
+        listed = left[:PAGE_ROWS].tolist()
+    return {
+        "table": table,
+        "total": len(rows),
+        "breakdowns": _breakdowns(table, rows),
+        "errors": table.commonest_errors(rows, _COMMONEST_ERRORS),
+        "rows": list(zip(table.listed(listed), map(found.excerpts.get, listed), strict=True)),
+        "last": None if found.last_row is None else table.listed([found.last_row])[0],
+        "is_unfinished": found.last_row is not None and len(listed) < PAGE_ROWS,
+        "without_messages": found.without_messages,
+        "times": _times(run.metrics().get(-1 if query.step is None else query.step, {})),
+    }
 
 
-def rollout(run: Path, query: Query) -> dict[str, Any]:
-    found = group(run, query)
-    sample = next(sample for sample in found["samples"] if sample.index == int(query["index"]))
-    branches = [list(_pieces(_tokenizer(run), branch)) for branch in sample.branches]
-    return {"part": found["part"], "sample": sample, "branches": branches}
+def _breakdowns(table: Table, rows: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Training and eval are counted apart."""
+    kinds = table.count_kinds(rows)
+
+    def counted(mode: str, *names: str) -> list[tuple[dict[str, str | None], int]]:
+        counts: Counter[tuple[str, ...]] = Counter()
+        for kind, count in kinds.items():
+            if kind.mode == mode:
+                counts[tuple(getattr(kind, name) for name in names)] += count
+        return [
+            ({n: v or None for n, v in zip(names, each, strict=True)}, count) for each, count in counts.most_common()
+        ]
+
+    return {
+        mode: {
+            "total": sum(count for kind, count in kinds.items() if kind.mode == mode),
+            "outcomes": counted(mode, "status", "cause"),
+            "fates": counted(mode, "fate"),
+            "envs": counted(mode, "env"),
+        }
+        for mode in ("train", "eval")
+        if any(kind.mode == mode for kind in kinds)
+    }
 
 
-@functools.cache
-def _tokenizer(run: Path) -> Tokenizer:
-    return Tokenizer.from_file(str(run / "tokenizer.json"))
+def _times(line: Metrics) -> dict[str, float]:
+    """Seconds that add up to the step and its eval."""
+    times = {name: line[f"time/{name}"] for name in ("rollout", "train", "publish") if f"time/{name}" in line}
+    if "time/step" in line:
+        times["storing and other"] = max(0.0, line["time/step"] - sum(times.values()))
+    return times | ({"eval": line["time/eval"]} if "time/eval" in line else {})
 
 
-@dataclass
-class Piece:
-    text: str
-    logprob: float | None = None
-    """None for a stretch that is not trained."""
-    version: int = 0
+def task(runs: Sequence[Run], query: Query) -> Shown:
+    run = runs[query.run]
+    table = run.table()
+    rows = table.select(query)
+    if query.task is None or not len(rows):
+        raise Refusal(404, f"{run.name} has no rollout of the task {query.task!r}.")
+    left = table.after(rows, query.after)
+    starts = 1 + np.flatnonzero(np.diff(table.columns["group_index"][left]))
+    end = starts[TASK_PAGE_GROUPS - 1] if len(starts) >= TASK_PAGE_GROUPS else len(left)
+    listed = table.listed(left[:end])
+    [latest] = table.listed(rows[:1])
+    return {
+        "charts": charts.task_charts(table, query),
+        "sample": _members(layout.Part(run.path, latest.step, latest.kind.mode), latest.group_index)[0],
+        "total": len(rows),
+        "groups": [list(members) for _, members in itertools.groupby(listed, lambda each: each.group_index)],
+        "last": listed[-1] if end < len(left) else None,
+    }
 
-    @property
-    def shade(self) -> int:
-        """0 for a sure token, to 9 for a surprise."""
-        return min(9, int(10 * (1 - math.exp(min(0.0, self.logprob or 0.0)))))
+
+def group(runs: Sequence[Run], query: Query) -> Shown:
+    if query.step is None or query.mode is None or query.group is None:
+        raise Refusal(400, "A group's address needs its step, mode and group.")
+    part = _stored_part(runs[query.run], query.step, query.mode)
+    samples = _members(part, query.group)
+    return {
+        "part": part,
+        "samples": samples,
+        "shared": _shared_opening([sample.messages for sample in samples if sample.messages]),
+        "reward_names": list(dict.fromkeys(name for sample in samples for name in sample.rewards)),
+        "metric_names": list(dict.fromkeys(name for sample in samples for name in sample.metrics)),
+    }
 
 
-def _pieces(tokenizer: Tokenizer, branch: Branch) -> Iterator[Piece]:
-    stream = DecodeStream(skip_special_tokens=False)  # Holds back a token that ends inside a character.
-    for trained, stretch in itertools.groupby(range(len(branch.tokens)), branch.loss_mask.__getitem__):
-        texts = [(i, stream.step(tokenizer, branch.tokens[i]) or "") for i in stretch]
-        if trained:
-            yield from (Piece(text, branch.logprobs[i], branch.versions[i]) for i, text in texts)
-        else:
-            yield Piece("".join(text for _, text in texts))
+def _shared_opening(conversations: list[list[Any]]) -> list[Any]:
+    """The messages that all begin with, up to the model's first."""
+
+    def is_shared(messages: tuple[Any, ...]) -> bool:
+        is_reply = isinstance(messages[0], dict) and messages[0].get("role") == "assistant"
+        return not is_reply and all(message == messages[0] for message in messages)
+
+    return [messages[0] for messages in itertools.takewhile(is_shared, zip(*conversations, strict=False))]
+
+
+def rollout(runs: Sequence[Run], query: Query) -> Shown:
+    """It shows one branch: by default the first with a broken logprob, or else the last."""
+    shown = group(runs, query)
+    sample = next((sample for sample in shown["samples"] if sample.index == query.index), None)
+    if sample is None:
+        raise Refusal(404, f"Group {query.group} has no rollout {query.index}.")
+    if not sample.branches:
+        return shown | {"sample": sample, "pieces": []}
+    number = query.branch
+    if number is None:
+        broken = (i for i, branch in enumerate(sample.branches) if not has_finite_logprobs(branch))
+        number = next(broken, len(sample.branches) - 1)
+    if number >= len(sample.branches):
+        raise Refusal(404, f"Rollout {query.index} has no branch {number}.")
+    pieces = list(pieces_of(runs[query.run].tokenizer(), sample, number))
+    broken_tokens = [piece for piece in pieces if isinstance(piece, Token) and piece.is_broken]
+    return shown | {"sample": sample, "branch": number, "pieces": pieces, "broken": broken_tokens}
+
+
+def _stored_part(run: Run, step: int, mode: str) -> layout.Part:
+    part = layout.Part(run.path, step, mode)
+    if not part.summary.exists():
+        raise Refusal(404, f"{run.name} has no {'eval' if mode == 'eval' else 'training rollouts'} at step {step}.")
+    return part
+
+
+def _members(part: layout.Part, group_index: int) -> list[RolloutState]:
+    if samples := list(parquet.read(part, only_group=group_index)):
+        return samples
+    raise Refusal(404, f"Step {part.step} has no group {group_index}.")

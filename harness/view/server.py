@@ -1,46 +1,111 @@
-"""`harness view`: pages made on the server, with no script and nothing fetched from elsewhere."""
+"""`harness view`: pages on loopback, which load nothing from elsewhere and run no script but ours."""
 
+import contextlib
+import logging
+import mimetypes
 import signal
 import sys
+from collections.abc import Sequence
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import jinja2
 
 from harness.errors import UsageError, describe
-from harness.store import layout
-from harness.view import pages
+from harness.folding import token_count, trained_count
+from harness.view import pages, text
+from harness.view.query import Query, Refusal, link
+from harness.view.run import Run, open_runs
 
-_PAGES = {"/": pages.overview, "/group": pages.group, "/rollout": pages.rollout}
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("harness.view"), autoescape=True)
+log = logging.getLogger(__name__)
+
+_PAGES = {
+    "/": pages.overview,
+    "/rollouts": pages.rollouts,
+    "/eval": pages.evaluation,
+    "/task": pages.task,
+    "/group": pages.group,
+    "/rollout": pages.rollout,
+}
+_HERE = Path(__file__).parent
+_STATIC = {f"/{path.relative_to(_HERE)}": path for path in _HERE.glob("static/**/*.*")}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("harness.view"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.globals["link"] = link
+_TEMPLATES.filters |= {
+    function.__name__: function
+    for function in (
+        *(text.exact, text.rounded, text.readable, text.gist, text.content_of, text.calls_of, text.opening_of),
+        *(token_count, trained_count),
+    )
+}
 
 
-def make_server(run: Path, port: int) -> ThreadingHTTPServer:
-    layout.read_description(run)
+class _Reply(NamedTuple):
+    body: bytes
+    kind: str = "text/html"
+    status: int = 200
+
+
+def _answer(runs: Sequence[Run], address: str) -> _Reply:
+    url = urlsplit(address)
+    if file := _STATIC.get(url.path):
+        return _Reply(file.read_bytes(), mimetypes.guess_type(file)[0] or "text/plain")
+    stamp = str(hash(tuple(run.stamp() for run in runs)))  # Taken first, so that no change slips by.
+    if url.path == "/stamp":
+        return _Reply(stamp.encode(), "text/plain")
+    if url.path not in _PAGES:
+        raise Refusal(404, f"There is no page {url.path}.")
+    query = Query.parse(url.query)
+    if query.run >= len(runs):
+        raise Refusal(404, f"The viewer was started with no run number {query.run}.")
+    page = _PAGES[url.path]
+    return _Reply(_render(page.__name__, page(runs, query), runs=runs, run=runs[query.run], query=query, stamp=stamp))
+
+
+def _render(page: str, shown: pages.Shown, **common: Any) -> bytes:
+    return _TEMPLATES.get_template(f"{page}.html").render(shown, page=page, **common).encode(errors="backslashreplace")
+
+
+def _reply_to(runs: Sequence[Run], host: str, address: str) -> _Reply:
+    try:
+        # Another site could point its own name at this port, and so read the run.
+        if urlsplit(f"//{host}").hostname not in ("127.0.0.1", "localhost", "::1"):
+            raise Refusal(403, "Open this page as 127.0.0.1 or localhost.")
+        return _answer(runs, address)
+    except Refusal as refusal:
+        status, reason = refusal.status, str(refusal)
+    except Exception as error:  # Such as a damaged file. The other pages may be sound.
+        status, reason = 500, f"This page cannot be made: {describe(error)}"
+        log.debug("%s failed", address, exc_info=True)
+    return _Reply(_render("error", {"title": HTTPStatus(status).phrase, "reason": reason}), status=status)
+
+
+def make_server(folders: Sequence[Path], port: int) -> ThreadingHTTPServer:
+    runs = open_runs(folders)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
-            url = urlsplit(self.path)
-            # Another site could point its own name at this port, and so read the run.
-            if urlsplit(f"//{self.headers['Host']}").hostname not in ("127.0.0.1", "localhost", "::1"):
-                return self.send_error(403, explain="open this page as 127.0.0.1 or localhost")
-            if url.path not in _PAGES:
-                return self.send_error(404)
-            page = _PAGES[url.path]
-            query = dict(parse_qsl(url.query))
-            try:
-                shown = page(run, query)
-            except (ValueError, KeyError, StopIteration, OSError) as error:
-                return self.send_error(400, explain=f"no such step, group, rollout or filter ({describe(error)})")
-            html = _TEMPLATES.get_template(f"{page.__name__}.html").render(shown, run=run.absolute().name, query=query)
-            body = html.encode(errors="replace")
-            self.send_response(200)
-            self.send_header("Content-Type", "text/html; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Content-Security-Policy", "default-src 'none'; style-src 'unsafe-inline'")
-            self.end_headers()
-            self.wfile.write(body)
+            reply = _reply_to(runs, self.headers.get("Host", ""), self.path)
+            with contextlib.suppress(ConnectionError):  # The reader has moved on.
+                self.send_response(reply.status)
+                self.send_header("Content-Type", f"{reply.kind}; charset=utf-8")
+                self.send_header("Content-Length", str(len(reply.body)))
+                for name, value in _HEADERS.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(reply.body)
 
         def log_message(self, *args: object, **kwargs: object) -> None:
             pass
@@ -51,8 +116,8 @@ def make_server(run: Path, port: int) -> ThreadingHTTPServer:
         raise UsageError(f"cannot listen on port {port}: {error}") from None
 
 
-def serve(run: Path, port: int) -> None:
-    with make_server(run, port) as server:
+def serve(folders: Sequence[Path], port: int) -> None:
+    with make_server(folders, port) as server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
         server.serve_forever()

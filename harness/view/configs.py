@@ -1,0 +1,29 @@
+"""Runs' configs, key by key."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.view.run import Run
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    return dict(_flattened("", run.config()))
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each run's value of every key on which they differ, or None where a run has none."""
+    settings = list(map(settings_of, runs))
+    keys = dict.fromkeys(key for each in settings for key in each if key != "output_dir")
+    values = {key: [each.get(key) for each in settings] for key in keys}
+    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flattened(f"{key}.{name}" if key else name, inner)
+    elif isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
+        for number, inner in enumerate(value):
+            yield from _flattened(f"{key}[{number}]", inner)
+    else:
+        yield key, value

@@ -1,0 +1,89 @@
+"""Finds a text in rollouts. It has no index, so a request reads for a short while and says where it got to."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from harness.store import layout
+from harness.view.index import Table, first_key
+from harness.view.text import readable, texts_of
+
+SECONDS_PER_REQUEST = 0.3
+_CONTEXT = 60
+
+
+class Excerpt(NamedTuple):
+    before: str
+    match: str
+    after: str
+
+
+@dataclass
+class Found:
+    excerpts: dict[int, Excerpt] = field(default_factory=dict)
+    """By row."""
+    last_row: int | None = None
+    """The last that was looked at, if others are left."""
+    without_messages: int = 0
+
+
+def search(run: Path, table: Table, rows: np.ndarray, text: str, limit: int) -> Found:
+    found = Found()
+    deadline = time.monotonic() + SECONDS_PER_REQUEST
+    keys = table.columns["key"]
+    while len(rows):
+        [first] = table.listed(rows[:1])
+        part = layout.Part(run, first.step, first.kind.mode)
+        start = first_key(part.step, part.mode)
+        rows_here, rows = np.split(rows, [rows.searchsorted(keys.searchsorted(start + 2**31))])
+        places = keys[rows_here] - start
+        found.without_messages += 0 if part.tokens.exists() else len(rows_here)
+        for position, excerpt in _matches(part, places, text):
+            if len(found.excerpts) == limit:
+                found.last_row = max(found.excerpts)
+                return found
+            found.excerpts[int(rows_here[position])] = excerpt
+        if len(rows) and time.monotonic() > deadline:
+            found.last_row = int(rows_here[-1])
+            break
+    return found
+
+
+def _matches(part: layout.Part, places: np.ndarray, text: str) -> Iterator[tuple[int, Excerpt]]:
+    """`places` are rows of the part's files. Each match comes with its position among them."""
+    stored = _read(part.summary, ["error", "metadata"], places) | _read(part.tokens, ["messages", "task_data"], places)
+    # JSON escapes no ASCII letter or digit, so a cell that lacks this word need not be parsed.
+    word = max(re.findall("[A-Za-z0-9]*", text), key=len)
+    may_match = np.zeros(len(places), bool)
+    for column in stored.values():
+        may_match |= pc.match_substring(column, word, ignore_case=True).fill_null(False).to_numpy()
+    pattern = re.compile(re.escape(text), re.IGNORECASE)
+    for position in np.flatnonzero(may_match).tolist():
+        cells = {name: column[position].as_py() for name, column in stored.items()}
+        if match := next(filter(None, map(pattern.search, _texts(cells))), None):
+            before = match.string[max(0, match.start() - _CONTEXT) : match.start()]
+            yield position, Excerpt(before, match[0], match.string[match.end() : match.end() + _CONTEXT])
+
+
+def _read(path: Path, names: list[str], places: np.ndarray) -> dict[str, Any]:
+    try:
+        table = pq.ParquetFile(path).read(names, use_threads=False).take(places)
+    except FileNotFoundError:  # Older steps lose their tokens.
+        return {}
+    return dict(zip(table.column_names, table.columns, strict=True))
+
+
+def _texts(cells: dict[str, str | None]) -> Iterator[str]:
+    yield cells.get("error") or ""
+    for message in json.loads(cells.get("messages") or "[]"):
+        yield from texts_of(message)
+    for name in ("task_data", "metadata"):
+        yield from map(readable, json.loads(cells.get(name) or "{}").values())

@@ -1,0 +1,57 @@
+// Keeps a page current without reloading it, so that what is being typed stays, and carries on a long search.
+
+const POLL_MS = 2000;
+const PAGE_ROWS = 100;
+const follow = document.getElementById("follow");
+
+async function fetchText(address) {
+  const reply = await fetch(address);
+  if (!reply.ok) throw new Error(reply.statusText);
+  return reply.text();
+}
+
+async function fetchPage(address) {
+  return new DOMParser().parseFromString(await fetchText(address), "text/html");
+}
+
+async function refresh() {
+  if ((await fetchText("/stamp")) === document.body.dataset.stamp) return;
+  const page = await fetchPage(location.href);
+  for (const region of document.querySelectorAll("[data-live]")) {
+    const fresh = page.getElementById(region.id);
+    for (const details of region.querySelectorAll("details[id]")) {
+      page.getElementById(details.id)?.toggleAttribute("open", details.open);
+    }
+    if (fresh.innerHTML !== region.innerHTML) region.replaceChildren(...fresh.childNodes);
+  }
+  for (const select of document.querySelectorAll("select")) {
+    const known = new Set([...select.options].map((option) => option.value));
+    const offered = [...page.getElementsByName(select.name)[0].options];
+    select.append(...offered.filter((option) => !known.has(option.value)));
+  }
+  document.body.dataset.stamp = page.body.dataset.stamp;
+  document.dispatchEvent(new Event("refreshed"));
+}
+
+async function poll() {
+  const isSelecting = !getSelection().isCollapsed;
+  if (follow.checked && !document.hidden && !isSelecting) {
+    const state = document.getElementById("follow-state");
+    state.textContent = await refresh().then(() => "Follow the run", () => "Out of date: the viewer does not answer");
+  }
+  setTimeout(poll, POLL_MS);
+}
+
+async function searchOn() {
+  const rows = document.querySelector("#rollouts tbody");
+  let older;
+  while ((older = document.querySelector("#older[data-continues]")) && rows.children.length < PAGE_ROWS) {
+    const page = await fetchPage(older.href);
+    rows.append(...page.querySelectorAll("#rollouts tbody tr"));
+    document.getElementById("unsearched").hidden &&= page.getElementById("unsearched").hidden;
+    document.getElementById("end").replaceWith(page.getElementById("end"));
+  }
+}
+
+if (follow) setTimeout(poll, POLL_MS);
+searchOn();

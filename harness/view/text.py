@@ -1,0 +1,74 @@
+"""Stored values as a person reads them. All of it is plain text, which the templates escape."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+_GIST_LENGTH = 160
+
+
+def exact(value: Any) -> str:
+    """Two numbers look alike only if they are equal."""
+    if value is None:
+        return ""
+    return repr(value).removesuffix(".0") if isinstance(value, float) else readable(value)
+
+
+def rounded(value: float | None) -> str:
+    """For figures that nobody compares for equality. One that lost digits keeps its zeros: 1.0000 is not 1."""
+    if value is None:
+        return ""
+    return exact(value) if float(f"{value:.5g}") == value else f"{value:#.5g}"
+
+
+def readable(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def gist(error: str) -> str:
+    """The line of an error that says what happened."""
+    lines = error.strip().splitlines() or [""]
+    return lines[-1 if lines[0].startswith("Traceback") else 0].strip()[:_GIST_LENGTH]
+
+
+def content_of(message: Any) -> str:
+    """A rollout function may store anything as a message."""
+    content = message.get("content") if isinstance(message, dict) and "role" in message else message
+    if isinstance(content, list):
+        return "\n".join(readable(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+    return "" if content is None else readable(content)
+
+
+def calls_of(message: Any) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """Each tool's name and its arguments, decoded. What is no JSON object stays as the model wrote it."""
+    calls = message.get("tool_calls") if isinstance(message, dict) else None
+    for call in calls if isinstance(calls, list) else ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict):
+            yield "", [("", readable(call))]
+            continue
+        written = function.get("arguments", {})
+        try:
+            arguments = json.loads(written) if isinstance(written, str) else written
+        except (ValueError, RecursionError):
+            arguments = None
+        named = arguments.items() if isinstance(arguments, dict) else [("", written)]
+        yield readable(function.get("name", "")), [(name, readable(value)) for name, value in named]
+
+
+def texts_of(message: Any) -> Iterator[str]:
+    """All that a transcript shows of it."""
+    if isinstance(message, dict) and message.get("reasoning_content"):
+        yield readable(message["reasoning_content"])
+    yield content_of(message)
+    for name, arguments in calls_of(message):
+        yield name
+        for argument in arguments:
+            yield from argument
+
+
+def opening_of(messages: list[Any]) -> str:
+    """What tells a task from others: the last words before the model's first."""
+    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
+    prompt = messages[: roles.index("assistant")] if "assistant" in roles else messages
+    return content_of(prompt[-1]) if prompt else ""
