@@ -1,15 +1,13 @@
-"""Your own questions and answers, from JSON Lines, CSV or Parquet."""
+"""Your own questions and answers, from JSON, CSV or Parquet."""
 
-import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import verifiers.v1 as vf
 
-from qa_file.maths import same_value
-from qa_file.reading import read_pairs
+from qa_file.graders import GRADERS, count_words, short_answer
+from qa_file.reading import Question, read_pairs
 
 __all__ = ["QaFileTaskset"]
 
@@ -24,24 +22,24 @@ class QaData(vf.TaskData):
     grader: Literal["exact", "math"]
 
 
-def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split()).removesuffix(".")
-
-
 class QaTask(vf.Task[QaData]):
     @vf.reward
     async def correct(self, trace: vf.Trace) -> float:
-        reply, answer = trace.last_reply, self.data.answer
-        if self.data.grader == "math":
-            return float(await same_value(answer, reply))
-        last_line = re.sub(r"(?i)^(final )?answer:", "", reply.rpartition("\n")[2].strip())
-        return float(_plain(answer) in (_plain(reply), _plain(last_line)))
+        return float(await GRADERS[self.data.grader](self.data.answer, trace.last_reply))
+
+    async def validate(self, runtime: vf.Runtime) -> bool:
+        """Whether a reply that follows the instruction could pass."""
+        answer = short_answer(self.data.answer)
+        if self.data.grader == "exact":
+            return await GRADERS["exact"](self.data.answer, f"So:\n{answer}")
+        is_prose = count_words(answer) > 2  # It would equal itself, and no value.
+        return not is_prose and await GRADERS["math"](self.data.answer, f"So \\boxed{{{answer}}}")
 
 
 class QaFileConfig(vf.TasksetConfig):
     path: Path | None = None
-    question_column: str = "question"
-    answer_column: str = "answer"
+    question_column: str | None = None
+    answer_column: str | None = None
     grader: Literal["exact", "math"] = "exact"
 
 
@@ -51,10 +49,14 @@ class QaFileTaskset(vf.Taskset[QaTask, QaFileConfig]):
         if config.path is None:
             raise ValueError("give your questions with --env.taskset.path FILE")
         for question, answer in read_pairs(config.path, config.question_column, config.answer_column):
-            data = QaData(
-                system_prompt=INSTRUCTIONS[config.grader],
-                prompt=question,
-                answer=answer,
-                grader=config.grader,
-            )
+            data = QaData(**self._prompts(question), answer=answer, grader=config.grader)
             yield QaTask(data, config.task)
+
+    def _prompts(self, question: Question) -> dict[str, Any]:
+        """Messages bring their own instructions, so they get none of ours."""
+        if isinstance(question, str):
+            return {"system_prompt": INSTRUCTIONS[self.config.grader], "prompt": question}
+        first, *rest = question
+        if first["role"] == "system" and first["content"]:
+            return {"system_prompt": first["content"], "prompt": rest}
+        return {"prompt": question}

@@ -1,24 +1,52 @@
-"""math-verify limits its time with signals, which only a process's main thread gets."""
+"""Compares values in helper processes, under limits on CPU time and not on the clock, which a busy machine would miss."""
 
 import asyncio
 import functools
-import multiprocessing
-import threading
-from concurrent.futures import ProcessPoolExecutor
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+CPU_SECONDS = (0.25, 5.0)
+"""What outlasts the first limit is tried again in a lane of its own, so that plain answers do not wait behind it."""
 
 
-def _verify(answer: str, reply: str) -> bool:
-    import math_verify
+class _Lane:
+    """One helper, which takes one pair at a time. It ends with this process, when its input closes."""
 
-    return math_verify.verify(math_verify.parse(f"\\boxed{{{answer}}}"), math_verify.parse(reply))
+    def __init__(self, cpu_seconds: float) -> None:
+        self._command = [sys.executable, "-P", str(Path(__file__).with_name("maths_helper.py")), str(cpu_seconds)]
+        self._helper: subprocess.Popen[str] | None = None
+        self._thread = ThreadPoolExecutor(1)
+
+    async def compare(self, reference: str, reply: str) -> bool | None:
+        """None if it ran out of time."""
+        return await asyncio.wrap_future(self._thread.submit(self._ask, json.dumps([reference, reply])))
+
+    def _ask(self, request: str) -> bool | None:
+        if self._helper is None or self._helper.poll() is not None:
+            pipe = subprocess.PIPE  # Its own session keeps Ctrl-C from it.
+            self._helper = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+        assert self._helper.stdout
+        print(request, file=self._helper.stdin, flush=True)
+        if not (verdict := self._helper.stdout.readline()):
+            raise RuntimeError(f"math-verify's process ended with the code {self._helper.wait()}")
+        return json.loads(verdict)
 
 
 @functools.cache
-def _helper() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def _lanes(pid: int) -> list[_Lane]:
+    """A forked process needs its own."""
+    return [_Lane(seconds) for seconds in CPU_SECONDS]
 
 
-async def same_value(answer: str, reply: str) -> bool:
-    if threading.current_thread() is threading.main_thread():
-        return _verify(answer, reply)
-    return await asyncio.wrap_future(_helper().submit(_verify, answer, reply))
+async def same_value(reference: str, reply: str) -> bool:
+    """Each is a text in which math-verify finds a value."""
+    if reference == reply:
+        return True
+    for lane in _lanes(os.getpid()):
+        if (verdict := await lane.compare(reference, reply)) is not None:
+            return verdict
+    return False

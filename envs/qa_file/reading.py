@@ -1,130 +1,91 @@
-"""Questions and answers from a file, as people and spreadsheets save it. What is ambiguous is an error."""
+"""Questions and answers from a file's rows, under the names that people and other trainers give them."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-MAX_TITLE_ROWS = 20
-MAX_CELL_CHARACTERS = 2**24
+from qa_file.files import Row, normal, read_rows
 
-Record = tuple[str, dict[str, Any]]
-"""Where it stands, and its cells by normalised column name."""
+QUESTION_NAMES = ("question", "prompt", "problem")
+"""The first that a file has."""
+ANSWER_NAMES = ("answer", "reward_model.ground_truth")
+"""Likewise."""
+OTHER_ANSWER_NAMES = ("ground_truth", "label", "solution")
+"""For a file that has none of those, and only one of these."""
 
+Question = str | list[dict[str, str]]
 
-def _normal(name: str) -> str:
-    return name.strip().casefold()
-
-
-def read_pairs(path: Path, question: str, answer: str) -> list[tuple[str, str]]:
-    readers = {
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".csv": _table,
-        ".tsv": _table,
-        ".parquet": _parquet,
-    }
-    if path.suffix.lower() not in readers:
-        raise ValueError(f"{path} must end in one of {', '.join(readers)}")
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file")
-    columns = _normal(question), _normal(answer)
-    return [
-        (_cell(place, cells, columns[0]), _cell(place, cells, columns[1]))
-        for place, cells in readers[path.suffix.lower()](path, columns)
-        if any(str(value).strip() for value in cells.values() if value is not None)
-    ]
+_ABSENT = object()
+_SETTINGS = "see question_column and answer_column"
 
 
-def _cell(place: str, cells: dict[str, Any], column: str) -> str:
-    if column not in cells:
-        raise ValueError(f"{place}: no {column!r} among {list(cells)}; see question_column and answer_column")
-    value = cells[column]
+def read_pairs(path: Path, question: str | None, answer: str | None) -> list[tuple[Question, str]]:
+    """A column that is not named is looked for in the first row."""
+    questions = (normal(question),) if question else QUESTION_NAMES
+    answers = (normal(answer),) if answer else (*ANSWER_NAMES, *OTHER_ANSWER_NAMES)
+    rows = read_rows(path, questions, answers)
+    if not rows:
+        return []
+    question_column = _present(rows[0], questions)[0]
+    answer_column, *rivals = _present(rows[0], answers)
+    if rivals and answer_column in OTHER_ANSWER_NAMES:
+        raise ValueError(f"{rows[0].place}: the answer may be {answer_column!r} or {rivals[0]!r}; set answer_column")
+    return [(_question(row, question_column), _text(row, answer_column)) for row in rows]
+
+
+def _present(row: Row, names: tuple[str, ...]) -> list[str]:
+    if found := [name for name in names if _find(row, name) is not _ABSENT]:
+        return found
+    raise ValueError(f"{row.place}: no {' or '.join(map(repr, names))} among {[n for n, _ in row.cells]}; {_SETTINGS}")
+
+
+def _find(row: Row, column: str) -> Any:
+    """A dotted name that is no column's leads into one."""
+    values = [value for name, value in row.cells if name == column]
+    if len(values) > 1:
+        raise ValueError(f"{row.place}: two columns are called {column!r}")
+    if values:
+        return values[0]
+    outer, _, key = column.rpartition(".")
+    inner = _find(row, outer) if outer else None
+    return (
+        {normal(name): value for name, value in inner.items()}.get(key, _ABSENT) if isinstance(inner, dict) else _ABSENT
+    )
+
+
+def _text(row: Row, column: str) -> str:
+    value = _find(row, _present(row, (column,))[0])
     if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{place}: the {column} is a {type(value).__name__}, not text or a number")
+        raise ValueError(f"{row.place}: the {column} is a {type(value).__name__}, not text or a number")
     if value is None or value != value or not str(value).strip():  # NaN differs from itself.
-        raise ValueError(f"{place}: the {column} is empty")
+        raise ValueError(f"{row.place}: the {column} is empty")
     if isinstance(value, float) and value.is_integer():  # Data frames turn whole numbers into floats.
         value = int(value)
     return json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
-def _named(place: str, pairs: Any, columns: tuple[str, str]) -> Record:
-    pairs = [(_normal(name), value) for name, value in pairs]
-    for column in columns:
-        if sum(name == column for name, _ in pairs) > 1:
-            raise ValueError(f"{place}: two columns are called {column!r}")
-    return place, dict(pairs)
+def _question(row: Row, column: str) -> Question:
+    value = _find(row, column)
+    if column != "question" and any(cell for name, cell in row.cells if name in ("image", "images", "videos")):
+        raise ValueError(f"{row.place}: it comes with images, and qa-file reads only text")
+    if not isinstance(value, list):
+        return _text(row, column)
+    messages = [_message(f"{row.place}: message {n} of the {column}", each) for n, each in enumerate(value, 1)]
+    if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
+        raise ValueError(f"{row.place}: the {column} must end with a user's message, for the model to answer")
+    return messages
 
 
-def _text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path}: not UTF-8 text; save the file as UTF-8")
-    return text
+def _message(place: str, message: Any) -> dict[str, str]:
+    match message:
+        case {"tool_calls": [_, *_]}:
+            raise ValueError(f"{place} calls a tool, and qa-file has none")
+        case {"role": "system" | "user" | "assistant" as role, "content": str(content)}:
+            return {"role": role, "content": content}
+        case {"role": "system" | "user" | "assistant" as role, "content": list(parts)} if all(map(_is_text, parts)):
+            return {"role": role, "content": "\n".join(part["text"] for part in parts)}
+    raise ValueError(f"{place} needs a `role` of system, user or assistant, and text as its `content`")
 
 
-def _json_lines(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
-    # Not splitlines(), which also splits at U+2028 inside a string.
-    for number, line in enumerate(_text(path).split("\n"), 1):
-        place = f"{path}, line {number}"
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line, parse_float=lambda text: re.sub(r"\.0+$", "", text))  # 42.0 is 42; 1.10 stays.
-        except ValueError as error:
-            raise ValueError(f"{place}: not valid JSON ({getattr(error, 'msg', error)})") from None
-        if not isinstance(row, dict):
-            raise ValueError(f"{place}: each line must be one JSON object")
-        yield _named(place, row.items(), columns)
-
-
-def _table(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
-    lines = list(io.StringIO(_text(path)))
-    start, delimiter, header = _find_header(path, lines, columns)
-    rows = csv.reader(lines[start + 1 :], delimiter=delimiter, strict=True, skipinitialspace=True)
-    place = f"{path}, line {start + 2}"
-    try:
-        for row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise ValueError(f"{place}: more cells than the header has; quote text that holds {delimiter!r}")
-            if [_normal(cell) for cell in row[: len(header)]] != header:  # Joined files repeat the header.
-                yield _named(place, zip(header, row + [""] * len(header), strict=False), columns)
-            place = f"{path}, line {start + 2 + rows.line_num}"
-    except csv.Error as error:
-        raise ValueError(f"{place}: broken quoting ({error})") from None
-
-
-def _find_header(path: Path, lines: list[str], columns: tuple[str, str]) -> tuple[int, str, list[str]]:
-    """The header is the first row that names both columns, and so shows the delimiter."""
-    for number, line in enumerate(lines[: MAX_TITLE_ROWS + 1]):
-        for delimiter in ",;\t|":
-            header = [
-                _normal(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            ]
-            if set(columns) <= set(header):
-                while not header[-1]:
-                    header.pop()
-                return number, delimiter, header
-    raise ValueError(
-        f"{path}: no header row names {columns[0]!r} and {columns[1]!r}; see question_column and answer_column"
-    )
-
-
-def _parquet(path: Path, columns: tuple[str, str]) -> Iterator[Record]:
-    import pyarrow.parquet
-
-    try:
-        table = pyarrow.parquet.ParquetFile(path).read()
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    for number, row in enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True), 1):
-        yield _named(f"{path}, row {number}", zip(table.column_names, row, strict=True), columns)
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
