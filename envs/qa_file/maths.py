@@ -1,4 +1,4 @@
-"""Compares values in helper processes, under limits on CPU time and not on the clock, which a busy machine would miss."""
+"""Compares values in helper processes. The limits are on CPU time, so a busy machine changes no verdict."""
 
 import asyncio
 import functools

@@ -64,6 +64,10 @@ class EpisodeRunner:
         self._starting = asyncio.Lock()
         self._turnstile = asyncio.Semaphore(STARTS_PER_TURN)
 
+    @property
+    def has_toolsets(self) -> bool:
+        return bool(self._toolsets)
+
     def _check_seats(self) -> None:
         self._placement.check_seats(list(self.seats.values()))
         if self._shell_less and not self._toolsets:

@@ -54,18 +54,26 @@ class Rehearsal:
         self._runner = EpisodeRunner(args, env, find_loop(env.loop).placement(args, env))
         self._runner.stand_in(self._agent)
         self._admission = asyncio.Semaphore(args.max_in_flight)
-        self.close = self._runner.close
+        self.aclose = self._runner.close
 
-    async def empty_and_solved(self, task: vf.Task) -> tuple[RolloutState, RolloutState]:
-        empty = await self._play(task)
-        self._agent.to_solve[task.key] = task
-        solved = await self._play(task)
-        del self._agent.to_solve[task.key]
+    async def with_solution(self, task: vf.Task) -> RolloutState:
+        solved = await self._solve(task)
         if solved.reward is not None:  # `validate` need not leave the task solved.
             solved.reward = solved.metrics.get(_VALIDATED, solved.reward)
-        return empty, solved
+        return solved
 
-    async def _play(self, task: vf.Task) -> RolloutState:
+    async def validate(self, task: vf.Task) -> bool | None:
+        """What the task's own `validate` says, if anything."""
+        verdict = (await self._solve(task)).metrics.get(_VALIDATED)
+        return None if verdict is None else bool(verdict)
+
+    async def _solve(self, task: vf.Task) -> RolloutState:
+        self._agent.to_solve[task.key] = task
+        solved = await self.with_nothing(task)
+        del self._agent.to_solve[task.key]
+        return solved
+
+    async def with_nothing(self, task: vf.Task) -> RolloutState:
         group = await self._runner.run_group(
             task, numbers=range(1), mode="eval", engine=NoEngine(), seed=0, admission=self._admission
         )

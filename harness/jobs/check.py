@@ -12,10 +12,11 @@ from harness.adapter.samples import GRADER_LACKS
 from harness.adapter.token_log import TokenLog
 from harness.aio import in_thread
 from harness.algorithms.algorithm import Algorithm
-from harness.config.schema import Config
+from harness.config.schema import Config, EnvConfig
 from harness.errors import RunError, UsageError, describe
 from harness.filters import reward_varies
 from harness.folding import trained_count
+from harness.jobs.answers import answer_of, try_answers
 from harness.jobs.health import gap_limit
 from harness.jobs.node import Node
 from harness.jobs.plan import make_plan
@@ -34,6 +35,7 @@ from harness.state import Mode, RolloutState, Status, is_skipped
 
 GROUPS_PER_ENV = 4
 PROMPTS_PER_ENV = 1000
+_ANSWERS_REMEDY = "choose another column or grader; if the reward needs more than the answer, add a `validate` method"
 
 
 class Finding(RunError):
@@ -42,6 +44,10 @@ class Finding(RunError):
     def __init__(self, summary: str, details: Sequence[str] = ()) -> None:
         super().__init__(summary)
         self.details = details
+
+
+class Doubt(Finding):
+    """What may be wrong. It is shown, and fails nothing."""
 
 
 class Skipped(Exception):
@@ -79,8 +85,9 @@ async def _report(checks: list[Check]) -> int:
             line = f"skip {name:<10}{why}"
         except (UsageError, RunError) as error:
             details = map(scrub, error.details) if isinstance(error, Finding) else ()
-            line = f"\n{'':15}".join([f"FAIL {name:<10}{describe(error)}", *details, f"remedy: {remedy}"])
-            failures += 1
+            word = "warn" if isinstance(error, Doubt) else "FAIL"
+            line = f"\n{'':15}".join([f"{word} {name:<10}{describe(error)}", *details, f"remedy: {remedy}"])
+            failures += not isinstance(error, Doubt)
         print(line, flush=True)
     return failures
 
@@ -112,8 +119,9 @@ class Preflight:
     def checks(self) -> list[Check]:
         return [
             *self._environment_checks(),
+            Check("answers", self._answers, "sandbox", _ANSWERS_REMEDY),
             *self._node_checks(),
-            *([Check("teacher", self._teacher, "config", "see docs/training.md")] if self._args.teacher.is_set else []),
+            *([Check("teacher", self._teacher, "config", "see docs/teaching.md")] if self._args.teacher.is_set else []),
             Check("memory", self._memory, "config", "see the memory plan in docs/gpus.md"),
             Check("engine", self._engine, "sandbox", "see docs/sglang.md, or try engine.type = 'embedded'"),
             Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
@@ -142,6 +150,33 @@ class Preflight:
         if unsound:
             raise Finding(f"{len(unsound)} of {tried} tasks do not score 1 and 0", unsound)
         return f"{tried} tasks score 1 with their solution, and 0 with none"
+
+    async def _answers(self) -> str:
+        args = self._args
+        setup = self._setup
+        if not (environments := setup.worker.environments):
+            raise Skipped("a custom rollout function gives the rewards")
+        by_mode: dict[Mode, tuple[Sequence[EnvConfig], list[Draw]]] = {
+            "train": (args.env, setup.known_tasks() or self._first_draws),
+            "eval": (args.eval.envs, setup.held_out),
+        }
+        tried = 0
+        missed = []
+        for mode, (envs, draws) in by_mode.items():
+            for env in envs:
+                runner = environments.runner(mode, env.name)
+                verdicts = await try_answers(args, env, runner, [draw.task for draw in draws if draw.env == env.name])
+                tried += len(verdicts)
+                missed += [
+                    f"{env.name}, task {task.data.idx}: {answer_of(task) or task.data.prompt_text!r:.200}"
+                    for task, passes in verdicts
+                    if not passes
+                ]
+        if missed:
+            raise Doubt(f"{len(missed)} of {tried} reference answers would not pass their own grader", missed[:3])
+        if not tried:
+            raise Skipped("no localhost task has a `validate` method, or an `answer` that can be tried")
+        return f"{tried} reference answers pass their own grader"
 
     def _node_checks(self) -> list[Check]:
         if Hardware.for_trainer(self._args).device != "cuda":

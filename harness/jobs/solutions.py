@@ -23,7 +23,8 @@ async def unsound_tasks(
 
     async def judge(rehearsal: Rehearsal, draw: Draw) -> str | None:
         async with cores:
-            empty, solved = await rehearsal.empty_and_solved(draw.task)
+            empty = await rehearsal.with_nothing(draw.task)
+            solved = await rehearsal.with_solution(draw.task)
         if (empty.reward, solved.reward) == (0, 1):
             return None
         name = draw.task.data.name or draw.key
@@ -33,7 +34,7 @@ async def unsound_tasks(
         for name, own in groupby(draws, lambda draw: str(draw.env)):
             if chosen := list({draw.key: draw for draw in own if has_solution(draw.task)}.values())[:limit]:
                 rehearsal = Rehearsal(args, by_name[name])
-                stack.push_async_callback(rehearsal.close)
+                stack.push_async_callback(rehearsal.aclose)
                 findings += await asyncio.gather(*(judge(rehearsal, draw) for draw in chosen))
     return len(findings), [finding for finding in findings if finding]
 

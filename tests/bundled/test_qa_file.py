@@ -1,9 +1,10 @@
-import asyncio
+import gzip
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from qa_file.maths import same_value
+from qa_file import INSTRUCTIONS
 from qa_file.reading import read_pairs
 
 from harness.cli import main
@@ -21,13 +22,15 @@ SAME = {
     "blank.csv": "\n" + CLEAN.replace("007\n", "007\n,\n\n") + ",\n",
     "title.csv": 'My "quiz, 2024,\n,\n' + CLEAN,
     "joined.csv": CLEAN.replace("007\n", "007\nquestion,answer\n"),
+    "array.json": json.dumps([{"question": question, "answer": answer} for question, answer in PAIRS], indent=2),
+    "lines.json": "\n".join(json.dumps({"prompt": question, "label": answer}) for question, answer in PAIRS),
     "bom.jsonl": '\ufeff{"Question": "Who, me?", "answer": "007"}\r\n\r\n'
     '{"question": "Line one\\nline two; é", "answer": 0}',
 }
 
 
 def read(path):
-    return read_pairs(path, "question", "answer")
+    return read_pairs(path, None, None)
 
 
 @pytest.mark.parametrize("name", SAME)
@@ -41,9 +44,42 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
 
 
-@pytest.mark.slow
-async def test_math_is_graded_off_the_main_thread_too():
-    assert await asyncio.to_thread(asyncio.run, same_value("0.5", r"\boxed{\frac{1}{2}}"))
+def test_compressed_files_give_the_same_tasks(tmp_path):
+    for name in ("bom.jsonl", "array.json", "crlf.csv"):
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(SAME[name].encode()))
+        assert read(tmp_path / f"{name}.gz") == PAIRS
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+USER = {"role": "user", "content": "Half of 144?"}
+SHOTS = [{"role": "user", "content": "Half of 2?"}, {"role": "assistant", "content": "1"}]
+OURS = {"role": "system", "content": INSTRUCTIONS["exact"]}
+VERL = {"reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {"answer": "No", "index": 0}}
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".jsonl"])
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"data_source": "gsm8k", "prompt": [SYSTEM, USER], **VERL}, [SYSTEM, USER]),
+        ({"prompt": [SYSTEM, *SHOTS, USER], "solution": "Long", **VERL}, [SYSTEM, *SHOTS, USER]),
+        ({"prompt": [USER], "label": 72}, [USER]),
+        ({"prompt": USER["content"], "label": "72", "metadata": {"id": 1}}, [OURS, USER]),
+        ({"prompt": [USER | {"content": [{"type": "text", "text": USER["content"]}]}], "solution": "72"}, [USER]),
+        ({"problem": USER["content"], "solution": r"It is $\boxed{72}$."}, [OURS, USER]),
+        ({"question": USER["content"], "prompt": "Other", "answer": "Half of 144 is 72.\n#### 72"}, [OURS, USER]),
+    ],
+)
+async def test_other_trainers_files_load_as_they_are(tmp_path, play, row, prompt, suffix):
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "q.parquet")
+    (tmp_path / "q.jsonl").write_text(json.dumps(row))
+    [sample] = await play("qa-file", [r"\boxed{72}"], env={"taskset": {"path": tmp_path / f"q{suffix}"}})
+    assert (sample.messages[:-1], sample.reward) == (prompt, 1)
+
+
+def test_a_column_may_be_inside_another(tmp_path):
+    (tmp_path / "q.jsonl").write_text(json.dumps({"prompt": "a", **VERL}))
+    assert read_pairs(tmp_path / "q.jsonl", None, "extra_info.answer") == [("a", "No")]
 
 
 async def test_answers_stay_as_written_and_0_can_be_right(tmp_path, play):
@@ -70,7 +106,15 @@ async def test_math_answers_are_compared_by_value(tmp_path, play, reply, reward)
     [
         ("q.jsonl", b'{"question": "a", "answer": 1}\n\n{"question": ', "q.jsonl, line 3: not valid JSON"),
         ("q.jsonl", b'{"question": "a", "answer": [1]}', "line 1: the answer is a list"),
-        ("q.jsonl", b'{"prompt": "a", "answer": 1}', "line 1: no 'question'"),
+        ("q.jsonl", b'{"text": "a", "answer": 1}', "line 1: no 'question'"),
+        ("q.jsonl", b'{"question": "a", "answer": 1}\n{"question": "b", "label": 1}', "line 2: no 'answer'"),
+        ("q.jsonl", b'{"prompt": "a", "label": 1, "solution": 2}', "may be 'label' or 'solution'"),
+        ("q.jsonl", b'{"prompt": [{"role": "assistant", "content": "1"}], "label": 1}', "must end with a user's"),
+        ("q.jsonl", b'{"prompt": [{"from": "human", "value": "a"}], "label": 1}', "message 1 of the prompt needs"),
+        ("q.jsonl", b'{"prompt": "<image>", "images": ["a.png"], "label": 1}', "comes with images"),
+        ("q.json", b'[{"question": "a", "answer": 1},\n{"question": "b"]', "q.json, line 2: not valid JSON"),
+        ("q.json", b'[{"question": "a", "answer": 1}, 5]', "item 2: each task must be one JSON object"),
+        ("q.jsonl.gz", gzip.compress(b'{"question": "a", "answer": 1}', mtime=0)[:-9], "not a whole gzip file"),
         ("q.csv", b'question,answer\n"a\nb",1\nc,\n', "line 4: the answer is empty"),
         ("q.csv", b"question,answer\nWho, me?,1\n", "line 2: more cells"),
         ("q.csv", b'question,answer\n"open,1\nb,2\n', "line 2: broken quoting"),

@@ -16,7 +16,7 @@ def check(tiny_model, tmp_path, capsys):
         code = run_command("check", tmp_path, healthy | settings)
         lines = capsys.readouterr().out.splitlines()
         failures = {line.split()[1]: line + lines[i + 1] for i, line in enumerate(lines) if line.startswith("FAIL")}
-        assert code == bool(failures) and len(lines) == 13 + len(failures)
+        assert code == bool(failures) and len(lines) == 14 + len(failures)
         assert [path.name for path in tmp_path.iterdir()] == ["recipe.toml"]
         return failures
 
