@@ -20,6 +20,7 @@ BENCHMARKS = {
     "workers": "workers:compare",
     "curriculum": "curriculum:compare",
     "store": "store:report",
+    "view": "view:compare",
     "throughput": "throughput:compare",
 }
 

@@ -1,7 +1,7 @@
 // Draws the charts that charts.py describes, with uPlot. Every point is drawn, and none is averaged.
 
 const COLOURS = 7;
-const DASHES = [[], [7, 3], [2, 2], [9, 3, 2, 3], [4, 4]];
+const DASHES = [[], [7, 3], [2, 2], [9, 3, 2, 3], [4, 4], [12, 2], [6, 2, 2, 2, 2, 2], [2, 5]];
 const REACH_PX = 10;
 const FEW_POINTS = 60;
 const STEP_TICKS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
@@ -33,6 +33,13 @@ function tick(value) {
   const clean = Number(value.toPrecision(10));
   const isExtreme = clean !== 0 && (Math.abs(clean) < 1e-3 || Math.abs(clean) >= 1e6);
   return isExtreme ? clean.toExponential() : String(clean);
+}
+
+// A curve that is flat but for rounding is drawn flat, against 0.
+function padded(low, high) {
+  if (high - low < 1e-6) [low, high] = low || high ? [Math.min(low, 0), Math.max(high, 0)] : [0, 1];
+  const margin = Math.max(high - low, 1e-6) * 0.06;
+  return [low - margin, high + margin];
 }
 
 function swatch(series) {
@@ -95,7 +102,10 @@ class Chart {
     if (this.isOutdated) return;
     if (this.pointed) this.point(null);
     this.plot?.destroy();
-    const data = uPlot.join(this.series.map((series) => [series.steps, series.values]));
+    // uPlot gets values below 10, as its axes fail on very large and very small ones.
+    const largest = this.shown.flatMap((series) => series.values).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
+    this.unit = 10 ** Math.max(-300, Math.floor(Math.log10(largest || 1)));
+    const data = uPlot.join(this.series.map((series) => [series.steps, series.values.map((value) => value / this.unit)]));
     this.plot = new uPlot(this.options(), data, this.area);
     const over = this.plot.over;
     this.ring = over.appendChild(element("div", { className: "ring", hidden: true }));
@@ -109,17 +119,16 @@ class Chart {
     const [first, last] = zoom ?? allSteps;
     const line = { stroke: themed("--line"), width: 1 };
     const axis = { stroke: themed("--dim"), font: "11px system-ui", grid: line, ticks: { ...line, size: 3 }, gap: 2 };
-    const range = (plot, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]);
     const yWidth = (plot, labels) => 12 + 7 * Math.max(4, ...(labels ?? []).map((label) => label.length));
     return {
       ...this.size,
       padding: [8, 16, 0, 0],
       legend: { show: false },
       cursor: { x: false, y: false, points: { show: false }, drag: { setScale: false, dist: 4 } },
-      scales: { x: { time: false, range: [first, last] }, y: { range } },
+      scales: { x: { time: false, range: [first, last] }, y: { range: (plot, low, high) => padded(low, high) } },
       axes: [
         { ...axis, size: 22, incrs: STEP_TICKS },
-        { ...axis, size: yWidth, space: 24, values: (plot, ticks) => ticks.map(tick) },
+        { ...axis, size: yWidth, space: 24, values: (plot, ticks) => ticks.map((value) => tick(value * this.unit)) },
       ],
       series: [{}, ...this.series.map((series) => ({
         show: !this.hiddenLabels.has(series.label),
@@ -152,7 +161,7 @@ class Chart {
       series.steps.forEach((step, position) => {
         if (step < first || step > last) return;
         const across = Math.abs(this.plot.valToPos(step, "x") + box.left - event.clientX);
-        const down = this.plot.valToPos(series.values[position], "y") + box.top - event.clientY;
+        const down = this.plot.valToPos(series.values[position] / this.unit, "y") + box.top - event.clientY;
         const distance = across > REACH_PX ? box.height + across + Math.abs(down) / box.height : Math.hypot(across, down);
         if (!best || distance < best.distance) best = { series, position, distance };
       });
@@ -167,7 +176,7 @@ class Chart {
     if (!pointed) return;
     const step = pointed.series.steps[pointed.position];
     const left = this.plot.valToPos(step, "x");
-    const top = this.plot.valToPos(pointed.series.values[pointed.position], "y");
+    const top = this.plot.valToPos(pointed.series.values[pointed.position] / this.unit, "y");
     Object.assign(this.ring.style, { left: `${left}px`, top: `${top}px` });
     const lines = this.shown.filter((series) => series.steps.includes(step)).map((series) => {
       const value = element("span", { className: "value" }, written(series.values[series.steps.indexOf(step)]));
