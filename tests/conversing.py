@@ -118,7 +118,8 @@ class Stage:
 
     def _check_supervised_tokens(self, sample):
         """`harness sft` makes of the stored messages what was sampled."""
-        if not self._replies:
+        always_reasoned = all(turn.reasoning for turn in self._conversation.turns[: len(self._replies)])
+        if not self._replies or (self._template.omits_empty_thoughts and not always_reasoned):
             return
         stored = Stored.model_validate(as_conversation(sample))
         tokens = play_back(chat_format(self._args), stored.wire_messages(), stored.wire_tools(), stored.trained)

@@ -60,6 +60,8 @@ class Template:
     """Whether it takes whitespace off the model's own words."""
     bare_calls: bool = False
     """Whether a call is a whole turn."""
+    omits_empty_thoughts: bool = False
+    """Whether its dedicated renderer, unlike the text here, gives a last reply without reasoning an empty thought."""
     markers: tuple[str, ...] = ()
     """Special tokens that the text does not spell as `<|name|>`."""
     bos: str | None = None
@@ -110,7 +112,7 @@ def like_qwen3(*, thinks_by_default=True):
     off = "enable_thinking is false" if thinks_by_default else "enable_thinking is not true"
     text = _QWEN3_FORMAT.replace("CALL", JSON_CALL).replace("OFF", off)
     text = text.replace("TOOLS_HEADER", repr(qwen3._TOOLS_HEADER)).replace("TOOLS_FOOTER", repr(qwen3._TOOLS_FOOTER))
-    return Template(text, stops=(END, "<|endoftext|>"), trims=True)
+    return Template(text, stops=(END, "<|endoftext|>"), trims=True, omits_empty_thoughts=True)
 
 
 _OPEN = "'<|im_start|>assistant\n<think>\n'"

@@ -67,7 +67,7 @@ def test_what_a_hook_changes_in_a_folded_branch_holds_and_reaches_no_other():
         branches[0].loss_mask[1] = 1
         fill(branches[1], "versions", 7)
     assert folded == plain and trained_count(folded[0]) == 3 and list(folded[1].versions) == [7] * 4
-    assert not hasattr(folded[1], "advantages")
+    assert folded[1].advantages is None and not hasattr(folded[1], "rewards")
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.booleans()), max_size=8))

@@ -81,7 +81,7 @@ def read_first_messages(part: Part, groups: Collection[int | None]) -> dict[int 
     except FileNotFoundError:
         return {}
     group_indexes = pq.ParquetFile(part.summary).read(["group_index"])["group_index"].to_pylist()
-    found = {}
+    found: dict[int | None, list[Any]] = {}
     for number, (group_index, _) in enumerate(itertools.groupby(group_indexes)):
         if group_index in groups:
             cells = file.read_row_group(number, ["messages"], use_threads=False)["messages"]

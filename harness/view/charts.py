@@ -130,7 +130,7 @@ def _overview_charts(runs: tuple[Run, ...], stamps: tuple[str, ...]) -> Markup:
 
 def task_charts(table: Table, query: Query) -> Markup:
     """One task's mean reward at each step that played it."""
-    curves = []
+    curves: list[Curve] = []
     series = []
     has_run = [kind.status in (Status.COMPLETED, Status.TRUNCATED) for kind in table.kinds]
     for style, (mode, label) in enumerate({"train": "training", "eval": "eval"}.items()):

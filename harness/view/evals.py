@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from harness.rollout.passk import confidence_interval, is_scored, pass_by_group
+from harness.rollout.passk import confidence_interval, is_scored, pass_at_k, pass_by_group
 from harness.state import RolloutState, Status, by_group, episodes
 from harness.store import layout, parquet
 from harness.view.run import Run
@@ -69,8 +69,7 @@ def _env_result(run: Run, samples: list[RolloutState]) -> EnvResult:
     tasks = []
     for group in by_group(samples):
         size = len(episodes(sample for sample in group if sample.status != Status.ABORTED))
-        [pass_rate] = pass_by_group(group, 1, threshold).get("pass@1") or [None]
-        tasks.append(TaskResult(group, size, pass_rate))
+        tasks.append(TaskResult(group, size, pass_at_k(group, 1, threshold=threshold).get("pass@1")))
     # A resume may have raised the setting since.
     largest = max(1, *(task.episodes for task in tasks))
     group_size = min(config["eval"].get("n_samples") or config["n_samples_per_prompt"], largest)

@@ -13,7 +13,7 @@ from tests.support import config, make_tiny_model
 
 
 def test_logits_2_and_0_at_temperature_half():
-    assert sample(torch.tensor([2.0, 0.0]), Sampling(temperature=0.5), 0.1) == (
+    assert sample(torch.tensor([2.0, 0.0]), Sampling(temperature=0.5), 0.1)[:2] == (
         0,
         pytest.approx(-0.01815, abs=1e-5),
     )

@@ -173,7 +173,7 @@ def test_task_0_in_two_environments_is_two_tasks():
     source = task_source(config(env=[probe(name="a"), probe(name="b")], shuffle=False))
     first, _ = source.draw(), source.draw()
     source.settle(first)
-    assert source.state()["unsettled"] == [["b", 0, False]]
+    assert source.state()["unsettled"] == [["b", 0, False, None]]
 
 
 class Played:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness import Branch, RolloutState
+from harness.folding import turns_by_mask
 from harness.state import set_stream
 
 
@@ -20,8 +21,14 @@ def rewritten(episode, turns):
     return branches
 
 
-def stored_samples():
-    return [
+def stored_samples(version):
+    samples = [
         RolloutState(step=1, group_index=0, index=episode, reward=1.0, branches=rewritten(episode, turns))
         for episode, turns in enumerate((4, 1, 0, 3))
     ]
+    for sample in samples:
+        sample.turns = turns_by_mask(sample.branches)
+        if version > 1:
+            sample.tools = [{"type": "function", "function": {"name": "add"}}]
+            sample.task_data = {"answer": "東"}
+    return samples

@@ -100,7 +100,7 @@ print(samples[-1].messages[0], {{"torch", "verifiers"}} & sys.modules.keys())
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_rewritten_histories_open_in_each_format(version):
-    assert list(read_rollouts(Path(__file__).with_name(f"format-{version}-branches"))) == stored_samples()
+    assert list(read_rollouts(Path(__file__).with_name(f"format-{version}-branches"))) == stored_samples(version)
 
 
 def test_format_1_resumes(tmp_path, monkeypatch):
