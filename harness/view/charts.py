@@ -79,7 +79,10 @@ def _metrics_of(run: Run) -> Iterator[_Metric]:
             points.setdefault(name, {})[step] = value
     points.pop("step", None)
     envs = sorted(run.table().choices("env"), key=len, reverse=True)
-    for name, by_step in points.items():
+    for name, by_step in sorted(points.items(), key=lambda item: item[0].startswith("eval/")):
+        if "/cause/" in name:  # It is logged only once it has come.
+            measured = points.get(name.partition("/cause/")[0] + "/failed_rate", {})
+            by_step = dict(sorted((dict.fromkeys(measured, 0.0) | by_step).items()))
         scope, _, rest = name.partition("/")
         env = next((env for env in envs if rest.startswith(f"{env}/") and f"{scope}/{env}/failed_rate" in points), None)
         plain_name = f"{scope}/{rest.removeprefix(f'{env}/')}" if env else name

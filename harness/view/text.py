@@ -14,11 +14,10 @@ def exact(value: Any) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else readable(value)
 
 
-def rounded(value: float | None) -> str:
+def rounded(value: Any) -> str:
     """For figures that nobody compares for equality. One that lost digits keeps its zeros: 1.0000 is not 1."""
-    if value is None:
-        return ""
-    return exact(value) if float(f"{value:.5g}") == value else f"{value:#.5g}"
+    loses_digits = isinstance(value, float) and float(f"{value:.5g}") != value
+    return f"{value:#.5g}" if loses_digits else exact(value)
 
 
 def readable(value: Any) -> str:

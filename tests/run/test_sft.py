@@ -10,11 +10,12 @@ from harness.cli import main
 from harness.models.files import load_tokenizer
 from harness.models.loading import load_model
 from harness.supervised.examples import read_examples
+from harness.testing import trained_text
 from tests.run.test_algorithms import curve
 from tests.run.test_export import train_with_tools
 from tests.run.test_training import train
 from tests.support import config, decode, metrics, probe, run_command, weights
-from tests.templates import TEMPLATES
+from tests.templates import TEMPLATES, like_qwen3
 
 
 def chat(*texts, **fields):
@@ -109,6 +110,12 @@ def test_a_run_is_rendered_anew_for_a_model_with_another_template(run, tiny_mode
     examples = read_examples(config(model=str(model)), run)
     assert all(decode(example.branches[0].tokens).startswith("Preamble.") for example in examples)
     assert list(map(trained_texts, examples)) == list(map(trained_texts, read_examples(config(model=tiny_model), run)))
+
+
+def test_a_reply_without_reasoning_has_qwen3s_empty_thought(data, tmp_path):
+    model = like_qwen3().save(tmp_path / "model")
+    [example] = read_examples(config(model=model), data(chat("Hi", "Hello")))
+    assert trained_text(example, model) == ["<think>\n\n</think>\n\nHello<|im_end|>"]
 
 
 def test_a_released_run_can_be_learnt_from(sft):

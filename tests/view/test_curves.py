@@ -139,6 +139,7 @@ def test_a_live_run_adds_points_and_charts_and_keeps_what_is_typed(run, view):
     run.step(2, [padded(failed("tool"))])
     expect(page.locator("#metrics figure:visible")).to_have_text(["rollout/cause/tool1"], timeout=20_000)
     expect(page.locator("h1")).to_contain_text("step 2 of")
+    assert '"steps":[1,2],"values":[0.0,1]' in page.text_content("#chart-data")  # Before a cause came, it was 0.
     expect(page.locator("#metric-filter")).to_be_focused()
 
 
