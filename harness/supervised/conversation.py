@@ -2,9 +2,9 @@
 
 import json
 from collections import deque
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, Json
+from pydantic import AliasChoices, BaseModel, Field, Json, model_validator
 
 from harness.errors import UsageError
 from harness.models.rendering.protocol import Tools, Wire
@@ -37,6 +37,13 @@ class _Message(BaseModel):
     tool_call_id: str | None = None
     name: str | None = None
     weight: Literal[0, 1] | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        """Or words under another key would be trained as silence."""
+        if self.content is None and not (self.tool_calls or self.reasoning_content):
+            raise ValueError("it has no `content`")
+        return self
 
     @property
     def text(self) -> str:

@@ -166,6 +166,7 @@ def test_the_forms_that_people_have(data, tiny_model, line, texts):
     [
         ('{"messages": [', "each line must be one JSON object"),
         ({"prompt": "a", "completion": "b"}, "messages: Field required"),
+        ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "text": "b"}]}, "has no `content`"),
         ({"messages": [{"role": "gpt", "content": "a"}]}, "messages.0.role"),
         (chat("Only a question"), "no assistant message"),
         (chat([{"type": "image_url", "image_url": {"url": "x"}}], "a"), "messages.0.content"),
