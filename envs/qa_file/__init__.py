@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import verifiers.v1 as vf
 
-from qa_file.graders import GRADERS, count_words, short_answer
+from qa_file.graders import GRADERS, can_be_matched
 from qa_file.reading import Question, read_pairs
 
 __all__ = ["QaFileTaskset"]
@@ -28,12 +28,7 @@ class QaTask(vf.Task[QaData]):
         return float(await GRADERS[self.data.grader](self.data.answer, trace.last_reply))
 
     async def validate(self, runtime: vf.Runtime) -> bool:
-        """Whether a reply that follows the instruction could pass."""
-        answer = short_answer(self.data.answer)
-        if self.data.grader == "exact":
-            return await GRADERS["exact"](self.data.answer, f"So:\n{answer}")
-        is_prose = count_words(answer) > 2  # It would equal itself, and no value.
-        return not is_prose and await GRADERS["math"](self.data.answer, f"So \\boxed{{{answer}}}")
+        return await can_be_matched(self.data.grader, self.data.answer)
 
 
 class QaFileConfig(vf.TasksetConfig):

@@ -7,6 +7,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Row(NamedTuple):
 
 def normal(name: str) -> str:
     return name.strip().casefold()
+
+
+def written_out(number: str) -> str:
+    """42.0 is 42, as data frames turn whole numbers into floats; 1e-05 is 0.00001; 1.10 stays."""
+    return re.sub(r"\.0+$", "", f"{Decimal(repr(float(number))):f}" if "e" in number.lower() else number)
 
 
 def read_rows(path: Path, questions: tuple[str, ...], answers: tuple[str, ...]) -> list[Row]:
@@ -76,7 +82,7 @@ def _json(path: Path) -> Iterator[Row]:
 
 def _parsed(path: Path, first_line: int, text: str) -> Any:
     try:
-        return json.loads(text, parse_float=lambda text: re.sub(r"\.0+$", "", text))  # 42.0 is 42; 1.10 stays.
+        return json.loads(text, parse_float=written_out)
     except ValueError as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         raise ValueError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from None
@@ -110,9 +116,7 @@ def _find_header(
                 while not header[-1]:
                     header.pop()
                 return number, delimiter, header
-    raise ValueError(
-        f"{path}: no header row names {questions[0]!r} and {answers[0]!r}; see question_column and answer_column"
-    )
+    raise ValueError(f"{path}: no header row names a question and an answer; see question_column and answer_column")
 
 
 def _parquet(path: Path) -> Iterator[Row]:

@@ -1,14 +1,16 @@
 """Questions and answers from a file's rows, under the names that people and other trainers give them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-from qa_file.files import Row, normal, read_rows
+from qa_file.files import Row, normal, read_rows, written_out
 
-QUESTION_NAMES = ("question", "prompt", "problem")
+QUESTION_NAMES = ("question", "prompt", "problem", "messages")
 """The first that a file has."""
-ANSWER_NAMES = ("answer", "reward_model.ground_truth")
+VERL_ANSWER = "reward_model.ground_truth"
+ANSWER_NAMES = ("answer", VERL_ANSWER)
 """Likewise."""
 OTHER_ANSWER_NAMES = ("ground_truth", "label", "solution")
 """For a file that has none of those, and only one of these."""
@@ -26,6 +28,10 @@ def read_pairs(path: Path, question: str | None, answer: str | None) -> list[tup
     rows = read_rows(path, questions, answers)
     if not rows:
         return []
+    if _find(rows[0], VERL_ANSWER) is not _ABSENT and _find(rows[0], "prompt") is not _ABSENT:
+        # verl's files may keep the columns of the data that they were made from.
+        questions = questions if question else ("prompt",)
+        answers = answers if answer else (VERL_ANSWER,)
     question_column = _present(rows[0], questions)[0]
     answer_column, *rivals = _present(rows[0], answers)
     if rivals and answer_column in OTHER_ANSWER_NAMES:
@@ -59,15 +65,18 @@ def _text(row: Row, column: str) -> str:
         raise ValueError(f"{row.place}: the {column} is a {type(value).__name__}, not text or a number")
     if value is None or value != value or not str(value).strip():  # NaN differs from itself.
         raise ValueError(f"{row.place}: the {column} is empty")
-    if isinstance(value, float) and value.is_integer():  # Data frames turn whole numbers into floats.
-        value = int(value)
+    if isinstance(value, float):
+        return written_out(repr(value))
     return json.dumps(value) if isinstance(value, bool) else str(value).strip()
 
 
 def _question(row: Row, column: str) -> Question:
     value = _find(row, column)
-    if column != "question" and any(cell for name, cell in row.cells if name in ("image", "images", "videos")):
+    has_images = any(cell for name, cell in row.cells if name in ("image", "images", "videos"))
+    if has_images and (column != "question" or "<image" in str(value)):
         raise ValueError(f"{row.place}: it comes with images, and qa-file reads only text")
+    if isinstance(value, str) and re.match(r"""\[\s*\{\s*["'](role|content)["']\s*:""", value):
+        raise ValueError(f"{row.place}: the {column} is messages written as text; save them as JSON or Parquet lists")
     if not isinstance(value, list):
         return _text(row, column)
     messages = [_message(f"{row.place}: message {n} of the {column}", each) for n, each in enumerate(value, 1)]

@@ -25,6 +25,13 @@ def check_trainable(args: Config, sampling: SamplingConfig) -> None:
         raise UsageError("training needs sampling.temperature above 0: greedy replies have no gradient")
     if sampling.penalized:
         raise UsageError("training refuses sampling penalties: the trainer could not repeat the logprobs")
+    if sampling.max_tokens != args.sampling.max_tokens:
+        trainer = args.trainer
+        if trainer.loss_aggregation == "constant" or (trainer.length_penalty.coef and not trainer.length_penalty.end):
+            warn_once(
+                "the length penalty and the constant aggregation go by sampling.max_tokens, "
+                f"{args.sampling.max_tokens}, and not by an environment's {sampling.max_tokens}"
+            )
     if not sampling.cuts:
         return
     if not args.trainer.sampling_replay:
@@ -112,7 +119,15 @@ def check_training(args: Config) -> None:
 def without_reinforcement(args: Config) -> Config:
     """For `harness sft`, which may share a recipe with `harness train`: a copy less what only rollouts can use."""
     defaults = Config()
-    trainer_keys = ("updates_per_batch", "routing_replay", "sampling_replay", "importance_weight")
+    trainer_keys: tuple[str, ...] = (
+        "updates_per_batch",
+        "routing_replay",
+        "sampling_replay",
+        "importance_weight",
+        "kl_coef",
+    )
+    if args.trainer.loss_aggregation == "constant":  # It divides by a limit on sampling.
+        trainer_keys += ("loss_aggregation",)
     trainer = args.trainer.model_copy(update={key: getattr(defaults.trainer, key) for key in trainer_keys})
     dropped = {key: getattr(defaults, key) for key in ("teacher", "custom_loss_function_path", "task_sampler_path")}
     return args.model_copy(update=dropped | {"trainer": trainer})
@@ -162,8 +177,10 @@ def warn_of_idle_settings(args: Config) -> None:
         idle("trainer.", trainer, ["loss"], "with custom_loss_function_path")
     if not args.teacher.is_set:
         idle("teacher.", args.teacher, None, "without teacher.model or teacher.urls")
-    if not (args.env or args.eval.envs):
+    if args.rollout_function_path != DEFAULT_ROLLOUT_FUNCTION:
         idle("eval.", args.eval, ["sampling"], "on a rollout function's own requests")
+    if trainer.warmup_steps > args.steps:
+        log.warning("trainer.warmup_steps is above steps, so the rate never reaches trainer.lr")
     if not args.wandb.project:
         idle("wandb.", args.wandb, None, "without wandb.project")
     if args.cluster and args.device != "auto" and (args.device == "cuda") != bool(args.cluster.gpus_per_rank):

@@ -123,7 +123,7 @@ class Setup:
                 started_from = fingerprint(self._args.model)
             await self.engine.adopt(self.learner)
         # Last, as it forgets what came after the checkpoint: a start that fails leaves the folder as it was.
-        self.folder.begin(self.resumed_at, started_from)
+        self.folder.begin(self.resumed_at, started_from, self.plan.purpose)
 
     def _prefetch_images(self, tasks: TaskSource) -> Prefetcher | None:
         """The first ones come while the model loads. On a cluster, this helps if the nodes share the cache."""

@@ -1,6 +1,7 @@
 """A batch source with the batches that an earlier run trained on."""
 
 import asyncio
+import logging
 from pathlib import Path
 
 from harness.algorithms.algorithm import Algorithm
@@ -10,6 +11,8 @@ from harness.errors import UsageError
 from harness.rollout.metrics import count_fates
 from harness.rollout.source import Position
 from harness.store import layout, parquet
+
+log = logging.getLogger(__name__)
 
 _ACCEPTED = ("masked", "tied", "trained")
 
@@ -27,8 +30,13 @@ class Replay:
                 raise UsageError(f"step {step} of {run} no longer has its tokens; see keep_token_steps")
         self._algorithm = Algorithm(args)
         self._metrics = {line["step"]: line for line in layout.read_metrics(run)}
+        stored = layout.read_config(run)
+        if stored.get("sft", {}).get("data"):
+            raise UsageError(f"{run} is a run of `harness sft`, whose tokens were not sampled")
+        if any(map(stored.get("teacher", {}).get, ("model", "urls"))) and not args.teacher.is_set:
+            log.warning("%s was trained with a teacher, and this replay has none", run)
         # The logprobs were taken at that run's temperature, whatever this recipe says.
-        self._temperature = layout.read_config(run)["sampling"]["temperature"]
+        self._temperature = stored["sampling"]["temperature"]
 
     async def start(self, step: int, version: int) -> None:
         """Nothing runs ahead."""

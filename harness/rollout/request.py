@@ -21,4 +21,4 @@ class RolloutRequest:
     env: str | None = None
     """The name of the environment that the tasks come from."""
     seed: int = 0
-    """Differs between requests, and is the same on a rerun or a resume."""
+    """Differs between the requests of one mode, and is the same on a rerun or a resume."""

@@ -4,6 +4,8 @@ import json
 from numbers import Integral
 from typing import Any
 
+import orjson
+
 from harness.aio import is_async
 from harness.config.functions import blame, check_signature, import_function
 from harness.config.schema import Config
@@ -57,6 +59,7 @@ class TaskSampler:
         """As text, which the sampler cannot change before it is saved."""
         state = self._call("state")
         try:
+            orjson.dumps(state, option=orjson.OPT_SERIALIZE_NUMPY)  # Refuses keys that would come back as text.
             return {"path": self._path, "json": json.dumps(state)}
         except (TypeError, ValueError) as error:
             raise RunError(f"{self._name} has a state that is not JSON: {describe(error)}") from None

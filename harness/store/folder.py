@@ -74,12 +74,13 @@ class RunFolder:
     def last_checkpoint(self) -> layout.Checkpoint | None:
         return max(layout.checkpoints(self.path), default=None)
 
-    def begin(self, step: int, model_fingerprint: str | None = None) -> None:
+    def begin(self, step: int, model_fingerprint: str | None = None, command: str = "train") -> None:
         """Describe the run, and forget what an earlier attempt did after `step`."""
         description = {
             "format_version": layout.FORMAT_VERSION,
             "packages": {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
             "model_fingerprint": model_fingerprint,
+            "command": command,
         }
         self._write("run.json", json.dumps(description, indent=2))
         self._write("config.toml", tomli_w.dumps(as_stored(self._args)))

@@ -17,7 +17,7 @@ class _Part(BaseModel):
 
 class _Function(BaseModel):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any]
 
 
 class _Call(BaseModel):
@@ -55,6 +55,9 @@ class Conversation(BaseModel):
     tools: list[dict[str, Any]] | Json[list[dict[str, Any]]] | None = None
     sampled_turns: int | None = Field(default=None, ge=0)
     """Only the last so many assistant messages are the model's. The others are examples in its prompt."""
+    status: Any = None
+    fate: Any = None
+    """These two are in the lines of `harness export`."""
 
     @property
     def trained(self) -> list[int]:
@@ -94,6 +97,6 @@ class Conversation(BaseModel):
 
 
 def _wire_call(call_id: str, function: _Function) -> Wire:
-    arguments = function.arguments
+    arguments = function.arguments or {}
     written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {"id": call_id, "type": "function", "function": {"name": function.name, "arguments": written}}

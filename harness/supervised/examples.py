@@ -11,10 +11,11 @@ from pydantic import ValidationError
 from harness.config.schema import Config
 from harness.errors import UsageError, describe
 from harness.folding import token_count, token_ids, trained_count
+from harness.logs import warn_once
 from harness.models.chat_format import ChatFormat, chat_format
 from harness.models.files import context_limit, has_vocabulary_of
 from harness.rollout.passk import is_scored
-from harness.state import RolloutState
+from harness.state import RolloutState, Status
 from harness.store import layout, parquet
 from harness.store.export import as_conversation
 from harness.supervised.conversation import Conversation
@@ -76,10 +77,15 @@ def _lines(chat: ChatFormat, path: Path) -> Iterator[Entry]:
 
 
 def _from_line(chat: ChatFormat, line: str) -> RolloutState:
-    return _rendered(chat, Conversation.model_validate_json(line))
+    conversation = Conversation.model_validate_json(line)
+    if conversation.fate in ("evaluated", "masked"):
+        warn_once(f"sft.data has rollouts with the fate {conversation.fate!r}; `harness export --fate` leaves them out")
+    return _rendered(chat, conversation)
 
 
 def _rendered(chat: ChatFormat, conversation: Conversation) -> RolloutState:
+    if conversation.status == Status.TRUNCATED:
+        raise Unspeakable("it was truncated, and a reply that was cut short would be trained as a whole one")
     if not (trained := conversation.trained):
         raise UsageError("it has no assistant message to train")
     if trained[0] == 0:
@@ -97,16 +103,23 @@ def _passing_rollouts(args: Config, chat: ChatFormat, run: Path) -> Iterator[Ent
     if lost := sum(not part.tokens.exists() for part in parts):
         log.warning("%d of the %d steps of %s no longer have their tokens; see keep_token_steps", lost, len(parts), run)
     same_ids = (run / "tokenizer.json").exists() and has_vocabulary_of(args.model, run / "tokenizer.json")
+    stored = layout.read_config(run)
+    flags_samples = stored.get("rollout_sample_filter_path") or stored["trainer"].get("mask_truncated")
     for part in parts:
         for sample in parquet.read(part) if part.tokens.exists() else ():
-            if is_scored(sample) and (sample.reward or 0) >= args.pass_threshold and not sample.remove_sample:
+            # A group that was rejected never came before the filter.
+            is_cleared = sample.fate in ("trained", "tied", "evaluated") if flags_samples else not sample.remove_sample
+            if is_cleared and is_scored(sample) and (sample.reward or 0) >= args.pass_threshold:
                 yield f"step {sample.step}, rollout {sample.index}", partial(_from_rollout, chat, sample, same_ids)
 
 
 def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> RolloutState:
     """The very tokens that were sampled, if this model would have been prompted with them."""
-    conversation = Conversation.model_validate(as_conversation(sample))
-    lacks_schemas = not sample.tools and any("tool_calls" in message for message in sample.messages)
+    try:
+        conversation = Conversation.model_validate(as_conversation(sample) | {"status": sample.status})
+    except ValidationError:  # A rollout function may store anything, and its tokens may still serve.
+        conversation = Conversation(messages=[])
+    lacks_schemas = not sample.tools and any(message.tool_calls for message in conversation.messages)
     can_render = bool(conversation.trained) and not lacks_schemas
     has_tokens = same_ids and any(map(trained_count, sample.branches))
     if has_tokens and (not can_render or _opens_alike(chat, conversation, sample)):
@@ -119,8 +132,6 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
         raise UsageError("its tokens are another tokenizer's, and its tools' schemas were not stored")
     elif not can_render:
         raise Unspeakable("it has neither a reply nor tokens of this tokenizer")
-    elif sample.cause == "max_tokens":
-        raise Unspeakable("a reply was cut short")
     else:
         example = _rendered(chat, conversation)
     example.env = sample.env

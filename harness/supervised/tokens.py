@@ -1,5 +1,7 @@
 """A conversation's tokens, as they would be had the model sampled its replies in a rollout."""
 
+import json
+
 from harness.adapter.token_log import TokenLog
 from harness.engines.protocol import Generation
 from harness.errors import UsageError
@@ -17,6 +19,7 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
     """`trained` are the positions of the replies. Where the template rewrites history, there are several branches."""
     if (tools or any("tool_calls" in message for message in messages)) and not chat.shows_tools:
         raise UsageError("it uses tools, which the chat template drops or writes in an unknown form")
+    messages = list(messages)
     log = TokenLog()
     prompt: list[int] = []
     reply: list[int] = []
@@ -38,7 +41,13 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
         if not extended:
             any_reasoned = any("reasoning_content" in message for message in messages[:position])
         reply = _reply_ids(chat, messages[position], prompt, tools)
-        reply_reasoned = chat.renderer.parse(reply, prompt, tools).reasoning_content is not None
+        heard = chat.renderer.parse(reply, prompt, tools)
+        reply_reasoned = heard.reasoning_content is not None
+        if heard.reasoning_content and "reasoning_content" not in messages[position]:  # It stands in the content.
+            messages[position] = messages[position] | {
+                "content": heard.content,
+                "reasoning_content": heard.reasoning_content,
+            }
         any_reasoned |= reply_reasoned
         log.record(prompt, Generation(reply, [0.0] * len(reply), [0] * len(reply)))
     return log
@@ -48,6 +57,11 @@ def _reply_ids(chat: ChatFormat, message: Wire, prompt: list[int], tools: Tools)
     """With the token at which an engine would stop."""
     if stop := next((text for text in chat.stop_texts if text in str(message)), None):
         raise Unspeakable(f"a reply holds {stop}, which ends a turn")
+    for call in message.get("tool_calls", ()):
+        try:
+            json.loads(call["function"]["arguments"])
+        except ValueError:
+            raise Unspeakable("a call's arguments are not JSON") from None
     chat.renderer.text([stubs.USER, message], tools, prompt=False)  # To raise what `as_sampled` would pass over.
     text = stubs.as_sampled(chat.renderer.text, chat.tokenizer, message, tools)
     reasoning = message.get("reasoning_content", "").strip()

@@ -73,6 +73,12 @@ class _Vocabulary:
         self.numbers = {"": 0}
         self._shorten = shorten
 
+    def starting_with(self, text: str) -> list[int]:
+        """Only its own number, if it is a whole text."""
+        if text in self.numbers:
+            return [self.numbers[text]]
+        return [number for number, each in enumerate(self.texts) if each.startswith(text)]
+
     def encode(self, column: pa.ChunkedArray) -> np.ndarray:
         encoded = column.fill_null("").combine_chunks().dictionary_encode()
         distinct = [self._shorten(text) for text in encoded.dictionary.to_pylist()]
@@ -104,7 +110,7 @@ class Table:
         kind_passes = [all(getattr(kind, name) == value for name, value in wanted.items()) for kind in self.kinds]
         passes = np.take(kind_passes, columns["kind"]) if wanted else np.ones(end - start, bool)
         if query.task is not None:
-            passes &= columns["task"] == self.tasks.numbers.get(query.task, -1)
+            passes &= np.isin(columns["task"], self.tasks.starting_with(query.task))
         if query.error is not None:
             passes &= columns["error"] == self.errors.numbers.get(query.error, -1)
         if query.min_reward is not None:
@@ -120,9 +126,10 @@ class Table:
         counts = np.bincount(self.columns["kind"][rows])
         return Counter({self.kinds[number]: int(counts[number]) for number in np.flatnonzero(counts)})
 
-    def commonest_errors(self, rows: np.ndarray, limit: int) -> list[tuple[str, int]]:
-        numbers = self.columns["error"][rows]
-        counts = np.bincount(numbers[numbers > 0])
+    def commonest_errors(self, rows: np.ndarray, mode: str, limit: int) -> list[tuple[str, int]]:
+        rows = rows[self.columns["error"][rows] > 0]
+        rows = rows[np.take([kind.mode == mode for kind in self.kinds], self.columns["kind"][rows])]
+        counts = np.bincount(self.columns["error"][rows])
         commonest = np.argsort(-counts, kind="stable")[:limit]
         return [(self.errors.texts[number], int(counts[number])) for number in commonest if counts[number]]
 

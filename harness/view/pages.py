@@ -29,13 +29,14 @@ Shown = dict[str, Any]
 
 def overview(runs: Sequence[Run], query: Query) -> Shown:
     trained = [run for run in runs if not run.is_eval]
+    evaluated = [run for run in runs if run.is_eval and run.last_eval is not None]
     return {
         "charts": charts.overview_charts(runs if trained else ()),
         "has_curves": any(run.metrics() for run in trained),
-        "evals": [(run, results_of(run, 0)) for run in runs if run.is_eval],
+        "evals": [(run, results_of(run, 0)) for run in evaluated],
         "differences": configs.differences(runs),
         "settings": configs.settings_of(runs[0]),
-    } | (evaluation(runs, query) if len(runs) == 1 and not trained else {})
+    } | (evaluation(runs, query) if len(runs) == 1 and evaluated else {})
 
 
 def evaluation(runs: Sequence[Run], query: Query) -> Shown:
@@ -74,11 +75,10 @@ def rollouts(runs: Sequence[Run], query: Query) -> Shown:
         "table": table,
         "total": len(rows),
         "breakdowns": _breakdowns(table, rows),
-        "errors": table.commonest_errors(rows, _COMMONEST_ERRORS),
         "rows": list(zip(table.listed(listed), map(found.excerpts.get, listed), strict=True)),
         "last": None if found.last_row is None else table.listed([found.last_row])[0],
         "is_unfinished": found.last_row is not None and len(listed) < PAGE_ROWS,
-        "without_messages": found.without_messages,
+        "lacks_messages": found.lacks_messages,
         "times": _times(run.metrics().get(-1 if query.step is None else query.step, {})),
     }
 
@@ -102,6 +102,7 @@ def _breakdowns(table: Table, rows: np.ndarray) -> dict[str, dict[str, Any]]:
             "outcomes": counted(mode, "status", "cause"),
             "fates": counted(mode, "fate"),
             "envs": counted(mode, "env"),
+            "errors": table.commonest_errors(rows, mode, _COMMONEST_ERRORS),
         }
         for mode in ("train", "eval")
         if any(kind.mode == mode for kind in kinds)
@@ -127,9 +128,11 @@ def task(runs: Sequence[Run], query: Query) -> Shown:
     end = starts[TASK_PAGE_GROUPS - 1] if len(starts) >= TASK_PAGE_GROUPS else len(left)
     listed = table.listed(left[:end])
     [latest] = table.listed(rows[:1])
+    part = layout.Part(run.path, latest.step, latest.kind.mode)
     return {
         "charts": charts.task_charts(table, query),
-        "sample": _members(layout.Part(run.path, latest.step, latest.kind.mode), latest.group_index)[0],
+        "part": part,
+        "sample": max(_members(part, latest.group_index), key=lambda sample: bool(sample.messages)),
         "total": len(rows),
         "groups": [list(members) for _, members in itertools.groupby(listed, lambda each: each.group_index)],
         "last": listed[-1] if end < len(left) else None,

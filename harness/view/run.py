@@ -31,7 +31,7 @@ class _Watched(Generic[T]):
 
 class Run:
     def __init__(self, path: Path, name: str, number: int) -> None:
-        layout.read_description(path)
+        self._command = layout.read_description(path).get("command")
         self.path = path
         self.name = name
         self.number = number
@@ -53,7 +53,9 @@ class Run:
 
     @property
     def is_eval(self) -> bool:
-        """It holds an eval and no training, as a training run also does before its first step."""
+        """A folder of `harness eval`. Format 1 does not say, and is taken for one if it holds nothing else."""
+        if self._command:
+            return self._command == "eval"
         return not self.last_step and self.table().choices("mode") == ["eval"]
 
     @property

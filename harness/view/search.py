@@ -32,7 +32,8 @@ class Found:
     """By row."""
     last_row: int | None = None
     """The last that was looked at, if others are left."""
-    without_messages: int = 0
+    lacks_messages: bool = False
+    """Whether some step had none to search."""
 
 
 def search(run: Path, table: Table, rows: np.ndarray, text: str, limit: int) -> Found:
@@ -45,8 +46,10 @@ def search(run: Path, table: Table, rows: np.ndarray, text: str, limit: int) -> 
         start = first_key(part.step, part.mode)
         rows_here, rows = np.split(rows, [rows.searchsorted(keys.searchsorted(start + 2**31))])
         places = keys[rows_here] - start
-        found.without_messages += 0 if part.tokens.exists() else len(rows_here)
-        for position, excerpt in _matches(part, places, text):
+        stored = _read(part.summary, ["error", "metadata"], places)
+        stored |= _read(part.tokens, ["messages", "task_data"], places)
+        found.lacks_messages |= "messages" not in stored or pc.all(pc.equal(stored["messages"], "[]")).as_py()
+        for position, excerpt in _matches(stored, text):
             if len(found.excerpts) == limit:
                 found.last_row = max(found.excerpts)
                 return found
@@ -57,14 +60,12 @@ def search(run: Path, table: Table, rows: np.ndarray, text: str, limit: int) -> 
     return found
 
 
-def _matches(part: layout.Part, places: np.ndarray, text: str) -> Iterator[tuple[int, Excerpt]]:
-    """`places` are rows of the part's files. Each match comes with its position among them."""
-    stored = _read(part.summary, ["error", "metadata"], places) | _read(part.tokens, ["messages", "task_data"], places)
+def _matches(stored: dict[str, Any], text: str) -> Iterator[tuple[int, Excerpt]]:
+    """Each comes with its position in the `stored` columns."""
     # JSON escapes no ASCII letter or digit, so a cell that lacks this word need not be parsed.
     word = max(re.findall("[A-Za-z0-9]*", text), key=len)
-    may_match = np.zeros(len(places), bool)
-    for column in stored.values():
-        may_match |= pc.match_substring(column, word, ignore_case=True).fill_null(False).to_numpy()
+    has_word = [pc.match_substring(column, word, ignore_case=True).fill_null(False) for column in stored.values()]
+    may_match = np.any([each.to_numpy() for each in has_word], axis=0)
     pattern = re.compile(re.escape(text), re.IGNORECASE)
     for position in np.flatnonzero(may_match).tolist():
         cells = {name: column[position].as_py() for name, column in stored.items()}

@@ -1,6 +1,7 @@
 """Stored values as a person reads them. All of it is plain text, which the templates escape."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +28,21 @@ def readable(value: Any) -> str:
 def gist(error: str) -> str:
     """The line of an error that says what happened."""
     lines = error.strip().splitlines() or [""]
-    return lines[-1 if lines[0].startswith("Traceback") else 0].strip()[:_GIST_LENGTH]
+    if lines[0].startswith("Traceback"):
+        lines = [line for line in lines[1:] if not line.startswith(" ")] or lines
+    return lines[0].strip()[:_GIST_LENGTH]
+
+
+def short_key(task: str) -> str:
+    """Most tasks' keys are digests, whose start will do."""
+    return task[:12] if re.fullmatch("[0-9a-f]{32,}", task) else task
+
+
+def own_fields_first(task_data: dict[str, Any]) -> dict[str, Any]:
+    """Such as the answer. Verifiers' own fields come before them as stored, and end with `resources`."""
+    fields = list(task_data.items())
+    start = list(task_data).index("resources") + 1 if "resources" in task_data else 0
+    return dict(fields[start:] + fields[:start])
 
 
 def content_of(message: Any) -> str:

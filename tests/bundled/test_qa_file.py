@@ -40,8 +40,8 @@ def test_files_as_people_save_them_give_the_same_tasks(tmp_path, name):
 
 
 def test_parquet(tmp_path):
-    pq.write_table(pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.5, None]}), tmp_path / "q.parquet")
-    assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.5")]
+    pq.write_table(pa.table({"Question": ["a", "b", None], "answer": [42.0, 0.00005, None]}), tmp_path / "q.parquet")
+    assert read(tmp_path / "q.parquet") == [("a", "42"), ("b", "0.00005")]
 
 
 def test_compressed_files_give_the_same_tasks(tmp_path):
@@ -62,8 +62,9 @@ VERL = {"reward_model": {"style": "rule", "ground_truth": "72"}, "extra_info": {
     ("row", "prompt"),
     [
         ({"data_source": "gsm8k", "prompt": [SYSTEM, USER], **VERL}, [SYSTEM, USER]),
-        ({"prompt": [SYSTEM, *SHOTS, USER], "solution": "Long", **VERL}, [SYSTEM, *SHOTS, USER]),
+        ({"prompt": [SYSTEM, *SHOTS, USER], "question": "Old", "answer": "2", **VERL}, [SYSTEM, *SHOTS, USER]),
         ({"prompt": [USER], "label": 72}, [USER]),
+        ({"messages": [USER], "label": 72}, [USER]),
         ({"prompt": USER["content"], "label": "72", "metadata": {"id": 1}}, [OURS, USER]),
         ({"prompt": [USER | {"content": [{"type": "text", "text": USER["content"]}]}], "solution": "72"}, [USER]),
         ({"problem": USER["content"], "solution": r"It is $\boxed{72}$."}, [OURS, USER]),
@@ -113,6 +114,7 @@ async def test_math_answers_are_compared_by_value(tmp_path, play, reply, reward)
         ("q.jsonl", b'{"prompt": [{"from": "human", "value": "a"}], "label": 1}', "message 1 of the prompt needs"),
         ("q.jsonl", b'{"prompt": "<image>", "images": ["a.png"], "label": 1}', "comes with images"),
         ("q.json", b'[{"question": "a", "answer": 1},\n{"question": "b"]', "q.json, line 2: not valid JSON"),
+        ("q.csv", b"prompt,label\n\"[{'role': 'user'}]\",1\n", "messages written as text"),
         ("q.json", b'[{"question": "a", "answer": 1}, 5]', "item 2: each task must be one JSON object"),
         ("q.jsonl.gz", gzip.compress(b'{"question": "a", "answer": 1}', mtime=0)[:-9], "not a whole gzip file"),
         ("q.csv", b'question,answer\n"a\nb",1\nc,\n', "line 4: the answer is empty"),

@@ -23,19 +23,40 @@ BOTH = [
     ("72", "\\boxed{72}\nWait, that is wrong.\n\\boxed{70}", False),
     ("72", r"The final answer is \boxed{70}. I hope it is correct. No: \boxed{72}", True),
     ("72", r"The final answer is \boxed{72}. I hope it is correct. No: \boxed{70}", False),
-    ("72", r"\boxed{70}. No, the answer is 72.", True),
     ("72", r"\boxed{72}. No, the answer is 70.", False),
     ("72", r"\boxed{70} or \boxed{72}", False),
-    ("72", r"\boxed{72}, and the answer is right", True),
+    ("72", r"\boxed{71}; \boxed{72}", False),
+    ("72", r"\boxed{71} \quad \text{or} \quad \boxed{72}", False),
+    ("5", "#### .5", False),
+    ("x\n#### 1,080", "#### 1080", True),
+    (r"It is $\boxed 9$ as we can see.", "9", True),
     ("72", "", False),
     (r"\frac{1}{2}", r"\boxed{\frac{1}{2}}", True),
 ]
 EXACT = [
+    ("72", "I don't think the answer is 72", False),
+    ("72", r"\boxed{72} is wrong, it is 73", False),
+    ("Paris", "**Answer:** Paris", True),
     ("72", "Answer: 72\nNo.\n70", False),
     ("The answer is blowing", "blowing", False),
     ("Paris", "Hm.\n#### paris", True),
 ]
 MATH = [
+    ("72", r"\boxed{70}. No, the answer is 72.", True),
+    ("72", "The final answer is $70$. I hope it is correct.\nNo: the answer is 72.", True),
+    ("72", r"\boxed{72}, and the answer is right", True),
+    ("18", "Thus, the answer is:\n\\[\n18\n\\]", True),
+    ("18", "\\boxed{18}\n\nTo verify the answer:\n1. 16-7 = 9\n2. 9*2 = 18", True),
+    ("18", "\\boxed{18}\n\n#### Verification", True),
+    ("18", "Answer: 18 km/h", True),
+    ("18", r"**Answer:** \$18 per day.", True),
+    ("18", "\\boxed{18}\n(As asked, in \\boxed{}.)", True),
+    ("2", r"The answer is 2\sqrt{3} units.", False),
+    ("7", "So $\\boxed{3}$.\n\nWait, we can verify our answer: $2(3)+1 = 7$.", False),
+    ("1/3", "\\boxed{\\frac{1}{3}}\n\nAs a decimal, the answer is 0.33.", True),
+    (r"So $\boxed{12}$. Thus the answer is $\textbf{(C)}$.", r"\boxed{12}", True),
+    ("-2, 3", r"The solutions are $x = \boxed{-2}$ and $x = \boxed{3}$.", True),
+    ("3", r"The solutions are $x = \boxed{-2}$ and $x = \boxed{3}$.", False),
     ("72", "\\boxed{72}\nCheck: 72 * 2 = 144", True),
     ("72", "#### 1. Halve it\nThat gives 72", True),
     ("72", "The answer is 72 apples, from 144.", True),
@@ -61,6 +82,18 @@ async def test_a_tower_of_powers_is_wrong_and_holds_up_no_other_answer():
     assert await graders.math("0.5", r"\boxed{1/2}") and not tower.done()
     assert await tower is False
     assert await graders.math("0.5", r"\boxed{2/4}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("grader", "sound", "unsound"),
+    [
+        ("exact", [WORKED, "New York", "007"], ["Half of 144 is 72.", "Two\nlines"]),
+        ("math", [WORKED, "abc+abd+acd+bcd", r"5 \text{ square units}", "Yes"], ["Half of 144 is 72.", "It is not so"]),
+    ],
+)
+async def test_which_references_a_reply_could_match(grader, sound, unsound):
+    assert [each for each in sound + unsound if await graders.can_be_matched(grader, each)] == sound
 
 
 def helpers():

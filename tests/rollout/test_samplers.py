@@ -93,6 +93,7 @@ def changed(**methods):
         (changed(restore=None), r"needs a plain method restore\(state\)"),
         (changed(pick=lambda self: 0), r"pick must take \(env, tasks\)"),
         (changed(state=lambda self: {1, 2}), "not JSON"),
+        (changed(state=lambda self: {1: 0.5}), "key must be str"),
         (changed(__init__=lambda self, args: 1 / 0), "ZeroDivisionError"),
     ],
 )

@@ -16,6 +16,7 @@ from tests.run.test_export import train_with_tools
 from tests.run.test_training import train
 from tests.support import config, decode, metrics, probe, run_command, weights
 from tests.templates import TEMPLATES, like_qwen3
+from tests.view.runs import MadeRun, rollout
 
 
 def chat(*texts, **fields):
@@ -118,6 +119,34 @@ def test_a_reply_without_reasoning_has_qwen3s_empty_thought(data, tmp_path):
     assert trained_text(example, model) == ["<think>\n\n</think>\n\nHello<|im_end|>"]
 
 
+def test_reasoning_in_the_content_is_the_same_as_in_its_own_key(data, tiny_model):
+    inline, apart = chat("1", "<think>hm</think>ok", "2", "<think>so</think>ok"), chat("1", "ok", "2", "ok")
+    apart["messages"][1]["reasoning_content"] = "hm"
+    apart["messages"][3]["reasoning_content"] = "so"
+    first, second = tokens_of(read_examples(config(model=tiny_model), data(inline, apart)))
+    assert first == second and len(first) == 2
+
+
+@pytest.mark.parametrize(("settings", "taken"), [({}, 3), ({"rollout_sample_filter_path": "some.filter"}, 2)])
+def test_where_a_run_flags_samples_only_those_that_its_filter_saw_are_taken(tiny_model, tmp_path, settings, taken):
+    made = MadeRun(tmp_path, **settings)
+    samples = [
+        rollout(1.0, fate=fate, remove_sample=fate == "masked") for fate in ("trained", "tied", "masked", "filtered")
+    ]
+    made.step(1, [samples])
+    assert len(read_examples(config(model=tiny_model), tmp_path)) == taken
+
+
+def test_it_warns_of_held_out_lines_drops_a_recipes_rl_terms_and_cannot_be_replayed(
+    sft, data, scripted, tmp_path, capsys
+):
+    assert sft(data(chat("a", "b", fate="evaluated")), trainer={"loss_aggregation": "constant", "kl_coef": 5}) == 0
+    assert "the fate 'evaluated'" in capsys.readouterr().err
+    [line] = metrics(tmp_path / "run")
+    assert line["train/loss"] > 4 and "train/kl" not in line
+    assert train(tmp_path / "again", scripted, "--load-debug-rollout-data", str(tmp_path / "run")) == 2
+
+
 def test_a_released_run_can_be_learnt_from(sft):
     released = Path(__file__).with_name("format-1")
     assert sft(released, model=str(released / "checkpoints/step-2")) == 0
@@ -181,9 +210,11 @@ def test_a_bad_line_is_named_before_a_model_loads(sft, data, capsys, monkeypatch
 
 
 def test_what_the_model_could_not_have_said_is_left_out_with_a_warning(sft, data, capsys):
-    unspeakable = [chat("a", "b" * 3000), chat("a", "b<|im_end|>c")]
+    unspeakable = [chat("a", "b" * 3000), chat("a", "b<|im_end|>c"), chat("a", "b", status="truncated")]
+    broken_call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{no"}}]}
+    unspeakable.append({"messages": [*chat("a")["messages"], broken_call]})
     assert sft(data(chat("a", "b"), *unspeakable)) == 0
-    assert "2 conversations of" in capsys.readouterr().err
+    assert "4 conversations of" in capsys.readouterr().err
     assert sft(data(*unspeakable), "--resume") == 2
     assert "exceed the context of 2,048" in capsys.readouterr().err
 

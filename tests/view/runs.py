@@ -37,11 +37,11 @@ def padded(*samples, size=SIZE):
 
 
 class MadeRun:
-    def __init__(self, path, **settings):
+    def __init__(self, path, command="train", **settings):
         self.path = path
         self.args = config(**{"n_samples_per_prompt": SIZE} | settings)
         self.folder = RunFolder(self.args, path)
-        self.folder.begin(0)
+        self.folder.begin(0, command=command)
         self.folder.close()
         self._groups = self._samples = 0
 

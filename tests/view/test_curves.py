@@ -57,7 +57,7 @@ def test_from_a_spike_among_1200_steps_to_its_cause_and_its_tokens(run, view):
         *(["rollout", "6.00 s"], ["train", "3.00 s"], ["publish", "0.25 s"]),
         *(["storing and other", "0.75 s"], ["eval", "2.00 s"]),
     ]
-    page.click("#errors >> text=KeyError: 'score'")
+    page.click(".errors.train >> text=KeyError: 'score'")
     page.locator("a.rollout").first.click()
     expect(page.locator("#error")).to_have_text("KeyError: 'score'")
     expect(page.locator("#tokens")).to_have_text("HiHello")
@@ -143,7 +143,9 @@ def test_a_live_run_adds_points_and_charts_and_keeps_what_is_typed(run, view):
     expect(page.locator("#metric-filter")).to_be_focused()
 
 
-def test_an_eval_folder_shows_intervals_causes_and_tasks(run, view):
+def test_an_eval_folder_shows_intervals_causes_and_tasks(tmp_path, view):
+    run = MadeRun(tmp_path, "eval")
+    assert "eval has not ended" in view(run).inner_text("main")
     cut = rollout(0.0, status=Status.TRUNCATED, cause="max_turns")
     hard = [rollout(0.0, prompt="The hard one") for _ in range(5)] + [failed("grader"), failed("grader"), cut]
     run.step(0, evaluated=[[rollout(1.0) for _ in range(8)], padded(), hard])
@@ -155,6 +157,15 @@ def test_an_eval_folder_shows_intervals_causes_and_tasks(run, view):
     assert cells(page, ".troubles tr") == [["failed (grader)", "2", "It broke"], ["truncated (max_turns)", "1", ""]]
     tasks = cells(page, "#tasks tbody tr")
     assert [row[3] for row in tasks] == ["0 of 8", "4 of 8", "8 of 8"] and tasks[0][-1] == "The hard one"
+
+
+def test_an_eval_from_before_a_change_of_threshold_says_so(run, view):
+    run.step(0, evaluated=[padded()])
+    page = view(run)
+    assert "step 0 of" in page.inner_text("h1")
+    MadeRun(run.path, pass_threshold=2)
+    page.goto("/eval")
+    expect(page.locator(".notice")).to_contain_text("logged a pass@1 of 0.500")
 
 
 def test_a_tasks_history(run, view):

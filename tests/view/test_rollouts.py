@@ -42,6 +42,7 @@ def test_each_filter_narrows_the_list(run, view):
     run.step(2, [padded(rollout(task="rare"), size=2)])
     page = view(run, at="/rollouts")
     assert page.locator("[name=env] option").all_inner_texts() == ["any", "custom", "other"]
+    assert [panel.locator("td.number").inner_text() for panel in page.locator(".errors").all()] == ["1", "1"]
     for filters, expected in [
         ({"mode": "eval"}, [8, 9]),
         ({"status": "failed"}, [8, 0]),
@@ -51,6 +52,7 @@ def test_each_filter_narrows_the_list(run, view):
         ({"env": "other"}, [3]),
         ({"agent": "critic"}, [4]),
         ({"task": "rare"}, [10, 11]),
+        ({"task": "ra"}, [10, 11]),
         ({"min_reward": "0.1", "max_reward": "0.3"}, [1]),
         ({"step": "2", "min_reward": "1"}, [11]),
         ({"text": 'SAID "東'}, [5]),

@@ -22,7 +22,10 @@ async function refresh() {
     for (const details of region.querySelectorAll("details[id]")) {
       page.getElementById(details.id)?.toggleAttribute("open", details.open);
     }
-    if (fresh.innerHTML !== region.innerHTML) region.replaceChildren(...fresh.childNodes);
+    if (fresh.innerHTML === region.innerHTML) continue;
+    const scrolled = [...region.querySelectorAll(".scrolls[id]")].map((each) => [each.id, each.scrollTop]);
+    region.replaceChildren(...fresh.childNodes);
+    for (const [id, top] of scrolled) document.getElementById(id)?.scrollTo({ top });
   }
   for (const select of document.querySelectorAll("select")) {
     const known = new Set([...select.options].map((option) => option.value));
