@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -74,16 +73,17 @@ def read(part: Part, only_group: int | None = None) -> Iterator[RolloutState]:
             yield from group
 
 
-def read_first_messages(part: Part, groups: Collection[int | None]) -> dict[int | None, list[Any]]:
-    """Of each of those groups, the first conversation that is stored."""
+def read_one_of_each(part: Part, groups: Collection[int | None]) -> Iterator[RolloutState]:
+    """Of each of those groups, the first sample that has messages, with those and no tokens."""
     try:
         file = pq.ParquetFile(part.tokens)
     except FileNotFoundError:
-        return {}
-    group_indexes = pq.ParquetFile(part.summary).read(["group_index"])["group_index"].to_pylist()
-    found: dict[int | None, list[Any]] = {}
-    for number, (group_index, _) in enumerate(itertools.groupby(group_indexes)):
+        return
+    for number, (group_index, members) in enumerate(itertools.groupby(read_summary(part), lambda s: s.group_index)):
         if group_index in groups:
             cells = file.read_row_group(number, ["messages"], use_threads=False)["messages"]
-            found[group_index] = next(filter(None, (json.loads(cell.as_py()) for cell in cells)), [])
-    return found
+            for sample, cell in zip(members, cells, strict=True):
+                sample.messages = json.loads(cell.as_py())
+                if sample.messages:
+                    yield sample
+                    break

@@ -24,7 +24,7 @@ _HEADLINES = {
     "Named rewards": r"rollout/reward/.*",
     "Eval: failed and truncated": r"eval/(failed|truncated)_rate",
     "Eval: rollouts by cause": r"eval/cause/.*",
-    "Where the time goes (s)": r"time/(?!tokens_per_s).*",
+    "Where the time goes (s)": r"time/(step|rollout|train|publish)",
     "Logprob gap": r"train/logprob_(gap|drift)",
     "Loss": r"train/loss",
     "Gradient norm": r"train/grad_norm",

@@ -17,7 +17,7 @@ from harness.view.index import Table
 from harness.view.query import Query, Refusal
 from harness.view.run import Run
 from harness.view.search import Found, search
-from harness.view.text import opening_of
+from harness.view.text import opening_of, prompt_of
 from harness.view.tokens import Token, pieces_of
 
 PAGE_ROWS = 100
@@ -49,12 +49,12 @@ def evaluation(runs: Sequence[Run], query: Query) -> Shown:
     tasks.sort(key=lambda task: math.inf if task.pass_rate is None else task.pass_rate)
     start = max(query.after or 0, 0)
     listed = tasks[start : start + PAGE_ROWS]
-    openings = parquet.read_first_messages(part, {task.samples[0].group_index for task in listed})
+    examples = parquet.read_one_of_each(part, {task.samples[0].group_index for task in listed})
     return {
         "step": step,
         "results": results,
         "tasks": listed,
-        "openings": {group_index: opening_of(messages) for group_index, messages in openings.items()},
+        "openings": {sample.group_index: opening_of(sample) for sample in examples},
         "next_tasks": start + PAGE_ROWS if start + PAGE_ROWS < len(tasks) else None,
         "eval_steps": [each for each, line in run.metrics().items() if "time/eval" in line],
     }
@@ -147,20 +147,16 @@ def group(runs: Sequence[Run], query: Query) -> Shown:
     return {
         "part": part,
         "samples": samples,
-        "shared": _shared_opening([sample.messages for sample in samples if sample.messages]),
+        "shared": _shared_opening([prompt_of(sample) for sample in samples if sample.messages]),
         "reward_names": list(dict.fromkeys(name for sample in samples for name in sample.rewards)),
         "metric_names": list(dict.fromkeys(name for sample in samples for name in sample.metrics)),
     }
 
 
-def _shared_opening(conversations: list[list[Any]]) -> list[Any]:
-    """The messages that all begin with, up to the model's first."""
-
-    def is_shared(messages: tuple[Any, ...]) -> bool:
-        is_reply = isinstance(messages[0], dict) and messages[0].get("role") == "assistant"
-        return not is_reply and all(message == messages[0] for message in messages)
-
-    return [messages[0] for messages in itertools.takewhile(is_shared, zip(*conversations, strict=False))]
+def _shared_opening(prompts: list[list[Any]]) -> list[Any]:
+    """The messages that all begin with."""
+    abreast = zip(*prompts, strict=False)
+    return [each[0] for each in itertools.takewhile(lambda each: each.count(each[0]) == len(each), abreast)]
 
 
 def rollout(runs: Sequence[Run], query: Query) -> Shown:

@@ -47,7 +47,7 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
         *(text.exact, text.rounded, text.readable, text.gist, text.content_of, text.calls_of, text.opening_of),
-        *(text.short_key, text.own_fields_first, token_count, trained_count),
+        *(text.prompt_of, text.short_key, text.own_fields_first, token_count, trained_count),
     )
 }
 

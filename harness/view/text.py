@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from harness.state import RolloutState
+
 _GIST_LENGTH = 160
 
 
@@ -81,8 +83,17 @@ def texts_of(message: Any) -> Iterator[str]:
             yield from argument
 
 
-def opening_of(messages: list[Any]) -> str:
-    """What tells a task from others: the last words before the model's first."""
-    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-    prompt = messages[: roles.index("assistant")] if "assistant" in roles else messages
-    return content_of(prompt[-1]) if prompt else ""
+def prompt_of(sample: RolloutState) -> list[Any]:
+    """The messages before the model's first. They may hold examples of replies, which `turns` does not count."""
+    messages = sample.messages
+    replies = [
+        i for i, message in enumerate(messages) if isinstance(message, dict) and message.get("role") == "assistant"
+    ]
+    if isinstance(turns := sample.metadata.get("turns"), int):
+        replies = replies[max(0, len(replies) - turns) :]
+    return messages[: replies[0]] if replies else messages
+
+
+def opening_of(sample: RolloutState) -> str:
+    """What tells a task from others: the last words of its prompt."""
+    return "".join(map(content_of, prompt_of(sample)[-1:]))

@@ -108,6 +108,22 @@ def test_a_group_of_eight_fits_a_laptop_with_its_task_and_unequal_rewards(run, v
     expect(page.locator(".facts")).to_contain_text(["tidy0.125", "note東京", "answerseven"])
 
 
+def test_examples_in_a_prompt_are_not_taken_for_the_task_or_the_models_words(run, view):
+    def sample():
+        made = rollout(prompt="The real one", metadata={"turns": 1})
+        made.messages[:0] = rollout(prompt="An example", reply="Its reply").messages
+        return made
+
+    run.step(1, [[sample(), sample()]], [[sample()]])
+    page = view(run, at="/group?step=1&mode=train&group=0")
+    assert page.locator(".member .content").all_inner_texts() == ["Hello"] * 2
+    expect(page.locator("#task .content:visible")).to_have_text("The real one")
+    page.goto("/eval")
+    expect(page.locator("#tasks")).to_contain_text("The real one")
+    page.goto(FIRST)
+    expect(page.locator(".message:has-text('an example in the prompt') .content")).to_have_text("Its reply")
+
+
 def test_arguments_are_decoded_and_broken_ones_stay_as_written(run, view):
     run.step(1, [[calling(json.dumps({"command": "echo 東京\nls", "n": [1, "é"]})), calling('{"command": "\\u')]])
     page = view(run, at="/group?step=1&mode=train&group=0")
