@@ -10,7 +10,7 @@ pytestmark = pytest.mark.long
 
 def held_out_pass_at_1(command, run, *words):
     """Before training, and after."""
-    finished(start_harness(command, "key-lookup", "--output-dir", run, *words), 900)
+    finished(start_harness(command, "key-lookup", "--output-dir", run, *words))
     first, *_, last = [line["eval/key-lookup/pass@1"] for line in metrics(run) if "time/eval" in line]
     print(f"{command} {words}: {first:.2f} -> {last:.2f}")
     return first, last
