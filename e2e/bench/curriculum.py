@@ -29,6 +29,7 @@ async def side(sampler, steps):
     """Rollouts per trained group so far, after each step."""
     args = config(
         env=probe(taskset={"size": TASKS}),
+        steps=steps,
         rollout_batch_size=GROUPS,
         n_samples_per_prompt=SIZE,
         task_sampler_path=sampler,
@@ -39,8 +40,8 @@ async def side(sampler, steps):
     rollouts = trained_groups = 0
     costs = []
     for step in range(1, steps + 1):
-        samples = (await manager.collect(step, step - 1)).samples
-        assert {sample.fate for sample in samples} <= {"trained", "tied"}
+        samples = (await manager.collect(step, 0)).samples
+        assert len(samples) == GROUPS * SIZE and {sample.fate for sample in samples} <= {"trained", "tied"}
         rollouts += len(samples)
         trained_groups += len({sample.group_index for sample in samples if sample.fate == "trained"})
         costs.append(rollouts / max(trained_groups, 1))
@@ -50,7 +51,7 @@ async def side(sampler, steps):
 
 
 def compare(tiny):
-    ours = apart(side, "harness.samplers.ByDifficulty", 1 if tiny else STEPS)
+    ours = apart(side, "harness.samplers.ByDifficulty", 2 if tiny else STEPS)
     if tiny:
         return {"ours": ours[-1]}
     uniform = apart(side, None, len(ours))
