@@ -68,3 +68,5 @@ def breakages(projects: Sequence[Project], split: Split, seed: int) -> Iterator[
                 continue
             reported_at = time.monotonic()
             log.warning("repo-repair is validating bugs, which happens once: %d %s tasks so far", found, split)
+    if not found:
+        raise ValueError(f"none of the {sum(map(len, lists))} bugs that could be planted for {split!r} breaks a test")
