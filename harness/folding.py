@@ -77,6 +77,16 @@ def trained_count(branch: Branch) -> int:
     return bytes(tail(branch).loss_mask).count(1)
 
 
+def trained_positions(branch: Branch) -> np.ndarray:
+    start, loss_mask, _, _ = tail(branch)
+    return start + np.flatnonzero(np.asarray(loss_mask))
+
+
+def trained_versions(branch: Branch) -> np.ndarray:
+    _, loss_mask, _, versions = tail(branch)
+    return np.asarray(versions)[np.asarray(loss_mask) == 1]
+
+
 def turns_by_mask(branches: list[Branch]) -> list[Turn]:
     """Where none were recorded: each stretch of trained tokens is a turn."""
     turns = []

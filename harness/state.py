@@ -226,6 +226,15 @@ def by_group(samples: Iterable[RolloutState]) -> list[list[RolloutState]]:
     return list(found.values())
 
 
+def has_run(sample: RolloutState) -> bool:
+    return sample.status not in (Status.FAILED, Status.ABORTED)
+
+
+def turn_count(sample: RolloutState) -> Any:
+    """As its metadata has it, which also knows of replies without tokens. None if nothing says."""
+    return sample.metadata.get("turns", len(sample.turns) or None)
+
+
 def is_skipped(sample: RolloutState) -> bool:
     return sample.status == Status.ABORTED and sample.cause == SKIPPED
 

@@ -13,7 +13,7 @@ from harness.algorithms.losses import LOSSES, TokenLosses, Tokens, importance_we
 from harness.algorithms.streams import TEACHER_LOGPROBS, TEMPERATURES, Stream
 from harness.config.schema import Config
 from harness.errors import RunError
-from harness.folding import tail, trained_count
+from harness.folding import tail, trained_count, trained_positions
 from harness.state import (
     ADVANTAGES,
     KEPT_IDS,
@@ -21,9 +21,9 @@ from harness.state import (
     ROUTED_EXPERTS,
     Branch,
     RolloutState,
-    Status,
     by_group,
     episodes,
+    has_run,
 )
 
 
@@ -68,7 +68,7 @@ class Algorithm:
         groups = {group[0].group_index: group for group in by_group(samples)}
         rows: list[Row] = []
         for sequence, (sample, fate) in enumerate(self.fates(samples)):
-            if sample.status in (Status.FAILED, Status.ABORTED):
+            if not has_run(sample):
                 raise ValueError(f"sample {sample.index} is {sample.status}, and cannot be trained on")
             if fate != "trained":
                 continue
@@ -151,7 +151,7 @@ def _advantages(sample: RolloutState, branch: Branch) -> np.ndarray:
             raise ValueError(f"sample {sample.index} has no advantage")
         return np.array(sample.advantage, np.float32)
     values = Stream(ADVANTAGES).of([], sample, branch)
-    if not np.isfinite(_where_trained(branch, values)).all():
+    if not np.isfinite(values[trained_positions(branch)]).all():
         raise RunError(f"sample {sample.index} has a token whose advantage is not finite")
     return values
 
@@ -162,12 +162,7 @@ def _has_credit(sample: RolloutState) -> bool:
     is_overridden = 0 < len(by_token) == len(sample.branches)
     if sample.advantage != 0 and not is_overridden:
         return True
-    return any(_where_trained(branch, _advantages(sample, branch)).any() for branch in by_token)
-
-
-def _where_trained(branch: Branch, values: np.ndarray) -> np.ndarray:
-    start, loss_mask, _, _ = tail(branch)
-    return values[start + np.flatnonzero(np.asarray(loss_mask))]
+    return any(_advantages(sample, branch)[trained_positions(branch)].any() for branch in by_token)
 
 
 def to_train_batch(args: Config, samples: Iterable[RolloutState]) -> TrainBatch:

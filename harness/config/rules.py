@@ -55,6 +55,10 @@ def check_has_tasks(args: Config, envs: list[EnvConfig]) -> None:
         raise UsageError("the recipe needs an [[env]], or a rollout_function_path of its own")
 
 
+def evaluates_while_training(args: Config) -> bool:
+    return has_held_out_tasks(args) and args.eval.interval != 0
+
+
 def has_held_out_tasks(args: Config) -> bool:
     """Without any environment, the first `eval.n_tasks` integers are the held-out tasks."""
     return bool(args.eval.envs or (args.eval.n_tasks and not args.env))

@@ -12,7 +12,7 @@ from harness.adapter.samples import GRADER_LACKS
 from harness.adapter.token_log import TokenLog
 from harness.aio import in_thread
 from harness.algorithms.algorithm import Algorithm
-from harness.config.schema import Config, EnvConfig
+from harness.config.schema import Config
 from harness.errors import RunError, UsageError, describe
 from harness.filters import reward_varies
 from harness.folding import trained_count
@@ -151,19 +151,18 @@ class Preflight:
             raise Finding(f"{len(unsound)} of {tried} tasks do not score 1 and 0", unsound)
         return f"{tried} tasks score 1 with their solution, and 0 with none"
 
+    def _draws_by_mode(self) -> dict[Mode, list[Draw]]:
+        return {"train": self._setup.known_tasks() or self._first_draws, "eval": self._setup.held_out}
+
     async def _answers(self) -> str:
         args = self._args
         setup = self._setup
         if not (environments := setup.worker.environments):
             raise Skipped("a custom rollout function gives the rewards")
-        by_mode: dict[Mode, tuple[Sequence[EnvConfig], list[Draw]]] = {
-            "train": (args.env, setup.known_tasks() or self._first_draws),
-            "eval": (args.eval.envs, setup.held_out),
-        }
         tried = 0
         missed = []
-        for mode, (envs, draws) in by_mode.items():
-            for env in envs:
+        for mode, draws in self._draws_by_mode().items():
+            for env in args.env if mode == "train" else args.eval.envs:
                 runner = environments.runner(mode, env.name)
                 verdicts = await try_answers(args, env, runner, [draw.task for draw in draws if draw.env == env.name])
                 tried += len(verdicts)
@@ -235,10 +234,9 @@ class Preflight:
         if not (environments := setup.worker.environments):
             raise Skipped("a custom rollout function makes the prompts")
         context = context_limit(self._args) or 2**20
-        by_mode: dict[Mode, list[Draw]] = {"train": setup.known_tasks() or self._first_draws, "eval": setup.held_out}
         seen: Counter[tuple[Mode, str | None]] = Counter()
         lengths = []
-        for mode, draws in by_mode.items():
+        for mode, draws in self._draws_by_mode().items():
             for draw in draws:
                 seen[mode, draw.env] += 1
                 if seen[mode, draw.env] <= PROMPTS_PER_ENV:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from harness.config.rules import has_held_out_tasks
+from harness.config.rules import evaluates_while_training
 from harness.config.schema import Config
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER, takes_turns
 from harness.errors import UsageError
@@ -101,7 +101,7 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
 
 def _has_an_engine(args: Config) -> bool:
     if args.sft.data:
-        return has_held_out_tasks(args) and args.eval.interval != 0
+        return evaluates_while_training(args)
     return not args.load_debug_rollout_data
 
 

@@ -93,5 +93,4 @@ def _folder(args: Config, purpose: Purpose) -> Path:
 def _evaluates(args: Config, purpose: Purpose) -> bool:
     if purpose == "eval":
         return True
-    switched_off = purpose != "check" and args.eval.interval == 0
-    return rules.has_held_out_tasks(args) and not switched_off
+    return rules.has_held_out_tasks(args) if purpose == "check" else rules.evaluates_while_training(args)

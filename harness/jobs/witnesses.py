@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 from itertools import islice
 
-import numpy as np
-
 from harness.adapter.token_log import TokenLog
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Row
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import EngineError
-from harness.folding import tail, token_ids
+from harness.folding import token_ids, trained_positions, trained_versions
 from harness.rollout.manager import RolloutManager
 from harness.state import Branch, RolloutState
 
@@ -24,8 +22,7 @@ PROBE_TIMEOUT_S = 10
 
 
 def has_tokens_of(version: int, branch: Branch) -> bool:
-    _, loss_mask, _, versions = tail(branch)
-    return bool((np.asarray(versions)[np.asarray(loss_mask) == 1] == version).any())
+    return version in trained_versions(branch)
 
 
 async def find_witnesses(args: Config, manager: RolloutManager, engine: Engine, stale: list[Row]) -> list[Row]:
@@ -35,8 +32,8 @@ async def find_witnesses(args: Config, manager: RolloutManager, engine: Engine, 
     current = (row for row in waiting if has_tokens_of(engine.version, row.branch))
     if rows := list(islice(current, 1 + len(stale) // ROWS_PER_WITNESS)):
         return rows
-    start, loss_mask, _, _ = tail(stale[0].branch)
-    prompt = token_ids(stale[0].branch)[: min(start + loss_mask.index(1), PROBE_PROMPT)].tolist()
+    branch = stale[0].branch
+    prompt = token_ids(branch)[: min(trained_positions(branch)[0], PROBE_PROMPT)].tolist()
     tokens = TokenLog()
     with contextlib.suppress(EngineError, TimeoutError):  # The step goes on without its check.
         async with asyncio.timeout(PROBE_TIMEOUT_S):

@@ -7,8 +7,7 @@ from harness.models.rendering.stubs import AGAIN, ANSWER, TOOLS, USER
 
 
 def findings(chat: ChatFormat) -> list[str]:
-    stops = filter(None, chat.tokenizer.convert_ids_to_tokens(chat.stop_ids))
-    found = [f"a turn ends at {' or '.join(stops)}", _thinking(chat), _history(chat)]
+    found = [f"a turn ends at {' or '.join(chat.stop_texts)}", _thinking(chat), _history(chat)]
     if chat.renderer.needs_history:
         found.append("the text between turns depends on the history, so each turn renders all of it")
     return [*found, *chat.renderer.workarounds]

@@ -27,22 +27,19 @@ class Hook:
             with TaskRandomness(args.seed):
                 self._build(args)
             self._leading: tuple[Config, ...] = ()
-            self._check_signature(parameter)
+            check_signature(self._name, self.fn, parameter)
         else:
             self._leading = (args,)
-            self._check_signature("args", parameter)
+            check_signature(self._name, self.fn, "args", parameter)
 
     def _build(self, args: Config) -> None:
-        self._check_signature("args")
+        check_signature(self._name, self.fn, "args")
         try:
             self.fn = self.fn(args)
         except UsageError:
             raise
         except Exception as error:
             raise UsageError(blame(self._name, error)) from None
-
-    def _check_signature(self, *parameters: str) -> None:
-        check_signature(self._name, self.fn, *parameters)
 
     async def __call__(self, value: object) -> object:
         try:

@@ -22,7 +22,6 @@ from harness.errors import RunError
 from harness.folding import fill, tail, trained_count, turns_by_mask
 from harness.rollout import metrics
 from harness.rollout.hooks import Hook, Hooks
-from harness.rollout.passk import has_run
 from harness.rollout.scheduler import Scheduler, StartedGroup
 from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.rollout.source import Position
@@ -36,6 +35,7 @@ from harness.state import (
     RolloutState,
     Status,
     drop_failed_for_training,
+    has_run,
     is_skipped,
 )
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from harness.algorithms.advantages import LENGTH_PENALTY
 from harness.config.schema import Config
-from harness.folding import tail, trained_count
-from harness.rollout.passk import has_run, is_scored, pass_by_group
-from harness.state import FATES, Metrics, RolloutState, Status
+from harness.folding import trained_count, trained_versions
+from harness.rollout.passk import is_scored, pass_by_group
+from harness.state import FATES, Metrics, RolloutState, Status, has_run, turn_count
 
 _LARGEST = 1e300
 """Beyond this a sum overflows. NaN is not within it either."""
@@ -64,7 +64,7 @@ def _means(samples: list[RolloutState]) -> Metrics:
 
 
 def _values(sample: RolloutState) -> Iterator[tuple[str, Any]]:
-    yield "turns_mean", sample.metadata.get("turns", len(sample.turns) or None)
+    yield "turns_mean", turn_count(sample)
     yield "length_penalty", sample.metadata.get(LENGTH_PENALTY)
     yield f"agent/{sample.agent}/reward_mean", sample.reward
     yield from ((f"reward/{name}", value) for name, value in sample.rewards.items())
@@ -85,6 +85,5 @@ def count_fates(samples: list[RolloutState]) -> Metrics:
 
 def staleness(samples: list[RolloutState], version: int) -> int:
     """How many updates lie between the oldest sampled token and `version`."""
-    tails = (tail(branch) for sample in samples for branch in sample.branches)
-    sampled = (np.asarray(each.versions)[np.asarray(each.loss_mask) == 1] for each in tails)
+    sampled = (trained_versions(branch) for sample in samples for branch in sample.branches)
     return version - min((int(versions.min()) for versions in sampled if len(versions)), default=version)

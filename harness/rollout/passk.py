@@ -4,11 +4,7 @@ import math
 from collections.abc import Iterable
 from statistics import NormalDist, fmean
 
-from harness.state import RolloutState, Status, by_group, episodes
-
-
-def has_run(sample: RolloutState) -> bool:
-    return sample.status not in (Status.FAILED, Status.ABORTED)
+from harness.state import RolloutState, Status, by_group, episodes, has_run
 
 
 def is_scored(sample: RolloutState) -> bool:

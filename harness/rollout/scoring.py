@@ -7,8 +7,7 @@ import numpy as np
 from harness.config.schema import Config
 from harness.folding import tail
 from harness.redaction import scrub
-from harness.rollout.passk import has_run
-from harness.state import Branch, RolloutState, Status, episodes, fail
+from harness.state import Branch, RolloutState, Status, episodes, fail, has_run
 
 MAX_ERROR_LENGTH = 8000
 
@@ -31,7 +30,7 @@ def check_rewards(group: list[RolloutState], args: Config) -> None:
     largest = _largest_reward(args)
     for sample in group:
         sample.status = Status(sample.status)
-        if sample.status in (Status.FAILED, Status.ABORTED):
+        if not has_run(sample):
             sample.cause = sample.cause or "unknown"
             continue
         if reward_key is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.state import RolloutState
+from harness.state import RolloutState, turn_count
 from harness.store import layout, parquet
 from harness.store.json_text import to_json
 
@@ -45,7 +45,7 @@ class Selection:
 
 
 def as_conversation(sample: RolloutState) -> dict[str, Any]:
-    turns = sample.metadata.get("turns", len(sample.turns) or None)
+    turns = turn_count(sample)
     return {
         "messages": sample.messages,
         "tools": sample.tools,

@@ -30,13 +30,14 @@ Shown = dict[str, Any]
 def overview(runs: Sequence[Run], query: Query) -> Shown:
     trained = [run for run in runs if not run.is_eval]
     evaluated = [run for run in runs if run.is_eval and run.last_eval is not None]
-    return {
+    report = evaluation(runs, query) if len(runs) == 1 and evaluated else {}
+    return report | {
         "charts": charts.overview_charts(runs if trained else ()),
         "has_curves": any(run.metrics() for run in trained),
-        "evals": [(run, results_of(run, 0)) for run in evaluated],
+        "evals": [(run, report["results"] if report else results_of(run, 0)) for run in evaluated],
         "differences": configs.differences(runs),
         "settings": configs.settings_of(runs[0]),
-    } | (evaluation(runs, query) if len(runs) == 1 and evaluated else {})
+    }
 
 
 def evaluation(runs: Sequence[Run], query: Query) -> Shown:
@@ -74,7 +75,7 @@ def rollouts(runs: Sequence[Run], query: Query) -> Shown:
     return {
         "table": table,
         "total": len(rows),
-        "breakdowns": _breakdowns(table, rows),
+        "breakdowns": {} if query.text else _breakdowns(table, rows),
         "rows": list(zip(table.listed(listed), map(found.excerpts.get, listed), strict=True)),
         "last": None if found.last_row is None else table.listed([found.last_row])[0],
         "is_unfinished": found.last_row is not None and len(listed) < PAGE_ROWS,

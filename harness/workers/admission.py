@@ -1,19 +1,16 @@
 """Holds a job to `max_in_flight` episodes, over all the workers that play them."""
 
 import asyncio
-import functools
-import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
 from harness import activity
 from harness.aio import cancel
+from harness.logs import warn_once
 from harness.rollout.passk import is_scored
 from harness.rollout.workers import Assignment, Workers
 from harness.state import RolloutState
-
-log = logging.getLogger(__name__)
 
 
 class AdmissionByEpisode:
@@ -57,7 +54,10 @@ class AdmissionByCall:
 
     async def run(self, assignment: Assignment) -> list[RolloutState]:
         if assignment.n > self._limit:
-            _note_parts(assignment.n, self._limit)
+            warn_once(
+                f"max_in_flight is {self._limit}, so the rollout function is asked for each group of {assignment.n} "
+                "in parts"
+            )
         group: list[RolloutState] = []
         for part, first in enumerate(range(0, assignment.n, self._limit)):
             n = min(self._limit, assignment.n - first)
@@ -78,8 +78,3 @@ class AdmissionByCall:
                         await self._places.acquire()
                         held.callback(self._places.release)
             yield
-
-
-@functools.cache
-def _note_parts(n: int, limit: int) -> None:
-    log.warning("max_in_flight is %d, so the rollout function is asked for each group of %d in parts", limit, n)

@@ -14,7 +14,7 @@ from harness.config.schema import Config
 from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.engines.sglang.server import Server, find_workers
 from harness.errors import RunError, UsageError, first_error
-from harness.folding import tail, token_ids
+from harness.folding import token_ids, trained_positions
 from harness.models.files import load_tokenizer, vocab_size
 from harness.state import Branch, RolloutState, set_stream
 
@@ -67,8 +67,7 @@ class ServedTeacher:
             raise first_error(errors) from None
 
     async def _score(self, branch: Branch) -> None:
-        start, loss_mask, _, _ = tail(branch)
-        trained = start + np.flatnonzero(np.asarray(loss_mask))
+        trained = trained_positions(branch)
         if not len(trained):
             return
         tokens = token_ids(branch)
