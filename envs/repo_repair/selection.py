@@ -55,7 +55,8 @@ def breakages(projects: Sequence[Project], split: Split, seed: int) -> Iterator[
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     reported_at = time.monotonic()
     found = 0
-    with ThreadPoolExecutor(cores) as pool:
+    pool = ThreadPoolExecutor(cores)
+    try:
         started = ((project, bug, pool.submit(project.broken_by, bug)) for project, bug in turns)
         ahead = deque(itertools.islice(started, 2 * cores))
         while ahead:
@@ -68,5 +69,8 @@ def breakages(projects: Sequence[Project], split: Split, seed: int) -> Iterator[
                 continue
             reported_at = time.monotonic()
             log.warning("repo-repair is validating bugs, which happens once: %d %s tasks so far", found, split)
+    finally:
+        # The garbage collector closes a reader that stopped early, in any thread. Joining there can deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)
     if not found:
         raise ValueError(f"none of the {sum(map(len, lists))} bugs that could be planted for {split!r} breaks a test")
