@@ -20,6 +20,10 @@ class EngineError(RunError):
     """An engine could not serve a request, within its retries."""
 
 
+class BadImage(ValueError):
+    """One that is broken, beyond a limit, or for a model that cannot see it. It fails its rollout."""
+
+
 class ModelMistake(Exception):
     """For your own agent to raise when the model's reply leaves it no way on. The rollout is scored, not dropped."""
 

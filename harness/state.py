@@ -54,6 +54,20 @@ def _compact(typecode: str, values: Any) -> array:
     return array(typecode, values.tolist() if hasattr(values, "tolist") else values)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """An image in a token sequence, where it is `tokens[start:end]`."""
+
+    start: int
+    end: int
+    digest: str
+    """The SHA-256 of `url`."""
+    width: int
+    """Tokens in one of its rows, for a model whose positions follow rows and columns. Otherwise 0."""
+    url: str = field(repr=False, compare=False)
+    """The data URL, as its message has it."""
+
+
 class _Folded(Protocol):
     def unfold(self, name: str) -> array: ...
 
@@ -68,6 +82,8 @@ class Branch:
     versions: array
     streams = _NO_STREAMS
     """Further per-token arrays, by name; see `set_stream`. No dataclass field, as those are public."""
+    pictures = cast(tuple[Picture, ...], ())
+    """The images among its tokens, in order."""
     _folded = cast(_Folded | None, None)
     """Stands for the fields that it lacks; see `harness.folding`."""
 
@@ -122,6 +138,7 @@ class Branch:
             return NotImplemented
         return (
             all(self._peek(each.name) == other._peek(each.name) for each in fields(Branch))
+            and self.pictures == other.pictures
             and self.streams.keys() == other.streams.keys()
             and all(np.array_equal(values, other.streams[name]) for name, values in self.streams.items())
         )

@@ -13,27 +13,12 @@ import sys
 import threading
 import traceback
 
-# Qwen3.5's module looks these up when it is imported. Declared, they let a server load the model, though not run it.
-QWEN35_KERNELS = (
-    "fused_sigmoid_mul",
-    "fused_gdn_gating",
-    "fused_sigmoid_gating_delta_rule_update",
-    "fused_qk_gemma_rmsnorm",
-    "fused_qk_gemma_rmsnorm_with_gate",
-    "fused_qkvzba_split_reshape_cat_contiguous",
-)
-
 
 def serve(path, boot_folder):
     sys.path.append(boot_folder)
     import boot
 
     sys.path.remove(boot_folder)
-    import torch
-
-    for kernel in QWEN35_KERNELS:
-        torch.library.define(f"sgl_kernel::{kernel}_cpu", "(Tensor a) -> Tensor")
-    sys.modules["sgl_kernel.mamba"] = sys.modules["sgl_kernel"]
     import sglang.srt.entrypoints.http_server  # noqa: F401
     from sglang.srt.models.registry import ModelRegistry
 

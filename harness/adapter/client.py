@@ -8,15 +8,17 @@ from renderers.base import ToolCallParseStatus
 from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.graph import PendingTurn
 
-from harness.adapter.replies import Replies
+from harness.adapter.replies import Replies, urls_in
 from harness.adapter.token_log import Span, TokenLog
 from harness.engines.protocol import Engine, Generation, Sampling
-from harness.errors import EngineError, describe
+from harness.errors import BadImage, EngineError, describe
 from harness.models.chat_format import ChatFormat
 from harness.models.rendering.protocol import Continuation, Tools
+from harness.models.vision.sight import Prompt, TooManyImages
 from harness.seeds import derive_seed
 
 CONTEXT_FULL = "context_length"
+MAX_IMAGES = "max_images"
 
 
 class Fault(NamedTuple):
@@ -53,7 +55,7 @@ class _Anchor:
     chat: ChatFormat
     span: Span
     shown: list[int] | None
-    """The reply as the agent saw it, if a stop string cut it."""
+    """The reply as the agent saw it, if a stop string or a reserved token cut it."""
     reply_reasoned: bool
     any_reasoned: bool
 
@@ -63,7 +65,7 @@ class EngineClient:
         self.chat = chat
         self.sampling = sampling
         self.token_log = TokenLog()
-        self.replies = Replies(restores_reasoning=chat.config.thinking_retention is not None)
+        self.replies = Replies(chat.sight, restores_reasoning=chat.config.thinking_retention is not None)
         self.fault: Fault | None = None
         """It fails the run even if the agent swallows the error."""
         self.refusal: str | None = None
@@ -79,26 +81,30 @@ class EngineClient:
             return await self._reply(turn, asked)
         except vf.ProviderError:
             raise
+        except BadImage as error:
+            if isinstance(error, TooManyImages) and self.token_log.branches:
+                turn.trace.stop(MAX_IMAGES)
+                raise vf.ProviderError(str(error), status_code=400) from None
+            raise self._fail("bad_image", str(error)) from None
         except Exception as error:
             raise self._fail("engine" if isinstance(error, EngineError) else "template", describe(error)) from None
 
     async def count_tokens(self, request: vf.Request) -> int:
-        return len(await self.chat.render(list(map(self.replies.wire, request.messages)), _wire_tools(request.tools)))
+        ids = await self.chat.render(list(map(self.replies.wire, request.messages)), self._wire_tools(request.tools))
+        return len((await self.chat.sight.expand(ids, urls_in(request.messages))).ids)
 
     async def _reply(self, turn: PendingTurn, asked: Asked) -> Answer:
         sampling = self._sampling(asked)
         response_id = f"{turn.trace.id}-{self._calls}"
         chat = asked.chat or self.chat
-        tools = _wire_tools(turn.tools)
+        tools = self._wire_tools(turn.tools)
         if tools and not chat.shows_tools:
             raise self._fail("template", "the agent offers tools, which the chat template cannot show")
-        prompt, reasoned_before = await self._prompt(chat, turn, tools)
+        (prompt, sampling.pictures), reasoned_before = await self._prompt(chat, turn, tools)
         forced = chat.call_opening(prompt, asked.required_tool) if asked.calls == "required" else []
         generated, span = await self._sample(turn, prompt + forced if forced else prompt, sampling)
-        reply = forced + generated.tokens
-        shown, stop_string = chat.cut_at_stop(generated.tokens, sampling.stop) if sampling.stop else (reply, None)
-        if stop_string:
-            reply = forced + shown
+        shown, stop_string = _as_shown(chat, generated.tokens, sampling.stop)
+        reply = forced + shown
         parsed = await chat.parse(reply, prompt, tools)
         reasoned = parsed.reasoning_content is not None
         finished = generated.finish_reason == "stop"
@@ -115,7 +121,7 @@ class EngineClient:
                 message=message,
                 chat=chat,
                 span=Span(span.branch, len(prompt), span.end),
-                shown=reply if stop_string else None,
+                shown=None if shown is generated.tokens else reply,
                 reply_reasoned=reasoned,
                 any_reasoned=reasoned or reasoned_before,
             )
@@ -136,12 +142,12 @@ class EngineClient:
                 raise self._fail("prompt_too_long", text)
             turn.trace.stop(CONTEXT_FULL)
             raise vf.ProviderError(text, status_code=400)
-        sampling.streams_from = self.token_log.streams_known(prompt)
+        sampling.streams_from = self.token_log.streams_known(prompt, sampling.pictures)
         generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
-        return generated, self.token_log.record(prompt, generated)
+        return generated, self.token_log.record(prompt, generated, sampling.pictures)
 
-    async def _prompt(self, chat: ChatFormat, turn: PendingTurn, tools: Tools) -> tuple[list[int], bool]:
-        """The ids to send, and whether they may hold reasoning."""
+    async def _prompt(self, chat: ChatFormat, turn: PendingTurn, tools: Tools) -> tuple[Prompt, bool]:
+        """What to send, and whether it may hold reasoning."""
         wire = self.replies.wire
         # Go on from the latest reply of ours, so that its sampled ids stay as they are.
         for position in reversed(range(len(turn.prefix_node_ids))):
@@ -159,10 +165,15 @@ class EngineClient:
                 any_reasoned=anchor.any_reasoned,
             )
             if anchor.chat is chat and (ids := await chat.extend(continuation)):
-                return ids, anchor.any_reasoned
+                urls = urls_in(turn.prompt[position + 1 :])
+                return await chat.sight.expand(ids, urls, anchor.span.pictures()), anchor.any_reasoned
             break
         messages = list(map(wire, turn.prompt))
-        return await chat.render(messages, tools), any("reasoning_content" in message for message in messages)
+        prompt = await chat.sight.expand(await chat.render(messages, tools), urls_in(turn.prompt))
+        return prompt, any("reasoning_content" in message for message in messages)
+
+    def _wire_tools(self, tools: list[vf.Tool] | None) -> Tools:
+        return self.chat.sight.as_text(list(map(tool_to_wire, tools))) if tools else None
 
     def _sampling(self, asked: Asked) -> Sampling:
         self._calls += 1
@@ -178,5 +189,8 @@ class EngineClient:
         return vf.ProviderError(message, status_code=400)  # No SDK retries a 400, and the engine has already.
 
 
-def _wire_tools(tools: list[vf.Tool] | None) -> Tools:
-    return [tool_to_wire(tool) for tool in tools] if tools else None
+def _as_shown(chat: ChatFormat, sampled: list[int], stops: list[str]) -> tuple[list[int], str | None]:
+    """What the agent and later prompts get of a reply, and the stop string that cut it, if one did."""
+    if sampled and sampled[-1] in chat.sight.reserved_ids:  # In a prompt, it would stand for an image.
+        sampled = sampled[:-1]
+    return chat.cut_at_stop(sampled, stops) if stops else (sampled, None)

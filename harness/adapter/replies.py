@@ -7,10 +7,10 @@ from typing import NamedTuple
 import verifiers.v1 as vf
 from renderers.base import ParsedResponse, ParsedToolCall
 from verifiers.v1.dialects.chat import message_to_wire
-from verifiers.v1.types import content_text
 
 from harness.models.rendering.fitting import AS_SAMPLED, is_object
 from harness.models.rendering.protocol import Wire
+from harness.models.vision.sight import Sight
 
 MALFORMED_CALL = "malformed_tool_call"
 
@@ -22,6 +22,12 @@ def json_text(value: object) -> str:
 
 def _is_malformed(call: vf.ToolCall) -> bool:
     return call.name == MALFORMED_CALL or not is_object(call.arguments)
+
+
+def urls_in(messages: vf.Messages) -> list[str]:
+    """Of their images, in order."""
+    contents = (message.content for message in messages if isinstance(message.content, list))
+    return [part.image_url.url for content in contents for part in content if part.type == "image_url"]
 
 
 _Place = tuple[int, str | None, tuple[str, ...]]
@@ -37,7 +43,8 @@ class _Malformed(NamedTuple):
 
 
 class Replies:
-    def __init__(self, *, restores_reasoning: bool) -> None:
+    def __init__(self, sight: Sight, *, restores_reasoning: bool) -> None:
+        self._sight = sight
         self._reasoning: dict[_Place, str] | None = {} if restores_reasoning else None
         self._call_ids: set[str] = set()
         self._malformed: dict[str, _Malformed] = {}
@@ -78,13 +85,12 @@ class Replies:
             echo.tool_calls = [originals.get(call.id, call) for call in echo.tool_calls]
 
     def wire(self, message: vf.Message) -> Wire:
-        if isinstance(message.content, list) and any(part.type != "text" for part in message.content):
-            raise ValueError("messages hold text only, not images")
-        wire = message_to_wire(message) | {"content": content_text(message.content)}
+        """With a mark for each image."""
+        wire = message_to_wire(message)
         if isinstance(message, vf.ToolMessage):
             wire.setdefault("name", "tool")
         elif isinstance(message, vf.AssistantMessage) and message.tool_calls:
             malformed = self._malformed.get(message.tool_calls[0].id)
             if malformed and malformed.message.content == message.content:
                 wire[AS_SAMPLED] = malformed.as_sampled
-        return wire
+        return self._sight.marked(wire)

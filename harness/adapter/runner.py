@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import verifiers.v1 as vf
@@ -19,6 +20,7 @@ from harness.adapter.client import Fault
 from harness.adapter.environment import blaming, resolve
 from harness.adapter.episode import Episode
 from harness.adapter.placement import NeededImage, Placement, Unplaceable
+from harness.adapter.replies import urls_in
 from harness.adapter.samples import stage_reached, to_samples
 from harness.adapter.seats import arrange, check_needs_no_shell, needs_a_shell
 from harness.config.rules import check_servable, check_trainable
@@ -27,6 +29,7 @@ from harness.config.verifiers_tables import check_client
 from harness.engines.protocol import Engine
 from harness.errors import UsageError, describe
 from harness.models.chat_format import chat_format
+from harness.models.vision.sight import why_no_images
 from harness.redaction import remember_secrets
 from harness.rollout.scoring import check_rewards, tidy_errors
 from harness.seeds import OwnDraws, TaskRandomness, derive_seed
@@ -107,7 +110,8 @@ class EpisodeRunner:
                     check_trainable(self._args, seat.sampling[mode])
 
     def check_task(self, task: vf.Task) -> None:
-        """Refuse a task whose image or shell some seat could not provide."""
+        """Refuse a task whose container image or shell some seat could not provide, or that the model cannot see."""
+        self.check_sight(task)
         if self._shell_less and not self._toolsets and (task.data.workdir or task.data.artifacts):
             raise UsageError(needs_a_shell(self._config, self._shell_less[0], "its tasks work on files"))
         with blaming(self._config):
@@ -115,6 +119,16 @@ class EpisodeRunner:
                 runtime: Any = seat.runtime
                 resolve_runtime_config(runtime, task)
             self._placement.check_task(list(self.seats.values()), task)
+
+    def check_sight(self, task: vf.Task) -> None:
+        if isinstance(task.data.prompt, list) and urls_in(task.data.prompt) and self._why_no_images:
+            raise UsageError(f"the tasks of {self._config.name!r} show images, but {self._why_no_images}")
+
+    @cached_property
+    def _why_no_images(self) -> str | None:
+        """Which of several seats gets a task's prompt shows only in play."""
+        is_for_the_model = self.chat and all(seat.plays_the_model for seat in self.seats.values())
+        return why_no_images(self._args) if is_for_the_model else None
 
     def images_of(self, task: vf.Task) -> Sequence[NeededImage]:
         return self._placement.images_of(list(self.seats.values()), task)
@@ -133,7 +147,7 @@ class EpisodeRunner:
             if isinstance(seat.agent, InProcessAgent):
                 specs += seat.agent.own_tools()
         messages = opening_messages(task.data) or [{"role": "user", "content": ""}]
-        return len(self.chat.render_now(messages, [tool_to_wire(spec) for spec in specs] or None))
+        return len(self.chat.prompt_now(messages, [tool_to_wire(spec) for spec in specs] or None).ids)
 
     async def start(self) -> None:
         """Start the environment, its shared toolsets and the gateway, unless they are running."""

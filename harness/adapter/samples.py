@@ -8,7 +8,7 @@ from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
-from harness.adapter.client import CONTEXT_FULL, EngineClient, Fault
+from harness.adapter.client import CONTEXT_FULL, MAX_IMAGES, EngineClient, Fault
 from harness.adapter.crashes import AGENT_CRASH, SANDBOX_LIMIT
 from harness.adapter.episode import Episode
 from harness.logs import warn_once
@@ -26,6 +26,7 @@ _LIMITS = (
     "max_total_tokens",
     "compaction_failed",
     CONTEXT_FULL,
+    MAX_IMAGES,
 )
 _NOT_THE_TASKS = (*_LIMITS, "agent_completed", "user_closed", None)
 """Stop conditions."""

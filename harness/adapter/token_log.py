@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.engines.protocol import Generation
 from harness.folding import Folder, is_start_of, token_count, token_ids
-from harness.state import Branch, Turn, equally_wide, set_stream
+from harness.state import Branch, Picture, Turn, equally_wide, set_stream
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Span:
     def prompt(self) -> list[int]:
         return token_ids(self.branch)[: self.start].tolist()
 
+    def pictures(self) -> tuple[Picture, ...]:
+        """Those of the prompt."""
+        return tuple(picture for picture in self.branch.pictures if picture.start < self.start)
+
     def reply(self) -> list[int]:
         return token_ids(self.branch)[self.start : self.end].tolist()
 
@@ -33,11 +37,13 @@ class TokenLog:
         """The others are folded."""
         self._folder = Folder()
 
-    def record(self, prompt: list[int], reply: Generation) -> Span:
-        """Extend the branch that `prompt` continues id for id, or else begin another."""
+    def record(self, prompt: list[int], reply: Generation, pictures: tuple[Picture, ...] = ()) -> Span:
+        """Extend the branch that `prompt` continues, id for id and image for image, or else begin another."""
         ids = array("i", prompt)
-        number = self._continued_by(ids)
+        number = self._continued_by(ids, pictures)
         branch = self.branches[number]
+        if pictures:
+            branch.pictures += pictures[len(branch.pictures) :]
         new_prompt_tokens = len(ids) - len(branch.tokens)
         branch.tokens.extend(ids[len(branch.tokens) :])
         branch.tokens.extend(reply.tokens)
@@ -50,17 +56,17 @@ class TokenLog:
         self.turns.append(Turn(number, len(ids), len(branch.tokens)))
         return Span(branch, len(ids), len(branch.tokens))
 
-    def streams_known(self, prompt: list[int]) -> int:
+    def streams_known(self, prompt: list[int], pictures: tuple[Picture, ...] = ()) -> int:
         """How many of `prompt`'s first tokens have their streams already. A branch's last has not been read yet."""
         if with_streams := [branch for branch in reversed(self.branches) if branch.streams]:
             raw = array("i", prompt).tobytes()
-            return next((token_count(branch) - 1 for branch in with_streams if is_start_of(branch, raw)), 0)
+            return next((token_count(branch) - 1 for branch in with_streams if _begins(branch, raw, pictures)), 0)
         return 0
 
-    def _continued_by(self, ids: array) -> int:
+    def _continued_by(self, ids: array, pictures: tuple[Picture, ...]) -> int:
         raw = ids.tobytes()
         count = len(self.branches)
-        number = next((i for i in reversed(range(count)) if is_start_of(self.branches[i], raw)), count)
+        number = next((i for i in reversed(range(count)) if _begins(self.branches[i], raw, pictures)), count)
         if number == count:
             self.branches.append(Branch([], [], []))
         branch = self.branches[number]
@@ -68,6 +74,10 @@ class TokenLog:
             self._folder.fold(self._growing)
         self._growing = branch
         return number
+
+
+def _begins(branch: Branch, ids: bytes, pictures: tuple[Picture, ...]) -> bool:
+    return is_start_of(branch, ids) and branch.pictures == pictures[: len(branch.pictures)]
 
 
 def _extend_streams(branch: Branch, reply: Generation) -> None:

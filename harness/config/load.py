@@ -15,7 +15,7 @@ from harness.config.schema import Config, SamplingConfig
 from harness.errors import UsageError
 from harness.redaction import remember_secrets
 
-BUNDLED = ("code-repair", "file-hunt", "key-lookup", "qa-file", "reasoning-tasks", "repo-repair")
+BUNDLED = ("card-zoom", "code-repair", "file-hunt", "key-lookup", "qa-file", "reasoning-tasks", "repo-repair")
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
 

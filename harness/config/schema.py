@@ -72,6 +72,23 @@ class RendererConfig(Table):
     """`all` keeps earlier reasoning in the prompt, so that a run is one branch. Unset follows model and agent."""
 
 
+class VisionConfig(Table):
+    """For models that see images."""
+
+    enabled: bool | None = None
+    """Load the vision tower. Default: yes, but for Qwen3.5, which needs `true` to see images."""
+    train: bool = False
+    """Train the tower and its projector too. Otherwise they are frozen, and LoRA leaves them out."""
+    image_tokens: int | None = Field(default=None, ge=4)
+    """Larger images are scaled down to so many tokens, or to the model's least. Default: the model's own most."""
+    max_pixels: int = Field(default=50_000_000, ge=1, le=150_000_000)
+    """An image with more, before any scaling, fails its rollout."""
+    max_bytes: int = Field(default=32_000_000, ge=1)
+    """An image whose file is larger fails its rollout."""
+    max_images: int = Field(default=256, ge=1)
+    """In one prompt. A run that would go beyond is truncated."""
+
+
 class EngineConfig(Table):
     type: Literal["embedded", "sglang"] = "embedded"
     """`sglang` is implied by `urls`."""
@@ -434,6 +451,7 @@ class Config(Table):
     env: list[EnvConfig] = []
     sampling: SamplingConfig = SamplingConfig()
     renderer: RendererConfig = RendererConfig()
+    vision: VisionConfig = VisionConfig()
     engine: EngineConfig = EngineConfig()
     trainer: TrainerConfig = TrainerConfig()
     teacher: TeacherConfig = TeacherConfig()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
+from pydantic import SkipValidation
 
 from harness.activity import waiting_for
 from harness.aio import WorkClock
@@ -16,7 +17,9 @@ from harness.engines.kept import kept_streams
 from harness.errors import EngineError
 from harness.models.cuda_report import CudaReport
 from harness.models.files import vocab_size
+from harness.models.vision.sight import sight_of
 from harness.models.wire import Checksums, TensorSpec
+from harness.state import Picture
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -31,6 +34,8 @@ class Sampling(SamplingConfig):
     """The caller has the streams of the prompt's tokens before this one."""
     reports_kept: bool = False
     """Whether the reply has the streams `KEPT_IDS` and `KEPT_LOGPROB`."""
+    pictures: SkipValidation[tuple[Picture, ...]] = ()
+    """The images among the prompt's tokens."""
 
 
 @dataclass
@@ -108,6 +113,7 @@ class Engine(ABC):
         self.clock = WorkClock()
         self._defaults = Sampling(**dict(args.sampling))
         self._vocab_size = vocab_size(args.model)
+        self._sight = sight_of(args.model, args.vision)
         self._listeners: list[Listener] = []
 
     async def generate(
@@ -132,6 +138,8 @@ class Engine(ABC):
             return Generation()
         if room < sampling.max_tokens:
             sampling = sampling.model_copy(update={"max_tokens": room})
+        if reserved := self._sight.reserved_ids:  # With one inside it, a reply could not be read again as text.
+            sampling = sampling.model_copy(update={"stop_token_ids": sorted({*sampling.stop_token_ids, *reserved})})
         with waiting_for("engine"):
             reply = await self._generate(tokens, sampling, affinity)
         if sampling.reports_kept and not sampling.cuts:

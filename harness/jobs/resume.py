@@ -30,6 +30,8 @@ def check_resume(args: Config, run: Path, random_tasksets: set[str]) -> str | No
     if was_supervised != bool(args.sft.data):
         raise UsageError(f"{run} is a run of `harness {'sft' if was_supervised else 'train'}`. {_WAY_OUT}")
     _check_lora(args, before["trainer"]["lora"], run)
+    if args.vision.train != (trained := before.get("vision", {}).get("train", False)):
+        raise UsageError(f"{run} was trained with vision.train = {str(trained).lower()}: resume it so. {_WAY_OUT}")
     started_from = _check_model(args, before["model"], description.get("model_fingerprint"), run)
     # The first release seeded the generators once for all environments, and not for each.
     if "model_fingerprint" not in description and len(random_tasksets) > 1:

@@ -8,7 +8,9 @@ import logging
 import math
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,6 +29,7 @@ from harness.jobs.tasks import JobTasks, read_in_worker
 from harness.models.files import check_teacher, check_trainable_model, fingerprint, model_config
 from harness.models.gpus import Gpu
 from harness.models.hardware import Hardware
+from harness.models.vision.families import check_vision
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
 from harness.rollout.source import BatchSource
@@ -90,6 +93,7 @@ class Setup:
             await self.start_environments()
         if plan.trains:
             check_trainable_model(self._args.model)
+            check_vision(self._args.model, self._args.vision)
             await self.connect_teacher()
         tasks = TaskSource(self._args, self.tasksets, self.hooks.task_sampler)
 
@@ -177,6 +181,12 @@ class Setup:
                 environments.check_sampling(mode)
             environments.check_tasks("train", self.known_tasks())
             environments.check_tasks("eval", self.held_out)
+            for number, taskset in enumerate(self.tasksets):
+                if not isinstance(taskset.tasks, list):  # Its first task stands for the endless rest.
+                    first = list(islice(taskset.tasks, 1))
+                    self.tasksets[number] = replace(taskset, tasks=chain(first, taskset.tasks))
+                    for task in first:
+                        environments.runner("train", taskset.env).check_sight(task)
         if not worker_count(args):
             return await self.worker.start(modes)
         self._pool = self._services.pool(

@@ -33,9 +33,14 @@ async def find_witnesses(args: Config, manager: RolloutManager, engine: Engine, 
     if rows := list(islice(current, 1 + len(stale) // ROWS_PER_WITNESS)):
         return rows
     branch = stale[0].branch
-    prompt = token_ids(branch)[: min(trained_positions(branch)[0], PROBE_PROMPT)].tolist()
+    length = min(trained_positions(branch)[0], PROBE_PROMPT)
+    if branch.pictures:  # A cut might fall within one.
+        length = trained_positions(branch)[0]
+    pictures = tuple(picture for picture in branch.pictures if picture.start < length)
+    prompt = token_ids(branch)[:length].tolist()
+    sampling = {"max_tokens": PROBE_TOKENS, "seed": args.seed, "pictures": pictures}
     tokens = TokenLog()
     with contextlib.suppress(EngineError, TimeoutError):  # The step goes on without its check.
         async with asyncio.timeout(PROBE_TIMEOUT_S):
-            tokens.record(prompt, await engine.generate(prompt, {"max_tokens": PROBE_TOKENS, "seed": args.seed}))
+            tokens.record(prompt, await engine.generate(prompt, sampling), pictures)
     return list(algorithm.rows_to_score(RolloutState(branches=tokens.branches)))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 import orjson
 from renderers.base import ParsedResponse, ParsedToolCall, ToolCallParseStatus
 
-from harness.config.schema import Config, RendererConfig
+from harness.config.schema import Config, RendererConfig, VisionConfig
 from harness.logs import warn_once
 from harness.models.files import load_tokenizer
 from harness.models.rendering import stubs
@@ -21,6 +21,9 @@ from harness.models.rendering.choose import choose_renderer
 from harness.models.rendering.jinja import ThinkTags
 from harness.models.rendering.protocol import Continuation, Tools, Wire
 from harness.models.rendering.template import NO_SWITCH
+from harness.models.vision.families import check_vision
+from harness.models.vision.sight import Prompt, sight_of
+from harness.models.vision.urls import image_urls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -55,11 +58,14 @@ def _with_quick_encode(tokenizer: "PreTrainedTokenizerFast") -> "PreTrainedToken
 
 
 class ChatFormat:
-    def __init__(self, model: str, config: RendererConfig) -> None:
+    def __init__(self, model: str, config: RendererConfig, vision: VisionConfig = VisionConfig()) -> None:  # noqa: B008
         self.config = config
         self._model = model
+        self._vision = vision
         self.tokenizer = _with_quick_encode(load_tokenizer(model))
-        self.renderer = renderer = choose_renderer(model, self.tokenizer, config)
+        self.sight = sight_of(model, vision)
+        image_mark = self.sight.family.mark if self.sight.family else ""
+        self.renderer = renderer = choose_renderer(model, self.tokenizer, config, image_mark)
         self.stop_ids = renderer.stop_ids
         self.stop_texts = list(filter(None, self.tokenizer.convert_ids_to_tokens(self.stop_ids)))
         self.shows_tools = renderer.shows_tools
@@ -70,10 +76,16 @@ class ChatFormat:
         self._argument_form = form_of(self._call_text)
 
     def with_thinking(self, enabled: bool) -> "ChatFormat":
-        return _cached(self._model, self.config.model_copy(update={"enable_thinking": enabled}).model_dump_json())
+        config = self.config.model_copy(update={"enable_thinking": enabled})
+        return _cached(self._model, config.model_dump_json(), self._vision.model_dump_json())
 
     def render_now(self, messages: list[Wire], tools: Tools) -> list[int]:
         return self.renderer.ids(messages, tools)
+
+    def prompt_now(self, messages: list[Wire], tools: Tools) -> Prompt:
+        """Of messages whose content may be in parts, with images."""
+        ids = self.render_now(list(map(self.sight.marked, messages)), self.sight.as_text(tools))
+        return self.sight.expand_now(ids, image_urls(messages))
 
     async def render(self, messages: list[Wire], tools: Tools) -> list[int]:
         """A group's episodes share one rendering of their prompt, which nobody may change."""
@@ -157,13 +169,14 @@ async def _sized(work: Callable[[], T], size: int) -> T:
 
 
 @functools.lru_cache(maxsize=8)
-def _cached(model: str, config: str) -> ChatFormat:
-    return ChatFormat(model, RendererConfig.model_validate_json(config))
+def _cached(model: str, config: str, vision: str) -> ChatFormat:
+    return ChatFormat(model, RendererConfig.model_validate_json(config), VisionConfig.model_validate_json(vision))
 
 
 def chat_format(args: Config) -> ChatFormat:
     """The one that all of a process's environments share."""
-    chat = _cached(args.model, args.renderer.model_dump_json())
+    check_vision(args.model, args.vision)
+    chat = _cached(args.model, args.renderer.model_dump_json(), args.vision.model_dump_json())
     if NO_SWITCH in chat.renderer.workarounds:
         warn_once(f"{NO_SWITCH}. Remove the setting if this model never thinks")
     return chat

@@ -39,10 +39,20 @@ def model_folder(model: str, patterns: tuple[str, ...] = _SMALL_FILES) -> Path:
     return Path(model) if Path(model).is_dir() else _hub_folder(model, patterns)
 
 
-def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
+def _read_json(model: str, name: str) -> dict[str, Any]:
     path = model_folder(model) / name
-    config = json.loads(path.read_bytes()) if path.is_file() else {}
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def model_config(model: str, name: str = "config.json") -> dict[str, Any]:
+    """The keys of its text part, if it has one, take the place of the whole model's."""
+    config = _read_json(model, name)
     return config | config.get("text_config", {})
+
+
+def model_type(model: str) -> str:
+    """Of the whole model."""
+    return _read_json(model, "config.json").get("model_type", "")
 
 
 def check_model(model: str) -> None:

@@ -13,21 +13,30 @@ from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 
+from harness.config.schema import VisionConfig
 from harness.errors import UsageError, describe
+from harness.models.vision.families import family_of
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
 
 warnings.filterwarnings("ignore", "DTensor random operators")  # Of values that loading replaces.
 
 
-def load_model(name: str, dtype: torch.dtype, mesh: DeviceMesh | None = None) -> PreTrainedModel:
+def auto_class(name: str, vision: VisionConfig | None) -> Any:
+    sees = family_of(name, vision or VisionConfig())
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def load_model(
+    name: str, dtype: torch.dtype, mesh: DeviceMesh | None = None, *, vision: VisionConfig | None = None
+) -> PreTrainedModel:
     """With a `mesh`, each parameter is split along its first dimension, and only this rank's part is read."""
 
     def placed(parameter: Parameter) -> torch.Tensor:
         return shard_of(parameter, mesh) if type(parameter) is Parameter else parameter
 
     with _building(name, placed):
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, info = auto_class(name, vision).from_pretrained(name, dtype=dtype, output_loading_info=True)
     if info["missing_keys"]:
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
     return _ready(model)
@@ -41,11 +50,11 @@ def shard_of(tensor: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
     return distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
 
 
-def empty_model(name: str) -> PreTrainedModel:
+def empty_model(name: str, vision: VisionConfig | None = None) -> PreTrainedModel:
     """From the config alone, in float32. Its parameters are on the meta device; its buffers are real."""
     with _building(name, lambda parameter: parameter.to("meta")):
         config = transformers.AutoConfig.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = auto_class(name, vision).from_config(config, dtype=torch.float32)
     return _ready(model)
 
 

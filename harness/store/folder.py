@@ -92,6 +92,7 @@ class RunFolder:
             if part.step > step:
                 remove(part.summary)
                 remove(part.tokens)
+                remove(part.images)
         kept = [line for line in layout.read_metrics(self.path) if line["step"] <= step]
         self._rewrite_metrics(kept)
         for line in kept:
@@ -131,6 +132,7 @@ class RunFolder:
                 for part in layout.parts(self.path):
                     if part.step <= step - keep:
                         remove(part.tokens)
+                        remove(part.images)
 
         await asyncio.to_thread(write)
 

@@ -29,6 +29,10 @@ class Part:
     def tokens(self) -> Path:
         return self.run / "rollouts" / "tokens" / self.summary.name
 
+    @property
+    def images(self) -> Path:
+        return self.run / "rollouts" / "images" / self.summary.name
+
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:

@@ -1,9 +1,9 @@
 """Samples to Parquet and back: a small summary file, and a token file with one row group per group."""
 
-import contextlib
 import itertools
 import json
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +12,7 @@ from harness.redaction import scrub
 from harness.state import RolloutState, Status
 from harness.store import token_file
 from harness.store.files import atomically
+from harness.store.image_file import ImageReader
 from harness.store.json_text import scrubbed, to_json
 from harness.store.layout import Part
 
@@ -31,7 +32,7 @@ def write(part: Part, samples: list[RolloutState], *, with_tokens: bool) -> None
     """The summary comes last, so that a reader who finds it finds the tokens too."""
     part.tokens.parent.mkdir(parents=True, exist_ok=True)
     if with_tokens:
-        token_file.write(part.tokens, samples)
+        token_file.write(part, samples)
     columns = [[_cell(sample, column) for sample in samples] for column in _SUMMARY]
     with atomically(part.summary) as path:
         pq.write_table(pa.table(columns, schema=_SUMMARY), path, compression="zstd")
@@ -60,24 +61,33 @@ def read_summary(part: Part) -> list[RolloutState]:
     return samples
 
 
-def read(part: Part, only_group: int | None = None) -> Iterator[RolloutState]:
+def _open(path: Path) -> pq.ParquetFile | None:
+    try:
+        return pq.ParquetFile(path)
+    except FileNotFoundError:  # Older steps lose their tokens and images, even while a reader runs.
+        return None
+
+
+def open_images(part: Part) -> ImageReader:
+    return ImageReader(_open(part.images))
+
+
+def read(part: Part, only_group: int | None = None, *, with_images: bool = True) -> Iterator[RolloutState]:
+    """Without images, their references stand in for them."""
     samples = read_summary(part)
-    file = None
-    with contextlib.suppress(FileNotFoundError):  # Older steps lose their tokens, even while a reader runs.
-        file = pq.ParquetFile(part.tokens)
+    images = open_images(part) if with_images else ImageReader(None)  # First, as they are removed last.
+    file = _open(part.tokens)
     for number, (group_index, members) in enumerate(itertools.groupby(samples, lambda s: s.group_index)):
         if only_group in (None, group_index):
             group = list(members)
             if file:
-                token_file.fill_in(group, file.read_row_group(number))
+                token_file.fill_in(group, file.read_row_group(number), images)
             yield from group
 
 
 def read_one_of_each(part: Part, groups: Collection[int | None]) -> Iterator[RolloutState]:
     """Of each of those groups, the first sample that has messages, with those and no tokens."""
-    try:
-        file = pq.ParquetFile(part.tokens)
-    except FileNotFoundError:
+    if (file := _open(part.tokens)) is None:
         return
     for number, (group_index, members) in enumerate(itertools.groupby(read_summary(part), lambda s: s.group_index)):
         if group_index in groups:

@@ -8,7 +8,6 @@ import itertools
 import json
 from array import array
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +15,11 @@ import pyarrow.parquet as pq
 
 from harness.folding import Folded, Tail, folded_branch, shortest_tail, tail, token_ids, turns_by_mask
 from harness.prefixes import NO_BASE, FoldedArray, Piece, PrefixTree
-from harness.state import Branch, RolloutState, Turn
+from harness.state import Branch, Picture, RolloutState, Turn
 from harness.store.files import atomically
+from harness.store.image_file import REFERENCE, ImageReader, ImageWriter
 from harness.store.json_text import scrubbed, to_json
+from harness.store.layout import Part
 
 _ARRAYS = {"tokens": pa.int32(), "loss_mask": pa.uint8(), "logprobs": pa.float32(), "versions": pa.int32()}
 _BRANCH = pa.struct(
@@ -36,30 +37,50 @@ _STREAM = pa.struct(
     | {"data": pa.large_binary(), "base": pa.int32(), "shared": pa.int32()}
 )
 _STREAMS = pa.field("streams", pa.list_(_STREAM))
-"""A further column, in steps that have any."""
+_PICTURE = pa.struct(dict.fromkeys(("branch", "start", "end", "width"), pa.int32()) | {"digest": pa.string()})
+_PICTURES = pa.field("pictures", pa.list_(_PICTURE))
 
 
-def write(path: Path, samples: list[RolloutState]) -> None:
-    has_streams = any(branch.streams for sample in samples for branch in sample.branches)
-    schema = _TOKENS.append(_STREAMS) if has_streams else _TOKENS
+def write(part: Part, samples: list[RolloutState]) -> None:
+    """Its images are in place before it is."""
+    schema = _TOKENS
+    for column in (_STREAMS, _PICTURES):  # Only in steps that have any.
+        if any(getattr(branch, column.name) for sample in samples for branch in sample.branches):
+            schema = schema.append(column)
+    images = ImageWriter()
     with (
-        atomically(path) as partial,
+        atomically(part.tokens) as partial,
         pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as file,
     ):
         for _, members in itertools.groupby(samples, lambda sample: sample.group_index):
             group = list(members)
             distinct_tasks = {id(sample.task_data): sample.task_data for sample in group}
-            task_texts = {key: to_json(scrubbed(data)) for key, data in distinct_tasks.items()}
+            task_texts = {key: to_json(scrubbed(images.take_from(data))) for key, data in distinct_tasks.items()}
             columns = {
                 "index": [sample.index for sample in group],
-                "messages": [to_json(sample.messages) for sample in group],
+                "messages": [_messages_cell(sample, images) for sample in group],
                 "branches": _branches_column(group),
                 "turns": [sample.turns for sample in group],
                 "tools": [to_json(sample.tools) for sample in group],
                 "task_data": [task_texts[id(sample.task_data)] for sample in group],
                 "streams": [_streams_cell(sample) for sample in group],
+                "pictures": [_pictures_cell(sample, images) for sample in group],
             }
             file.write_table(pa.table([columns[name] for name in schema.names], schema=schema))
+        images.write(part.images)
+
+
+def _messages_cell(sample: RolloutState, images: ImageWriter) -> str:
+    text = to_json(sample.messages)
+    return to_json(images.take_from(sample.messages)) if '"data:' in text else text
+
+
+def _pictures_cell(sample: RolloutState, images: ImageWriter) -> list[tuple[int, int, int, int, str]]:
+    return [
+        (number, picture.start, picture.end, picture.width, images.add(picture.url))
+        for number, branch in enumerate(sample.branches)
+        for picture in branch.pictures
+    ]
 
 
 def _lists(lengths: list[int], values: pa.Array) -> pa.ListArray:
@@ -105,23 +126,28 @@ def _streams_cell(sample: RolloutState) -> list[dict[str, object]]:
     return cell
 
 
-def fill_in(group: list[RolloutState], table: pa.Table) -> None:
+def fill_in(group: list[RolloutState], table: pa.Table, images: ImageReader) -> None:
     """Give the samples of `group` what their row group holds. Each one's last branch is unfolded."""
     column = table["branches"].combine_chunks()
     branches = _read_branches(list(column.flatten()))
     bounds = itertools.pairwise(column.offsets.to_pylist())
     for sample, messages, (start, end) in zip(group, table["messages"], bounds, strict=True):
-        sample.messages = json.loads(messages.as_py())
+        sample.messages = images.put_back(json.loads(messages.as_py()))
         sample.branches = branches[start:end]
         sample.branches[-1:] = [Branch(b.tokens, b.loss_mask, b.logprobs, b.versions) for b in sample.branches[-1:]]
     if "turns" in table.column_names:
         for sample, row in zip(group, table.select(["turns", "tools", "task_data"]).to_pylist(), strict=True):
             sample.turns = [Turn(**turn) for turn in row["turns"]]
             sample.tools = json.loads(row["tools"])
-            sample.task_data = json.loads(row["task_data"])
+            sample.task_data = images.put_back(json.loads(row["task_data"]))
     else:
         for sample in group:
             sample.turns = turns_by_mask(sample.branches)
+    if "pictures" in table.column_names:
+        for sample, pictures in zip(group, table["pictures"].to_pylist(), strict=True):
+            for stored in pictures:
+                branch = sample.branches[stored.pop("branch")]
+                branch.pictures += (Picture(**stored, url=images.url(REFERENCE + stored["digest"])),)
     if "streams" in table.column_names:
         for sample, streams in zip(group, table["streams"].to_pylist(), strict=True):
             pieces = [(stream.get("base", NO_BASE), stream.get("shared", 0), stream["data"]) for stream in streams]

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, Json, model_validator
 
@@ -10,9 +10,21 @@ from harness.errors import UsageError
 from harness.models.rendering.protocol import Tools, Wire
 
 
-class _Part(BaseModel):
+class _Text(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class _Source(BaseModel):
+    url: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Source
+
+
+_Part = Annotated[_Text | _Image, Field(discriminator="type")]
 
 
 class _Function(BaseModel):
@@ -46,8 +58,12 @@ class _Message(BaseModel):
         return self
 
     @property
-    def text(self) -> str:
-        return "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+    def wire_content(self) -> str | list[Wire]:
+        """In parts only if it has an image."""
+        if not isinstance(self.content, list):
+            return self.content or ""
+        texts = [part.text for part in self.content if isinstance(part, _Text)]
+        return "\n".join(texts) if len(texts) == len(self.content) else [part.model_dump() for part in self.content]
 
 
 class Conversation(BaseModel):
@@ -78,7 +94,8 @@ class Conversation(BaseModel):
         calls: dict[str, str] = {}  # id -> name
         open_calls: deque[str] = deque()
         for message in self.messages:
-            wire: Wire = {"role": "system" if message.role == "developer" else message.role, "content": message.text}
+            role = "system" if message.role == "developer" else message.role
+            wire: Wire = {"role": role, "content": message.wire_content}
             if message.role == "assistant":
                 open_calls.clear()
                 if message.reasoning_content:

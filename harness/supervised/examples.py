@@ -142,5 +142,5 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
 def _opens_alike(chat: ChatFormat, conversation: Conversation, sample: RolloutState) -> bool:
     """Models with one vocabulary may still differ in their templates."""
     opening = conversation.wire_messages()[: conversation.trained[0]]
-    prompt = chat.render_now(opening, conversation.wire_tools())
+    prompt = chat.prompt_now(opening, conversation.wire_tools()).ids
     return any(token_ids(branch)[: len(prompt)].tolist() == prompt for branch in sample.branches)

@@ -9,6 +9,8 @@ from harness.logs import warn_once
 from harness.models.chat_format import ChatFormat
 from harness.models.rendering import stubs
 from harness.models.rendering.protocol import Continuation, Tools, Wire
+from harness.models.vision.urls import image_urls
+from harness.state import Picture
 
 
 class Unspeakable(Exception):
@@ -19,7 +21,10 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
     """`trained` are the positions of the replies. Where the template rewrites history, there are several branches."""
     if (tools or any("tool_calls" in message for message in messages)) and not chat.shows_tools:
         raise UsageError("it uses tools, which the chat template drops or writes in an unknown form")
-    messages = list(messages)
+    given = messages
+    messages = list(map(chat.sight.marked, given))
+    tools = chat.sight.as_text(tools)
+    pictures: tuple[Picture, ...] = ()
     log = TokenLog()
     prompt: list[int] = []
     reply: list[int] = []
@@ -37,8 +42,12 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
                 any_reasoned=any_reasoned,
             )
             extended = chat.renderer.extend(continuation)
-        prompt = extended or chat.render_now(messages[:position], tools)
-        if not extended:
+        if extended and last is not None:
+            prompt, pictures = chat.sight.expand_now(extended, image_urls(given[last:position]), pictures)
+        else:
+            prompt, pictures = chat.sight.expand_now(
+                chat.render_now(messages[:position], tools), image_urls(given[:position])
+            )
             any_reasoned = any("reasoning_content" in message for message in messages[:position])
         reply = _reply_ids(chat, messages[position], prompt, tools)
         heard = chat.renderer.parse(reply, prompt, tools)
@@ -49,7 +58,7 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
                 "reasoning_content": heard.reasoning_content,
             }
         any_reasoned |= reply_reasoned
-        log.record(prompt, Generation(reply, [0.0] * len(reply), [0] * len(reply)))
+        log.record(prompt, Generation(reply, [0.0] * len(reply), [0] * len(reply)), pictures)
     return log
 
 

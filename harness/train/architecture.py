@@ -27,7 +27,7 @@ def choose_packing(args: Config, device: torch.device) -> Packing:
 
 
 def _densest(args: Config, name: str, device: torch.device) -> Packing:
-    model = _stand_in(name, device)
+    model = _stand_in(empty_model(name, args.vision), device)
     check_head(model)
     if not args.trainer.prefix_tree:
         return Packing.NONE
@@ -38,9 +38,8 @@ def _densest(args: Config, name: str, device: torch.device) -> Packing:
     return Packing.ROWS if recurrent else Packing.TREES
 
 
-def _stand_in(name: str, device: torch.device) -> PreTrainedModel:
+def _stand_in(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     """The model's first layers, in which all parameters of one shape share one random tensor."""
-    model = empty_model(name)
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or []
     if getattr(config, "num_hidden_layers", 0) > _LAYERS and set(kinds) == set(kinds[:_LAYERS]):

@@ -60,7 +60,7 @@ def load(trainer: Trainer, folder: Path) -> int:
     """Returns the version of the weights."""
     saved = json.loads((folder / "trainer" / "state.json").read_bytes())
     if saved["adam_steps"].keys() != trainer.trainable.keys() or saved.get("adapts") != trainer.adapts:
-        raise UsageError(f"{folder} was trained with another model or other trainer.lora settings")
+        raise UsageError(f"{folder} was trained with another model, or other trainer.lora or vision settings")
     try:
         reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))
         dcp.load(training_state(trainer), storage_reader=reader, no_dist=trainer.ranks == 1)

@@ -17,6 +17,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
 from harness.models.files import model_folder, weight_files
+from harness.models.loading import auto_class
 from harness.models.wire import TensorSpec
 from harness.train.lora import plain_name
 from harness.train.sharding import MAIN, Channel
@@ -132,7 +133,9 @@ class Exporter:
             }
         # An empty twin does the saving, as it has no adapter or shards.
         with torch.device("meta"):
-            twin = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self._model.config))
+            twin = auto_class(self._trainer.args.model, self._trainer.args.vision).from_config(
+                copy.deepcopy(self._model.config)
+            )
         twin.generation_config = self._model.generation_config
         twin.to(getattr(torch, dtype))
         twin.save_pretrained(folder, state_dict=state, save_original_format=False)

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,16 +25,18 @@ def hash_of_base(model: PreTrainedModel) -> str:
 
 
 class Adapter:
-    def __init__(self, model: PreTrainedModel, args: Config) -> None:
-        """Changes `model` in place."""
+    def __init__(self, model: PreTrainedModel, args: Config, tower: list[torch.nn.Module]) -> None:
+        """Changes `model` in place. `tower` are its modules for images."""
         import peft
 
         lora = args.trainer.lora
         torch.manual_seed(args.seed)  # Every rank must start from the same adapter.
+        in_tower = "|".join(rf"{re.escape(name)}\..*" for name, module in model.named_modules() if module in tower)
         config = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
             target_modules=lora.target_modules or "all-linear",
+            exclude_modules=None if args.vision.train else in_tower or None,
             task_type="CAUSAL_LM",
         )
         is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
@@ -44,6 +47,8 @@ class Adapter:
         self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
         if is_tied and {model.get_input_embeddings(), model.get_output_embeddings()} & set(self._layers.values()):
             raise UsageError("trainer.lora.target_modules names a tied embedding, whose adapter could not be merged")
+        if args.vision.train and not any(re.fullmatch(in_tower, name) for name in self._layers):
+            raise UsageError("vision.train is set, but trainer.lora.target_modules names no layer of the vision tower")
         self._layers_of: dict[str, list[str]] = defaultdict(list)
         for name, layer in self._layers.items():
             self._layers_of[f"{plain_name(name)}.{getattr(layer, 'parameter_name', 'weight')}"].append(name)

@@ -95,7 +95,7 @@ class _FakeTrainer(Trainer):
         return Packing.NONE
 
     def _load(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
-        model = empty_model(name)
+        model = empty_model(name, self.args.vision)
         replace_parameters(model, lambda parameter: shard_of(torch.empty(parameter.shape, dtype=dtype), self._mesh))
         if name == self.args.model and not why_no_mask(model, recurrent=True):
             self.packing = Packing.ROWS

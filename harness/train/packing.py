@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.algorithms.batch import Row
 from harness.folding import tail, token_ids
+from harness.models.vision.places import Places, keys_of
 from harness.prefixes import PrefixTree, shared_length
 from harness.state import ROUTED_EXPERTS, Branch, equally_wide
 
@@ -32,6 +33,7 @@ class Tree:
     tokens: np.ndarray
     positions: np.ndarray
     ends: np.ndarray
+    pictures: Places
     input_streams: dict[str, np.ndarray]
     """For a stream that steers the model. A shared token has the value of the first row that holds it.
 
@@ -59,7 +61,11 @@ def _length(row: Row) -> int:
 
 
 def _inputs(row: Row) -> np.ndarray:
-    return token_ids(row.branch)[: _length(row)]
+    """What must be equal for two rows to share a token."""
+    ids = token_ids(row.branch).astype(np.int64)
+    for position, key in keys_of(row.branch.pictures).items():
+        ids[position] = key
+    return ids[: _length(row)]
 
 
 def _at(stream: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -126,6 +132,7 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
     streams: dict[str, list[np.ndarray]] = defaultdict(list)
     input_streams: dict[str, list[np.ndarray]] = defaultdict(list)
     path = np.empty(0, dtype=np.int64)  # Where each of the current row's tokens stands in the tree.
+    pictures = Places()
     size = 0
     for number, (row, shared) in enumerate(zip(rows, overlaps, strict=True)):
         tokens = token_ids(row.branch)
@@ -135,6 +142,7 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
         ends[path] = size
         columns["tokens"].append(tokens[positions].astype(np.int64))
         columns["positions"].append(positions)
+        pictures.add(row.branch.pictures, positions)
 
         start, loss_mask, logprobs, versions = tail(row.branch)
         in_tail = np.flatnonzero(np.asarray(loss_mask))
@@ -147,7 +155,9 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
         for name, values in row.streams.items():
             streams[name].append(_at(values, trained))
             input_streams[name].append(_at(values, positions))
-    return Tree(ends=ends, input_streams=_joined(input_streams), streams=_joined(streams), **_joined(columns))
+    return Tree(
+        ends=ends, pictures=pictures, input_streams=_joined(input_streams), streams=_joined(streams), **_joined(columns)
+    )
 
 
 def _joined(pieces: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:

@@ -12,9 +12,12 @@ from transformers import PreTrainedModel
 
 from harness.algorithms.streams import TEMPERATURES
 from harness.config.schema import TrainerConfig
+from harness.errors import RunError
 from harness.models.experts import Routers, use_autocast_experts
 from harness.models.head import logits_of
 from harness.models.trees import RecurrentLayers, has_only_causal_attention, tree_inputs, use_tree_attention
+from harness.models.vision.families import why_blind
+from harness.models.vision.tower import Tower
 from harness.state import KEPT_IDS, ROUTED_EXPERTS
 from harness.train.attention import BLOCK, chunked_attention, flex_tree_attention
 from harness.train.packing import Packing, Tree
@@ -34,9 +37,12 @@ class Scores(NamedTuple):
 
 
 class Scorer(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, device: torch.device, packing: Packing, config: TrainerConfig) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tower: Tower | None, device: torch.device, packing: Packing, config: TrainerConfig
+    ) -> None:
         super().__init__()
         self.model = model
+        self.tower = tower
         self.recompute = False
         """Whether the next pass keeps no activations, and computes them again for its gradient."""
         self.gives_untempered = False
@@ -57,8 +63,10 @@ class Scorer(torch.nn.Module):
             vars(block)["forward"] = self._checkpointed(forward)
 
     def blocks(self) -> list[torch.nn.Module]:
+        """Not a tower's. Ranks run those for their own images, so no collective may wait there."""
         kinds = self.model._no_split_modules or ()
-        return [module for module in self.model.modules() if type(module).__name__ in kinds]
+        layers = self.model.get_decoder() if self.tower else self.model
+        return [module for module in layers.modules() if type(module).__name__ in kinds]
 
     def _checkpointed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """transformers' own checkpointing needs train mode, which would switch dropout on."""
@@ -72,8 +80,7 @@ class Scorer(torch.nn.Module):
 
     def forward(self, tree: Tree) -> Scores:
         """Take their gradient before the next pass."""
-        hidden = self.model.base_model(**self._inputs(tree))[0]  # [1, tokens, hidden]
-        hidden = hidden[0, self.tensor(tree.sources)]  # [trained tokens, hidden]
+        hidden = self._hidden(tree)[0, self.tensor(tree.sources)]  # [trained tokens, hidden]
         columns = [hidden, self.tensor(tree.targets), self.tensor(tree.streams[TEMPERATURES])]
         if KEPT_IDS in tree.streams:
             columns.append(self.tensor(tree.streams[KEPT_IDS]).long())
@@ -85,6 +92,14 @@ class Scorer(torch.nn.Module):
         # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
         scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
         return Scores(*map(torch.cat, zip(*scores, self._score(widened, *last), strict=True)))
+
+    def _hidden(self, tree: Tree) -> Tensor:
+        """[1, tokens, hidden]"""
+        if self.tower:
+            return self.tower.forward(tree.tokens, tree.pictures, self._inputs(tree))[0]
+        if tree.pictures.shown:
+            raise RunError(f"a rollout has images, but {why_blind(self.model.name_or_path)}")
+        return self.model.base_model(**self._inputs(tree))[0]
 
     def _inputs(self, tree: Tree) -> dict[str, Any]:
         is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask)

@@ -20,6 +20,7 @@ from harness.algorithms.updates import token_weights
 from harness.config.schema import Config, TrainerConfig
 from harness.models.hardware import Hardware
 from harness.models.loading import load_model, replace_parameters
+from harness.models.vision.tower import tower_of
 from harness.state import KEPT_LOGPROB, Metrics
 from harness.train.architecture import choose_packing
 from harness.train.lora import Adapter, hash_of_base, plain_name
@@ -53,7 +54,7 @@ class Trainer:
         self.model = self._load(args.model, torch.float32)
         self.adapts = {"base": self._hash_of_base(), "alpha": config.lora.alpha} if config.lora.rank else None
         """What gives an adapter its meaning."""
-        self.scorer, self.adapter = self._place(self.model, config, adapted=bool(config.lora.rank))
+        self.scorer, self.adapter = self._place(self.model, args.model, config, adapted=bool(config.lora.rank))
         # With an adapter, the starting model is this one with the adapter switched off.
         self.reference = self.scorer
         if self._algorithm.needs_reference and not self.adapter:
@@ -77,29 +78,35 @@ class Trainer:
         return choose_packing(self.args, self.device)
 
     def _load(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
-        model = load_model(name, dtype, self._mesh)
+        model = load_model(name, dtype, self._mesh, vision=self.args.vision)
         return model if self._mesh else model.to(self.device)
 
     def _frozen(self, name: str, dtype: torch.dtype, config: TrainerConfig) -> Scorer:
-        return self._place(self._load(name, dtype).requires_grad_(False), config, adapted=False)[0]
+        return self._place(self._load(name, dtype).requires_grad_(False), name, config, adapted=False)[0]
 
     def _hash_of_base(self) -> str:
         return hash_of_base(self.model)
 
-    def _place(self, model: PreTrainedModel, config: TrainerConfig, *, adapted: bool) -> tuple[Scorer, Adapter | None]:
+    def _place(
+        self, model: PreTrainedModel, name: str, config: TrainerConfig, *, adapted: bool
+    ) -> tuple[Scorer, Adapter | None]:
         """peft and FSDP take only whole parameters, so they get empty ones, and the loaded shards go in afterwards."""
         loaded = dict(model.named_parameters(remove_duplicate=False))
         if self._mesh:  # peft makes an adapter where its base is, so not yet on the meta device.
             replace_parameters(model, lambda parameter: torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
         base = set(model.parameters())
-        adapter = Adapter(model, self.args) if adapted else None
-        scorer = Scorer(model, self.device, self.packing, config)
+        tower = tower_of(model, name, self.args.vision)
+        tower_modules = tower.modules if tower else []
+        for module in () if self.args.vision.train else tower_modules:
+            module.requires_grad_(False)
+        adapter = Adapter(model, self.args, tower_modules) if adapted else None
+        scorer = Scorer(model, tower, self.device, self.packing, config)
         if not self._mesh:
             return scorer, adapter
         replace_parameters(model, lambda p: torch.empty(p.shape, dtype=p.dtype, device="meta") if p in base else p)
         shard(scorer, scorer.blocks(), self._mesh, self.dtype)
         shards = {
-            name: loaded[plain_name(name)] for name, p in model.named_parameters(remove_duplicate=False) if p.is_meta
+            key: loaded[plain_name(key)] for key, p in model.named_parameters(remove_duplicate=False) if p.is_meta
         }
         model.load_state_dict(shards, strict=False, assign=True)
         return scorer, adapter

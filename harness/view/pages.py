@@ -187,6 +187,6 @@ def _stored_part(run: Run, step: int, mode: str) -> layout.Part:
 
 
 def _members(part: layout.Part, group_index: int) -> list[RolloutState]:
-    if samples := list(parquet.read(part, only_group=group_index)):
+    if samples := list(parquet.read(part, only_group=group_index, with_images=False)):
         return samples
     raise Refusal(404, f"Step {part.step} has no group {group_index}.")

@@ -39,6 +39,7 @@ class Query(BaseModel):
     group: int | None = None
     index: int | None = None
     branch: Count | None = None
+    digest: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:

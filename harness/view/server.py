@@ -17,6 +17,7 @@ import jinja2
 from harness.errors import UsageError, describe
 from harness.folding import token_count, trained_count
 from harness.view import pages, text
+from harness.view.images import image_of
 from harness.view.query import Query, Refusal, link
 from harness.view.run import Run, open_runs
 
@@ -34,7 +35,7 @@ _HERE = Path(__file__).parent
 _STATIC = {f"/{path.relative_to(_HERE)}": path for path in _HERE.glob("static/**/*.*")}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "img-src 'self' data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
@@ -46,8 +47,8 @@ _TEMPLATES.globals["link"] = link
 _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
-        *(text.exact, text.rounded, text.readable, text.gist, text.content_of, text.calls_of, text.opening_of),
-        *(text.prompt_of, text.short_key, text.own_fields_first, token_count, trained_count),
+        *(text.exact, text.rounded, text.readable, text.gist, text.shown_parts, text.calls_of, text.opening_of),
+        *(text.prompt_of, text.short_key, text.own_fields_first, text.prompt_images, token_count, trained_count),
     )
 }
 
@@ -65,11 +66,13 @@ def _answer(runs: Sequence[Run], address: str) -> _Reply:
     stamp = str(hash(tuple(run.stamp() for run in runs)))  # Taken first, so that no change slips by.
     if url.path == "/stamp":
         return _Reply(stamp.encode(), "text/plain")
-    if url.path not in _PAGES:
+    if url.path not in (*_PAGES, "/image"):
         raise Refusal(404, f"There is no page {url.path}.")
     query = Query.parse(url.query)
     if query.run >= len(runs):
         raise Refusal(404, f"The viewer was started with no run number {query.run}.")
+    if url.path == "/image":
+        return _Reply(*image_of(runs[query.run], query))
     page = _PAGES[url.path]
     return _Reply(_render(page.__name__, page(runs, query), runs=runs, run=runs[query.run], query=query, stamp=stamp))
 

@@ -1,11 +1,13 @@
 """Stored values as a person reads them. All of it is plain text, which the templates escape."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.state import RolloutState
+from harness.store.image_file import REFERENCE
 
 _GIST_LENGTH = 160
 
@@ -47,12 +49,29 @@ def own_fields_first(task_data: dict[str, Any]) -> dict[str, Any]:
     return dict(fields[start:] + fields[:start])
 
 
-def content_of(message: Any) -> str:
-    """A rollout function may store anything as a message."""
+class Image(NamedTuple):
+    digest: str
+
+
+def _part(part: Any) -> str | Image:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith(REFERENCE):
+            return Image(url.removeprefix(REFERENCE))
+    return readable(part.get("text", part) if isinstance(part, dict) else part)
+
+
+def shown_parts(message: Any) -> Iterator[str | Image]:
+    """Its images, and the text between them. A rollout function may store anything as a message."""
     content = message.get("content") if isinstance(message, dict) and "role" in message else message
-    if isinstance(content, list):
-        return "\n".join(readable(part.get("text", part) if isinstance(part, dict) else part) for part in content)
-    return "" if content is None else readable(content)
+    if not isinstance(content, list):
+        yield "" if content is None else readable(content)
+        return
+    for kind, parts in itertools.groupby(map(_part, content), type):
+        yield from parts if kind is Image else ["\n".join(map(str, parts))]
+
+
+def content_of(message: Any) -> str:
+    return "\n".join(part for part in shown_parts(message) if isinstance(part, str))
 
 
 def calls_of(message: Any) -> Iterator[tuple[str, list[tuple[str, str]]]]:
@@ -97,3 +116,7 @@ def prompt_of(sample: RolloutState) -> list[Any]:
 def opening_of(sample: RolloutState) -> str:
     """What tells a task from others: the last words of its prompt."""
     return "".join(map(content_of, prompt_of(sample)[-1:]))
+
+
+def prompt_images(sample: RolloutState) -> list[Image]:
+    return [part for message in prompt_of(sample) for part in shown_parts(message) if isinstance(part, Image)]

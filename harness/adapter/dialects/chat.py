@@ -11,6 +11,7 @@ from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, E
 from harness.adapter.dialects.fields import Fields, Json, Refusal, check_kind, check_parts, objects, stop_strings, typed
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_PARTS = dict.fromkeys(("user", "tool"), ("text", "image_url"))
 
 
 class ChatCompletions(Exchange, ChatDialect):
@@ -37,7 +38,7 @@ class ChatCompletions(Exchange, ChatDialect):
             check_kind(where, message.get("role"), _ROLES, "role")
             if unknown := next((key for key in ("function_call", "audio") if message.get(key)), None):
                 raise Refusal(f"{where}.{unknown}")
-            check_parts(message, "content", f"{where}.", ("text",))
+            check_parts(message, "content", f"{where}.", _PARTS.get(message["role"], ("text",)))
             for place, call in objects(message, "tool_calls", f"{where}."):
                 check_kind(place, call.get("type"), ("function", None))
             messages.append(message | {"role": "system"} if message["role"] == "developer" else message)

@@ -10,6 +10,7 @@ from verifiers.v1.types import content_text
 
 from harness.adapter.client import Answer, Asked, EngineClient
 from harness.adapter.dialects.fields import Fields, Json, Refusal
+from harness.adapter.replies import urls_in
 from harness.errors import UsageError, describe
 from harness.logs import warn_once
 
@@ -91,7 +92,7 @@ class Exchange(Dialect[Any]):
                 self._client.replies.restore(message, position)
                 names |= {call.id: call.name for call in message.tool_calls or ()}
                 continue
-            if not isinstance(message.content, str):
+            if not isinstance(message.content, str) and not urls_in([message]):
                 message.content = content_text(message.content)
             if isinstance(message, vf.ToolMessage):
                 message.name = message.name or names.get(message.tool_call_id)

@@ -13,7 +13,7 @@ from harness.adapter.dialects.fields import Fields, Json, check_kind, check_part
 from harness.adapter.replies import json_text
 from harness.models.rendering.fitting import is_object
 
-_BLOCKS = {"system": ("text",), "user": ("text", "tool_result"), "assistant": ("text", "thinking", "tool_use")}
+_BLOCKS = {"system": ("text",), "user": ("text", "image", "tool_result"), "assistant": ("text", "thinking", "tool_use")}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code sends it as a system block. It is for Anthropic's servers, and can change within a conversation."""
@@ -113,9 +113,9 @@ def _messages(where: str, native: Json) -> vf.Messages:
     blocks = [] if isinstance(native["content"], str) else list(objects(native, "content", f"{where}."))
     for place, block in blocks:
         if block["type"] == "tool_result":
-            check_parts(block, "content", f"{place}.", ("text", "tool_reference"))
+            check_parts(block, "content", f"{place}.", ("text", "image", "tool_reference"))
             if isinstance(block.get("content"), list):
-                block["content"] = list(map(_as_text, block["content"]))
+                block["content"] = list(map(_without_reference, block["content"]))
     messages = parse_messages({"messages": [native]})
     for message in messages:
         if isinstance(message, vf.AssistantMessage):
@@ -124,9 +124,9 @@ def _messages(where: str, native: Json) -> vf.Messages:
     return messages
 
 
-def _as_text(part: Json) -> Json:
+def _without_reference(part: Json) -> Json:
     """A search for tools answers with references. Every tool is shown from the start, so the name will do."""
-    return part if part["type"] == "text" else {"type": "text", "text": part["tool_name"]}
+    return {"type": "text", "text": part["tool_name"]} if part["type"] == "tool_reference" else part
 
 
 def _block_events(index: int, block: Json) -> Iterator[bytes]:

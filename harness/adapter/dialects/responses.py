@@ -18,6 +18,7 @@ from harness.logs import warn_once
 from harness.models.rendering.fitting import is_object
 
 _TEXT_PARTS = ("input_text", "output_text")
+_PARTS = (*_TEXT_PARTS, "input_image")
 _CALLS = ("function_call", "custom_tool_call")
 _ITEMS = ("message", None, "reasoning", *_CALLS, *(f"{kind}_output" for kind in _CALLS))
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -172,7 +173,9 @@ def _item(where: str, item: Json) -> Json:
         return {"type": kind, "content": item.get("content") or _unsealed(where, item) or item.get("summary")}
     if kind in ("message", None):
         check_kind(where, item.get("role"), ("system", "developer", "user", "assistant"), "role")
-    check_parts(item, "content" if kind in ("message", None) else "output", f"{where}.", _TEXT_PARTS)
+        check_parts(item, "content", f"{where}.", _PARTS if item["role"] == "user" else _TEXT_PARTS)
+    else:
+        check_parts(item, "output", f"{where}.", _PARTS)
     return item
 
 

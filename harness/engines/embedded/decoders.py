@@ -1,5 +1,6 @@
 """Next-token logits for many sequences, with a KV cache."""
 
+import itertools
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from harness.models.head import logits_of
 from harness.models.trees import Layer, TreeAttention, tree_inputs
+from harness.models.vision.places import Places, keys_of
+from harness.models.vision.tower import Tower
+from harness.state import Picture
 
 PREFILL_TOKENS = 512
 """Prompt tokens in one forward pass."""
@@ -19,6 +24,7 @@ SPARE_SLOTS = 1024
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
+    pictures: tuple[Picture, ...] = ()
     slots: list[int] = field(default_factory=list)
     """Where the tree decoder keeps each token's keys and values."""
     cache: dict[str, Any] | None = None
@@ -35,8 +41,9 @@ class TreeDecoder:
     So a group's prompt is computed once, and a rollout's next turn starts where its last one ended.
     """
 
-    def __init__(self, model: PreTrainedModel, keep_finished: int) -> None:
+    def __init__(self, model: PreTrainedModel, tower: Tower | None, keep_finished: int) -> None:
         self._model = model
+        self._tower = tower
         self._finished: deque[list[int]] = deque(maxlen=keep_finished)
         self.reset()
 
@@ -67,20 +74,28 @@ class TreeDecoder:
         def tensor(values: list[int] | np.ndarray) -> torch.Tensor:
             return torch.as_tensor(values, device=self._model.device)
 
+        tokens = [sequence.tokens[position] for sequence, position in queries.values()]
         inputs = tree_inputs(
-            tensor([sequence.tokens[position] for sequence, position in queries.values()]),
+            tensor(tokens),
             tensor([position for _, position in queries.values()]),
             self._attention(tensor(list(queries)), tensor(visible)),
         )
-        logits = self._model(**inputs, logits_to_keep=tensor(wanted)).logits[0]
+        if self._tower:
+            places = Places()
+            for sequence, own in itertools.groupby(queries.values(), lambda query: query[0]):
+                places.add(sequence.pictures, np.array([position for _, position in own]))
+            logits = logits_of(self._model, self._tower.forward(np.array(tokens), places, inputs)[0][0, wanted], {})
+        else:
+            logits = self._model(**inputs, logits_to_keep=tensor(wanted)).logits[0]
         return {sequence: logits[wanted.index(rows[sequence.slots[-1]])] for sequence in ready}
 
     def _extend(self, sequence: Sequence, queries: dict[int, tuple[Sequence, int]]) -> None:
         """Give its new tokens their slots, as far as this pass has room, and note those to compute."""
         slots = sequence.slots
         last = len(sequence.tokens) - 1
+        keys = keys_of(sequence.pictures)
         for position in range(len(slots), last + 1):
-            edge = (slots[-1] if slots else -1, sequence.tokens[position])
+            edge = (slots[-1] if slots else -1, keys.get(position, sequence.tokens[position]))
             is_new = edge not in self._children
             if is_new and position < last and len(queries) >= PREFILL_TOKENS:
                 return
@@ -130,8 +145,9 @@ class TreeDecoder:
 class PlainDecoder:
     """One forward pass per sequence, with the model's own cache: for models that cannot follow a tree."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, tower: Tower | None) -> None:
         self._model = model
+        self._tower = tower
 
     def reset(self) -> None:
         """Sequences hold all the state."""
@@ -144,9 +160,16 @@ class PlainDecoder:
         for sequence in sequences:
             new = sequence.tokens[-1:] if sequence.cache else sequence.tokens
             tokens = torch.tensor([new], device=self._model.device)
-            output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **(sequence.cache or {}))
+            inputs = {"input_ids": tokens, "use_cache": True, **(sequence.cache or {})}
+            if self._tower:
+                places = Places()
+                places.add(sequence.pictures, np.arange(len(sequence.tokens) - len(new), len(sequence.tokens)))
+                output = self._tower.forward(np.array(new), places, inputs)
+                logits[sequence] = logits_of(self._model, output[0][0, -1], {})
+            else:
+                output = self._model(**inputs, logits_to_keep=1)
+                logits[sequence] = output.logits[0, -1]
             # Architectures, and releases of transformers, differ in what they call it.
             names = ("cache", "past_key_values", "cache_params")
             sequence.cache = {name: value for name, value in output.items() if name in names}
-            logits[sequence] = output.logits[0, -1]
         return logits

@@ -19,6 +19,7 @@ from harness.models.files import eos_token_ids, load_tokenizer
 from harness.models.hardware import Hardware
 from harness.models.loading import load_model
 from harness.models.trees import enable_trees, has_only_causal_attention
+from harness.models.vision.tower import tower_of
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +39,20 @@ class EmbeddedEngine(Engine):
     def __init__(self, args: Config, hardware: Hardware) -> None:
         super().__init__(args)
         self.dtype = hardware.dtype
-        self._model = load_model(args.model, getattr(torch, hardware.dtype)).to(hardware.device).requires_grad_(False)
+        self._model = load_model(args.model, getattr(torch, hardware.dtype), vision=args.vision)
+        self._model.to(hardware.device).requires_grad_(False)
+        self._tower = tower_of(self._model, args.model, args.vision)
+        self._tower_is_trained = args.vision.train
         self._tokenizer = load_tokenizer(args.model)
         self._eos = eos_token_ids(args.model)
         limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None) or 2**20
         self.context_length = min(limit, args.engine.context_length or limit)
         self._max_batch = args.engine.max_batch_size
-        self._decoder: TreeDecoder | PlainDecoder = TreeDecoder(self._model, self._max_batch // 2)
+        self._decoder: TreeDecoder | PlainDecoder = TreeDecoder(self._model, self._tower, self._max_batch // 2)
         reason = enable_trees(self._model) if has_only_causal_attention(self._model) else "its attention is not plain"
         if reason:
             log.warning("the embedded engine decodes this model one sequence at a time, as %s", reason)
-            self._decoder = PlainDecoder(self._model)
+            self._decoder = PlainDecoder(self._model, self._tower)
         self._requests: list[_Request] = []
         self._thread = ThreadPoolExecutor(1, "engine")
         self._idle = asyncio.Lock()
@@ -57,7 +61,7 @@ class EmbeddedEngine(Engine):
     async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
         future = asyncio.get_running_loop().create_future()
         seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
-        self._requests.append(_Request(Sequence(tokens), sampling, random.Random(seed), future))
+        self._requests.append(_Request(Sequence(tokens, sampling.pictures), sampling, random.Random(seed), future))
         if self._decoding is None or self._decoding.done():
             self._decoding = asyncio.create_task(self._decode())
         return await future
@@ -129,6 +133,8 @@ class EmbeddedEngine(Engine):
                 await self._announce(updating=True)
                 await weights.copy_into(self._model)
                 self._forget()
+                if self._tower and self._tower_is_trained:
+                    self._tower.forget()
                 self.version = weights.version
             finally:
                 await clean_up([self._announce(updating=False)])

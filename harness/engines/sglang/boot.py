@@ -15,6 +15,17 @@ import threading
 import types
 from collections.abc import Callable
 
+# Qwen3.5's module looks these up on import, and Qwen3-VL's processor imports it. Declared, they let a server run
+# Qwen3-VL, and load Qwen3.5.
+QWEN_KERNELS = (
+    "fused_sigmoid_mul",
+    "fused_gdn_gating",
+    "fused_sigmoid_gating_delta_rule_update",
+    "fused_qk_gemma_rmsnorm",
+    "fused_qk_gemma_rmsnorm_with_gate",
+    "fused_qkvzba_split_reshape_cat_contiguous",
+)
+
 
 def missing_kernel(name: str) -> Callable[..., None]:
     if not name.endswith("_cpu"):
@@ -40,7 +51,9 @@ def fill_cpu_gaps() -> None:
     stub = types.ModuleType("sgl_kernel")
     stub.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
     vars(stub)["__getattr__"] = missing_kernel
-    sys.modules["sgl_kernel"] = stub
+    sys.modules["sgl_kernel"] = sys.modules["sgl_kernel.mamba"] = stub
+    for kernel in QWEN_KERNELS:
+        torch.library.define(f"sgl_kernel::{kernel}_cpu", "(Tensor a) -> Tensor")
 
     # Seeded requests need this op. It is repeatable but is not SGLang's hash, so a seed picks other
     # tokens than on a GPU.

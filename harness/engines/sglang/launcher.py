@@ -18,9 +18,11 @@ from harness.engines.sglang.http import Keys
 from harness.engines.sglang.install import cuda_report_of, find_python
 from harness.models.cuda_report import CudaReport
 from harness.models.hardware import Hardware
+from harness.models.vision.families import family_of
 
 _CPU_FLAGS = {
     "attention_backend": "torch_native",
+    "mm_attention_backend": "sdpa",
     "sampling_backend": "pytorch",
     "grammar_backend": "none",
     "disable_overlap_schedule": True,
@@ -28,6 +30,8 @@ _CPU_FLAGS = {
     "max_total_tokens": 16384,
     "sleep_on_idle": True,  # Otherwise it spins a core.
 }
+_VISION_FLAGS = {"mm_preprocess_cache_size_mb": 4096}
+"""Otherwise an image is processed anew for each request that holds it."""
 
 
 class Process(Protocol):
@@ -78,6 +82,7 @@ class LocalProcess:
             "weight_version": "0",
             "log_level_http": "warning",
             **(_CPU_FLAGS if device == "cpu" else {}),
+            **(_VISION_FLAGS if family_of(args.model, args.vision) else {}),
             **self._flags,
             **args.engine.args,
         }

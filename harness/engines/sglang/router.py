@@ -72,11 +72,13 @@ class Router(Engine):
         reply = Generation()
         failures = 0
         while len(reply.tokens) < sampling.max_tokens:
+            prompt = tokens + reply.tokens if reply.tokens else tokens
+            seen = await self._sight.for_server(prompt, sampling.pictures) if sampling.pictures else {}
             url = await self._place(affinity)
             sampled = len(reply.tokens)
             version = self.version
             try:
-                if await self._request(url, tokens + reply.tokens if sampled else tokens, sampling, reply):
+                if await self._request(url, prompt, seen, sampling, reply):
                     break
                 if len(reply.tokens) == sampled and version == self.version:  # An update aborts without a fault.
                     raise ServerError(f"{url} aborted the request")
@@ -109,8 +111,10 @@ class Router(Engine):
                 self._homes.popitem(last=False)
         return url
 
-    async def _request(self, url: str, tokens: list[int], sampling: Sampling, reply: Generation) -> bool:
-        """Add to `reply`. Returns whether it is finished."""
+    async def _request(
+        self, url: str, tokens: list[int], seen: dict[str, Any], sampling: Sampling, reply: Generation
+    ) -> bool:
+        """Add to `reply`. Returns whether it is finished. `seen` are the request's fields for its images."""
         budget = sampling.max_tokens - len(reply.tokens)
         asked = self._routes
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
@@ -119,6 +123,7 @@ class Router(Engine):
             "input_ids": tokens,
             "sampling_params": _wire(sampling, budget),
             "return_logprob": True,
+            **seen,
         }
         if asked.adapter:
             body["lora_path"] = asked.adapter
@@ -143,11 +148,11 @@ class Router(Engine):
         finally:
             self._in_flight[url] -= 1
         try:
-            return self._read(answer, body, asked, reply)
+            return self._read(answer, tokens, body, asked, reply)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
 
-    def _read(self, answer: Any, body: dict[str, Any], asked: Routes, reply: Generation) -> bool:
+    def _read(self, answer: Any, prompt: list[int], body: dict[str, Any], asked: Routes, reply: Generation) -> bool:
         """Nothing reaches `reply` unless the whole answer adds up."""
         meta = answer["meta_info"]
         reason = meta["finish_reason"]["type"]
@@ -160,12 +165,14 @@ class Router(Engine):
             raise ValueError("its ids do not match its logprobs or the budget")
         if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
             raise ValueError("an id or a logprob is out of range")
+        if tokens and "image_data" in body and answer["prompt_token_ids"] != prompt:
+            raise ValueError("it has made other tokens of the prompt's images")
         versions = [0] * len(tokens)
         if asked.version is not None and tokens:
             versions = self._versions(meta["weight_versions"], len(tokens), asked)
         kept = self._kept(meta, tokens, logprobs) if tokens and "return_sampling_mask" in body else {}
         if self._routed_experts and asked.wants_routing and tokens:
-            count = len(body["input_ids"]) + len(tokens) - body["routed_experts_start_len"]
+            count = len(prompt) + len(tokens) - body["routed_experts_start_len"]
             # The request that goes on after an abort asks for them all again.
             encoded = None if reason == "abort" else meta["routed_experts"] or ""
             reply.streams[ROUTED_EXPERTS] = self._routed_experts.stream(encoded, count)

@@ -16,7 +16,8 @@ from harness.engines.sglang.server import Server, find_workers
 from harness.errors import RunError, UsageError, first_error
 from harness.folding import token_ids, trained_positions
 from harness.models.files import load_tokenizer, vocab_size
-from harness.state import Branch, RolloutState, set_stream
+from harness.models.vision.sight import sight_of
+from harness.state import Branch, Picture, RolloutState, set_stream
 
 
 class ServedTeacher:
@@ -72,12 +73,13 @@ class ServedTeacher:
             return
         tokens = token_ids(branch)
         logprobs = np.zeros(len(tokens), np.float32)
+        pictures = [picture for picture in branch.pictures if picture.start < trained[-1]]
         async with self._places:
-            scored = await self._ask(tokens[: trained[-1] + 1].tolist(), int(trained[0]))
+            scored = await self._ask(tokens[: trained[-1] + 1].tolist(), int(trained[0]), pictures)
         logprobs[trained] = scored[trained - trained[0]]
         set_stream(branch, TEACHER_LOGPROBS, logprobs)
 
-    async def _ask(self, tokens: list[int], first: int) -> np.ndarray:
+    async def _ask(self, tokens: list[int], first: int, pictures: list[Picture]) -> np.ndarray:
         """The logprobs of `tokens[first:]`."""
         config = self._args.engine
         body = {
@@ -86,12 +88,16 @@ class ServedTeacher:
             "return_logprob": True,
             "logprob_start_len": first - 1,  # The token at which they start gets none.
         }
+        if pictures:
+            body |= await sight_of(self._args.model, self._args.vision).for_server(tokens, pictures)
         failures: Counter[str] = Counter()
         while True:
             url = min(self._in_flight, key=lambda url: (failures[url], self._in_flight[url]))
             self._in_flight[url] += 1
             try:
                 answer = await self._http.call(url, "/generate", body, seconds=config.request_timeout_s)
+                if pictures and answer.get("prompt_token_ids") != tokens:
+                    raise ServerError(f"{url} makes other tokens of an image than the model does")
                 return _read(url, answer, tokens[first:], self._last_id)
             except ServerError as error:
                 failures[url] += 1

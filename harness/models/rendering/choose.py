@@ -24,7 +24,9 @@ _BY_MODEL_TYPE = {"gpt_oss": ("gpt-oss", "<|channel|>"), "deepseek_v4": ("deepse
 _CANDIDATES = [name for name in dict.fromkeys(MODEL_RENDERER_MAP.values()) if name not in dict(_BY_MODEL_TYPE.values())]
 
 
-def choose_renderer(model: str, tokenizer: "PreTrainedTokenizerFast", config: RendererConfig) -> Renderer:
+def choose_renderer(
+    model: str, tokenizer: "PreTrainedTokenizerFast", config: RendererConfig, image_mark: str = ""
+) -> Renderer:
     name = {"default": "template"}.get(config.name, config.name)
     family, marker = _BY_MODEL_TYPE.get(model_config(model).get("model_type", ""), (name, None))
     if name == "auto" and marker in tokenizer.get_added_vocab():
@@ -32,7 +34,7 @@ def choose_renderer(model: str, tokenizer: "PreTrainedTokenizerFast", config: Re
     if name in ("auto", "template") and not tokenizer.chat_template:
         raise UsageError(f"the model {model!r} has no chat template; use an instruct model or renderer.name")
     try:
-        return _Choice(tokenizer, config, eos_token_ids(model)).make(name)
+        return _Choice(tokenizer, config, eos_token_ids(model)).make(name, image_mark)
     except Exception as error:
         name = "template" if name == "auto" else name
         raise UsageError(f"the renderer {name!r} does not fit {model!r}: {describe(error)[:300]}") from None
@@ -44,11 +46,11 @@ class _Choice:
         self._config = config
         self._eos_ids = eos_ids
 
-    def make(self, name: str) -> Renderer:
+    def make(self, name: str, image_mark: str) -> Renderer:
         if name not in ("auto", "template"):
             return self._named(name, self._config.enable_thinking)
         thinks = self._config.enable_thinking
-        template = ChatTemplate(self._tokenizer, thinks)
+        template = ChatTemplate(self._tokenizer, thinks, image_mark)
         if name == "auto" and not template.forces_thinking_off and (family := self._family()):
             with contextlib.suppress(ValueError):  # It lacks a setting, for which the template may have a way.
                 return self._named(family, thinks if template.switch else None)

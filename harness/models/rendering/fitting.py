@@ -12,6 +12,7 @@ from harness.models.rendering.stubs import AGAIN, ANSWER, MARK, SYSTEM, THOUGHT,
 
 AS_SAMPLED = "as_sampled"
 """The key under which a reply with a malformed call has its text, less the reasoning."""
+_IMAGE = {"type": "image"}
 
 
 def is_object(arguments: str) -> bool:
@@ -32,11 +33,15 @@ class Fitting:
     takes_calls_as_text: bool = False
     """Whether a call that is written into the content looks the same as a real one."""
     reasoning_key: str = "reasoning_content"
+    image_mark: str = ""
+    """The template writes it for an image part, so the user's text goes back into parts there."""
 
     @classmethod
-    def probe(cls, write: Writer) -> Self:
+    def probe(cls, write: Writer, image_mark: str = "") -> Self:
         """Each finding rests on those before it."""
         found = cls()
+        if image_mark and image_mark in stubs.attempt(write, [{"role": "user", "content": [_IMAGE]}]):
+            found = replace(found, image_mark=image_mark)
 
         def shows(word: str, messages: list[Wire], tools: Tools = None, **trying: object) -> bool:
             fitted = replace(found, **trying).apply(messages)  # type: ignore[arg-type]
@@ -93,9 +98,16 @@ class Fitting:
             else:
                 fitted.append(self._reply(message) if role == "assistant" else message | {"role": role})
             after_system = was == "system"
-        if self.content_in_parts:
-            return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in fitted]
-        return fitted
+        return list(map(self._in_parts, fitted)) if self.content_in_parts or self.image_mark else fitted
+
+    def _in_parts(self, message: Wire) -> Wire:
+        text = message["content"]
+        if self.image_mark and message["role"] == "user" and self.image_mark in text:
+            parts = [
+                part for piece in text.split(self.image_mark) for part in (_IMAGE, {"type": "text", "text": piece})
+            ]
+            return message | {"content": [part for part in parts[1:] if part.get("text") != ""]}
+        return message | {"content": [{"type": "text", "text": text}]} if self.content_in_parts else message
 
     def _reply(self, message: Wire) -> Wire:
         reply = {"role": "assistant", "content": message["content"]}

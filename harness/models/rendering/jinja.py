@@ -31,12 +31,14 @@ class ThinkTags:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", enable_thinking: bool | None) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", enable_thinking: bool | None, image_mark: str = ""
+    ) -> None:
         self.tokenizer = tokenizer
         self.tags = ThinkTags(tokenizer)
         self._variables: dict[str, Any] = {}
         self._after_prompt = ""
-        self.fitting = Fitting.probe(self._unfitted)
+        self.fitting = Fitting.probe(self._unfitted, image_mark)
         if USER["content"] not in self([USER]):
             raise ValueError("its chat template does not print the user's message")
         thought = [USER, stubs.thinking(stubs.reply_before([stubs.result()])), stubs.result()]
