@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from harness.testing import stub_model
+from tests.seeing import make_seeing
 from tests.support import TINY_SHAPE, make_tiny_model
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -30,6 +31,7 @@ FAMILIES = {
     "Qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "Qwen3-MoE": ("qwen3_moe", EXPERTS | {"num_experts": 4, "norm_topk_prob": True}),
     "Qwen3.5": ("qwen3_5", HYBRID),
+    "Qwen3-VL": ("qwen3_vl", {}),
     "Gemma 3": ("gemma3_text", WINDOWS),
     "Gemma 3 with vision": ("gemma3", WINDOWS),
     "GLM-4": ("glm4", {}),
@@ -61,6 +63,8 @@ def make_family(folder, family, **shape):
 
     kind, options = FAMILIES[family]
     options = options | shape
+    if kind == "qwen3_vl":
+        return make_seeing(folder, kind, **shape)
     if kind in VISION_TOWERS:
         shutil.copytree(stub_model(), folder, dirs_exist_ok=True)
         torch.manual_seed(0)

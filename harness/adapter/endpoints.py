@@ -1,14 +1,17 @@
 """Judges and seats with an endpoint of their own: retried within a bound, and never hosted by default."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 import tenacity
 import verifiers.v1 as vf
 from pydantic import BaseModel
+from verifiers.v1.dialects import Dialect
 
 RETRIES = 3
+_HOLDERS = ("messages", "input", "system", "content", "output")
+_MEDIA = ("image_url", "video_url", "audio_url", "file_url", "source")
 
 
 def falls_back_to_hosted(client: vf.BaseClientConfig, written: str) -> bool:
@@ -41,17 +44,44 @@ _retried = tenacity.retry(
 )
 
 
+def _addresses(value: object, *, is_media: bool = False) -> Iterator[str]:
+    """Whatever a request, in any dialect, gives as the place of an image, a sound, a video or a file."""
+    if isinstance(value, str) and is_media:
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _addresses(item, is_media=is_media)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            is_arguments = key == "input" and isinstance(item, dict)
+            if key in _MEDIA or (key == "url" and is_media):
+                yield from _addresses(item, is_media=True)
+            elif key in _HOLDERS and not is_arguments:
+                yield from _addresses(item)
+
+
 class RetryingClient(vf.Client):
-    def __init__(self, client: vf.Client) -> None:
+    def __init__(self, client: vf.Client, may_name: Collection[str] | None = None) -> None:
+        """An endpoint fetches what a request names. With `may_name`, no other address gets that far."""
         self._client = client
+        self._may_name = may_name
+
+    def _check(self, body: dict[str, Any]) -> None:
+        if self._may_name is None:
+            return
+        if any(not address.startswith("data:") and address not in self._may_name for address in _addresses(body)):
+            raise vf.ProviderError("an agent in a box must send its images and files as `data:` URLs", status_code=400)
 
     @_retried
-    async def get_response(self, *args: Any, **kwargs: Any) -> vf.Response:
-        return await self._client.get_response(*args, **kwargs)
+    async def get_response(self, dialect: Dialect, body: dict[str, Any], *args: Any, **kwargs: Any) -> vf.Response:
+        self._check(body)
+        return await self._client.get_response(dialect, body, *args, **kwargs)
 
     @_retried
-    async def relay(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._client.relay(*args, **kwargs)
+    async def relay(self, dialect: Dialect, body: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._check(body)
+        return await self._client.relay(dialect, body, *args, **kwargs)
 
-    async def relay_aux(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return await self._client.relay_aux(*args, **kwargs)
+    async def relay_aux(self, dialect: Dialect, route: str, body: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._check(body)
+        return await self._client.relay_aux(dialect, route, body, *args, **kwargs)

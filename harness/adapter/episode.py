@@ -15,6 +15,7 @@ from harness.adapter.client import EngineClient
 from harness.adapter.dialects import OverHttp
 from harness.adapter.endpoints import RetryingClient, falls_back_to_hosted
 from harness.adapter.placement import Seat
+from harness.adapter.replies import urls_in
 from harness.config.rules import check_trainable
 from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
@@ -55,7 +56,7 @@ class Episode:
             seed = derive_seed(self.seed, len(self.runs))
             client = EngineClient(self.engine, self.chat, sampling, seed, self.affinity)
         else:
-            client = RetryingClient(endpoint_client())
+            client = RetryingClient(endpoint_client(), _may_name(seat, session.trace.task.data))
         self.runs[session.trace.id] = AgentRun(session, client, self.draws)
         self.activity.set("agent")
         return OverHttp(client) if isinstance(client, EngineClient) else client
@@ -99,6 +100,13 @@ class Episode:
     def check_judge(self, config: vf.BaseClientConfig) -> None:
         if falls_back_to_hosted(config, str(self.env.extras)):
             raise UsageError("a judge would call Verifiers' hosted service; give it a base_url of its own")
+
+
+def _may_name(seat: Seat, task: vf.TaskData) -> list[str] | None:
+    """The addresses that an agent in a box may pass on to an endpoint. None for one that could fetch any itself."""
+    if isinstance(seat.agent, InProcessAgent) or isinstance(seat.runtime, vf.SubprocessConfig):
+        return None
+    return urls_in(task.prompt) if isinstance(task.prompt, list) else []
 
 
 async def _host(toolset: vf.Toolset, task: vf.TaskData, stack: AsyncExitStack) -> list[toolsets.Tool]:

@@ -93,13 +93,14 @@ async def play(
 ) -> RolloutGroup:
     """One episode of the recipe's task number `task`, with its failed samples too.
 
-    `replies` may be a function of the task's data. The model is `stub_model()`, on which the recipe's
+    `replies` may be a function of the task's data. The model is `stub_model(vision=True)`, on which the recipe's
     `max_tokens` would mean bytes, so that is lifted. `overrides` are as for `load_config`, and win.
     """
     from harness.adapter.placement import find_loop  # Here, because pytest loads this module in every project.
 
     stand_in = {
-        "model": stub_model(),
+        "model": stub_model(vision=True),
+        "vision": {"enabled": None},
         "renderer": {"name": "auto"},
         "sampling": {"max_tokens": 2**20},
         "engine": {"context_length": None},
@@ -115,7 +116,7 @@ async def play(
 
 def trained_text(sample: RolloutState, model: str | None = None) -> list[str]:
     """Each stretch of tokens with mask 1, decoded by `model`'s tokenizer (default: `stub_model()`)."""
-    tokenizer = load_tokenizer(model or stub_model())
+    tokenizer = load_tokenizer(model or stub_model(vision=True))
     return [
         tokenizer.decode([token for token, _ in stretch])
         for branch in sample.branches

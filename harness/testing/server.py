@@ -13,9 +13,11 @@ from typing import Any, Self
 import orjson
 from aiohttp import web
 
+from harness.config.schema import VisionConfig
 from harness.engines.protocol import Generation
 from harness.errors import EngineError
 from harness.models.files import model_folder
+from harness.models.vision.sight import Sight
 from harness.testing.policy import Replies, Script, logprob_of
 
 _PARAMETERS = {
@@ -74,6 +76,7 @@ class ScriptedServer:
         fault: Callable[[dict[str, Any]], str | None] | None = None,
     ) -> None:
         self._script = Script(model, replies)
+        self._sight = Sight(model, VisionConfig(enabled=True, max_images=2**20))
         self._admin_key = admin_key
         self._context = context_length
         self._seconds_per_token = seconds_per_token
@@ -133,6 +136,11 @@ class ScriptedServer:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = orjson.loads(await request.read())
+        if "image_data" in body:
+            try:
+                body["input_ids"] = self._sight.expand_now(body["input_ids"], body["image_data"]).ids
+            except ValueError as error:
+                return _error(str(error))
         prompt = body["input_ids"]
         params = body.get("sampling_params", {})
         budget = params.get("max_new_tokens", 128)
@@ -174,6 +182,8 @@ class ScriptedServer:
             del self._running[rid]
         answer = self._answer(rid, reply, labels)
         answer["meta_info"] |= _extras(body, answer["output_ids"])
+        if body.get("return_prompt_token_ids"):
+            answer["prompt_token_ids"] = prompt
         return web.Response(body=orjson.dumps(answer)[:-9]) if fault == "garbled" else _json(answer)
 
     async def _queue(self, body: dict[str, Any]) -> None:

@@ -9,6 +9,14 @@ from pathlib import Path
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _MARKERS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+_FOR_IMAGES = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_IMAGE_PROCESSOR = {
+    "processor_class": "Qwen3VLProcessor",
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "patch_size": 16,
+    "merge_size": 2,
+    "size": {"shortest_edge": 4 * 32**2, "longest_edge": 16_384 * 32**2},
+}
 
 # ChatML. As thinking models do, it keeps reasoning only since the user last spoke.
 _TEMPLATE = """\
@@ -41,9 +49,16 @@ _TEMPLATE = """\
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
 
+def stub_model(*, vision: bool = False) -> str:
+    """A folder to use as `model` with a scripted policy or server. It has one token per byte, and no weights.
+
+    With `vision` it has four more tokens, and takes images as Qwen3-VL does.
+    """
+    return _folder(vision)
+
+
 @functools.cache
-def stub_model() -> str:
-    """A folder to use as `model` with a scripted policy or server. It has one token per byte, and no weights."""
+def _folder(vision: bool) -> str:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     folder = Path(tempfile.mkdtemp(prefix="harness-stub-model-"))
@@ -54,6 +69,10 @@ def stub_model() -> str:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.add_tokens(_MARKERS)
+    if vision:
+        tokenizer.add_special_tokens(_FOR_IMAGES)
+        (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_vl"}))
+        (folder / "preprocessor_config.json").write_text(json.dumps(_IMAGE_PROCESSOR))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

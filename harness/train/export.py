@@ -144,7 +144,8 @@ class Exporter:
                 config.pop("torch_dtype", None)
                 config["dtype"] = dtype
             (folder / "config.json").write_text(json.dumps(source_config, indent=2))
-        for settings in self._source.glob("*processor_config.json"):  # SGLang needs them for a model with vision.
+        # A model with vision cannot be served without them.
+        for settings in (*self._source.glob("*processor_config.json"), *self._source.glob("chat_template.json")):
             shutil.copyfile(settings, folder / settings.name)
         _share(folder, like="config.json")
 

@@ -20,7 +20,7 @@ _ALWAYS_PROVED_UP_TO = 2**20
 """Elements. That takes in norms, biases and routers."""
 _WIDENED_BELOW = 2**22
 """Elements. A server may keep a tensor this small in float32, whatever it was sent."""
-_UNTRAINED = re.compile("vision|visual|multi_modal")
+_TOWER = re.compile("vision|visual|multi_modal")
 
 
 def _kind(name: str) -> str:
@@ -32,6 +32,7 @@ class Proof:
         self._exporter = exporter
         self._is_first = trainer.rank == 0
         self._kv_heads = getattr(trainer.model.config.get_text_config(), "num_key_value_heads", None)
+        self._trains_tower = trainer.args.vision.train
         self._has_warned = False
 
     def checksums(self, served: list[str], dtype: str, ranks: int, turn: int, *, merged: bool = True) -> Checksums:
@@ -40,7 +41,7 @@ class Proof:
         Turn 1, the first with changed weights, has them all: what an update leaves out, it leaves out every time.
         """
         sizes = {name: math.prod(spec.shape) for name, spec in self._exporter.specs(dtype).items()}
-        ours = {name for name in sizes if not _UNTRAINED.search(name)}
+        ours = {name for name in sizes if self._trains_tower or not _TOWER.search(name)}
         known = Layouts(ours, ranks=ranks, kv_heads=self._kv_heads)
         layouts = {name: layout for name in sorted(served) if (layout := known.of(name))}
         covered = {part for layout in layouts.values() for part in layout.parts}

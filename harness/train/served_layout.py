@@ -47,6 +47,8 @@ class Layouts:
         key = _key(served)
         module, _, leaf = key.rpartition(".")
         kind = module.rpartition(".")[2]
+        if key.startswith("visual.") and kind != "gate_up_proj":
+            return self._layout([key.replace(".qkv_proj.", ".qkv.")], self._tower)
         if kind == "experts":
             return self._experts(module, leaf)
         if kind in ("embed_tokens", "lm_head") and leaf == "weight":
@@ -80,6 +82,14 @@ class Layouts:
         copies = max(1, self._ranks // self._kv_heads)
         repeated = [torch.cat([head for head in part.chunk(self._kv_heads) for _ in range(copies)]) for part in shared]
         return [self._split([query, *repeated], 0)]
+
+    def _tower(self, parts: list[Tensor]) -> list[Form]:
+        """A vision tower is held whole or split, by the server's flags. It has q, k and v in one tensor."""
+        [tensor] = parts
+        if self._ranks == 1:
+            return [parts]
+        splits = [self._split(parts, dim) for dim in range(min(2, tensor.ndim))]
+        return [parts * self._ranks, *splits, self._split(tensor.chunk(3), 0)]
 
     def _vocabulary(self, parts: list[Tensor]) -> list[Form]:
         [table] = parts

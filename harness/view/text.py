@@ -66,7 +66,8 @@ def shown_parts(message: Any) -> Iterator[str | Image]:
     if not isinstance(content, list):
         yield "" if content is None else readable(content)
         return
-    for kind, parts in itertools.groupby(map(_part, content), type):
+    for kind, run in itertools.groupby(map(_part, content), type):
+        parts = list(run)
         yield from parts if kind is Image else ["\n".join(map(str, parts))]
 
 
