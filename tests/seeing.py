@@ -54,6 +54,9 @@ def make_seeing(folder, kind="qwen3_vl", seed=0, **shape):
     outer = _with_tiles(Path(folder), kind) if kind in TILED else _QWEN_IDS
     torch.manual_seed(seed)
     text = TINY_SHAPE | {"vocab_size": 320} | text | shape
+    if wider := text["head_dim"] // 16 - 1:
+        text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [n * (wider + 1) for n in (4, 2, 2)]}
+        tower = tower | {"hidden_size": 32 * (wider + 1)}
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **outer)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for tensor in model.state_dict().values():

@@ -16,6 +16,7 @@ _QWEN3 = {
     "tie_word_embeddings": False,
     "dtype": "bfloat16",
 }
+_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288}
 SHAPES = {
     "Qwen/Qwen3-0.6B": _QWEN3
     | {
@@ -25,7 +26,13 @@ SHAPES = {
         "num_attention_heads": 16,
         "tie_word_embeddings": True,
     },
-    "Qwen/Qwen3-8B": _QWEN3 | {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288},
+    "Qwen/Qwen3-8B": _QWEN3 | _8B,
+    "Qwen/Qwen3-VL-8B-Instruct": {
+        "model_type": "qwen3_vl",
+        "text_config": _QWEN3 | _8B | {"model_type": "qwen3_vl_text", "max_position_embeddings": 262_144},
+        "vision_config": {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096},
+        "tie_word_embeddings": False,
+    },
     "Qwen/Qwen3-30B-A3B": _QWEN3
     | {
         "model_type": "qwen3_moe",
@@ -43,6 +50,6 @@ SHAPES = {
 
 def shape_of(name, folder, **changes):
     """A model folder with that config, and the stub tokenizer."""
-    shutil.copytree(stub_model(), folder, dirs_exist_ok=True)
+    shutil.copytree(stub_model(vision="vision_config" in SHAPES[name]), folder, dirs_exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(SHAPES[name] | changes))
     return str(folder)

@@ -3,10 +3,15 @@
 import pytest
 from hypothesis import given, settings
 
+from e2e.sight import gallery
 from e2e.venvs import packages_in_a_folder
 from harness.config.schema import RendererConfig
 from harness.models.chat_format import ChatFormat
+from harness.models.files import load_tokenizer
+from harness.testing import stub_model
 from tests.conversing import Stage, conversations
+from tests.seeing import as_url, noise, part, text
+from tests.support import run_group
 from tests.templates import Template
 
 VISION = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
@@ -40,8 +45,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_our_ids_are_the_makers_templates(name, tmp_path):
     renderer, traits = MODELS[name]
-    text = (packages_in_a_folder("--no-deps", "trl==1.20.0") / f"trl/chat_templates/{name}.jinja").read_text()
-    template = Template(text, trims=True, **traits)
+    source = (packages_in_a_folder("--no-deps", "trl==1.20.0") / f"trl/chat_templates/{name}.jinja").read_text()
+    template = Template(source, trims=True, **traits)
     stage = Stage(template, template.save(tmp_path))
     assert ChatFormat(str(tmp_path), RendererConfig()).renderer.name == renderer
 
@@ -53,3 +58,23 @@ def test_our_ids_are_the_makers_templates(name, tmp_path):
     with stage.opened():
         check()
     assert stage.turns >= 120
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_nothink"])
+async def test_images_stand_where_the_makers_templates_put_them(name, tmp_path):
+    source = (packages_in_a_folder("--no-deps", "trl==1.20.0") / f"trl/chat_templates/{name}.jinja").read_text()
+    Template(source, **CHATML).save(tmp_path, base=stub_model(vision=True))
+    has_tools = name != "qwen2_5_vl"
+    env = gallery([part(1), text("A")], later=[[text("B"), part(2), part(3)]], snapshot=as_url(noise(4)) * has_tools)
+    xml = "<tool_call>\n<function=camera_snap>\n</function>\n</tool_call>"
+    call = xml if "3_5" in name else '<tool_call>\n{"name": "camera_snap", "arguments": {}}\n</tool_call>'
+    [sample], policy = await run_group([call] * has_tools + ["a", "b"], env, model=str(tmp_path))
+    messages = sample.messages[:-1]
+    for message in messages:
+        for each in message.get("tool_calls", ()):
+            each["function"]["arguments"] = {}
+    tokenizer = load_tokenizer(str(tmp_path))
+    written = tokenizer.apply_chat_template(messages, sample.tools or None, tokenize=False, add_generation_prompt=True)
+    assert tokenizer.decode(policy.prompts[-1]) == written.replace("<|image_pad|>", "<|image_pad|>" * 6)
+    assert len(sample.branches[-1].pictures) == 3 + has_tools

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from e2e import conformance
+from e2e import conformance, sight
 from e2e.conformance import ADAPTER_TARGETS, LORA, MIXTURES, Bench
 from e2e.gpu.shapes import make_gpu_family
 from harness.engines.sglang.needs import nccl_variables
@@ -50,6 +50,12 @@ async def test_only_the_adapter_is_sent(tmp_path, family):
 @pytest.mark.parametrize("family", MIXTURES)
 async def test_the_trainer_uses_the_experts_that_the_engine_chose(tmp_path, family):
     await conformance.check_routing_replay(BENCH, make_gpu_family(tmp_path / "model", family), tmp_path)
+
+
+@pytest.mark.parametrize("train", [False, True], ids=["frozen", "tower"])
+async def test_sglang_sees_what_the_trainer_sees(tmp_path, train):
+    settings = BENCH.settings(make_gpu_family(tmp_path / "model", "Qwen3-VL"), lr=3e-3) | {"vision": {"train": train}}
+    await sight.check_training(settings, tmp_path, 3 * BENCH.tolerance)  # It bounds each token, and not their mean.
 
 
 async def test_a_server_really_gives_up_its_memory(tmp_path):

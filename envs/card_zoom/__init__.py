@@ -1,6 +1,5 @@
 """One card on a table has a colour, and print too small to read. The model zooms in on it, and reports its number."""
 
-import base64
 import random
 import re
 from collections.abc import Iterator
@@ -18,8 +17,7 @@ WITH_TEXT = "One card is not grey. To zoom in on it, name its colour."
 READ = "What number is on the card?"
 
 
-def _shown(png: bytes, text: str) -> vf.UserMessage:
-    url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+def _shown(url: str, text: str) -> vf.UserMessage:
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
     return vf.UserMessage.model_validate({"content": parts})
 
@@ -84,5 +82,5 @@ class CardZoomEnv(vf.Env[vf.SingleAgentEnvConfig]):
             await agents.agent.run(task)
             return
         async with agents.agent.interaction(task) as exchange:
-            if png := task.data.zoomed(_word((await exchange.turn()).last_reply)):
-                await exchange.turn([_shown(png, READ)])
+            if url := task.data.zoomed(_word((await exchange.turn()).last_reply)):
+                await exchange.turn([_shown(url, READ)])

@@ -1,9 +1,9 @@
-"""The two pictures of a task, as PNG files."""
+"""The two pictures of a task, as data URLs."""
 
-import io
 import random
 
 from PIL import Image, ImageDraw, ImageFont
+from verifiers.v1.utils.image import image_data_url
 
 COLOURS = {
     "red": "#e01b1b",
@@ -16,7 +16,7 @@ COLOURS = {
 SIDE = 256
 
 
-def table(colour: str, seed: int) -> bytes:
+def table(colour: str, seed: int) -> str:
     """Four cards from afar, of which one has a colour. Their print is only lines."""
     rng = random.Random(seed)
     image = Image.new("RGB", (SIDE, SIDE), "white")
@@ -25,16 +25,10 @@ def table(colour: str, seed: int) -> bytes:
         left, top = (half * SIDE // 2 + rng.randint(4, 16) for half in divmod(place, 2))
         draw.rounded_rectangle((left, top, left + 108, top + 108), 10, fill)
         draw.line((left + 44, top + 54, left + 64, top + 54), "#555555", 2)
-    return _png(image)
+    return image_data_url(image)
 
 
-def close_up(text: str) -> bytes:
+def close_up(text: str) -> str:
     image = Image.new("RGB", (SIDE, SIDE), "white")
     ImageDraw.Draw(image).text((SIDE / 2, SIDE / 2), text, "black", ImageFont.load_default(100), anchor="mm")
-    return _png(image)
-
-
-def _png(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return file.getvalue()
+    return image_data_url(image)

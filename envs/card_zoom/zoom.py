@@ -1,7 +1,5 @@
 """The second look, as a tool."""
 
-import base64
-
 import verifiers.v1 as vf
 from mcp.types import ImageContent
 
@@ -13,7 +11,7 @@ class CardData(vf.TaskData):
     number: int
     blank: bool
 
-    def zoomed(self, colour: str) -> bytes | None:
+    def zoomed(self, colour: str) -> str | None:
         """None if no card has that colour."""
         if colour.strip().lower() != self.colour:
             return None
@@ -34,9 +32,9 @@ class Zoom(vf.Toolset[vf.ToolsetConfig, Looked]):
     async def zoom(self, colour: str) -> ImageContent | str:
         """Look closely at the card of this colour."""
         self.state.colours = [*self.state.colours, colour]
-        if (png := self._card.zoomed(colour)) is None:
+        if (url := self._card.zoomed(colour)) is None:
             return "No card has that colour."
-        return ImageContent(type="image", data=base64.b64encode(png).decode(), mime_type="image/png")
+        return ImageContent(type="image", data=url.partition(",")[2], mime_type="image/png")
 
 
 if __name__ == "__main__":
