@@ -42,6 +42,7 @@ LONGEST_FIRST = (
     "tests/workers/",
     "tests/adapter/",
     "tests/train/",
+    "tests/vision/",
     "tests/run/",
     "tests/loops/",
     "tests/bundled/",

@@ -79,6 +79,7 @@ async def check_training(settings, folder, tolerance):
         await learner.save(folder / "checkpoint")
     assert worst_gap_to_stock(folder / "checkpoint", rows, vision) < tolerance < worst_gap_to_stock(model, rows, vision)
     before, after = weights(model), weights(folder / "checkpoint")
+    assert {name: each.shape for name, each in before.items()} == {name: each.shape for name, each in after.items()}
     changed = {name for name in before if not torch.equal(before[name].to(after[name].dtype), after[name])}
     in_tower = {name for name in changed if any(word in name for word in ("visual", "vision_model", "connector"))}
-    assert before.keys() == after.keys() and changed - in_tower and bool(in_tower) == vision.train
+    assert changed - in_tower and bool(in_tower) == vision.train

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from harness.testing import stub_model
-from tests.support import TINY_SHAPE
+from tests.support import TINY_SHAPE, weights
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 START, END, PAD, VIDEO = range(265, 269)
@@ -20,7 +20,7 @@ _GRID = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]
 _QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 64}
 _DEEP = _QWEN3_TOWER | {"deepstack_visual_indexes": [0]}
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_key_head_dim": 16,
@@ -32,10 +32,13 @@ _HYBRID = {
 _TILES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 KINDS = {
     "qwen3_vl": ({"rope_parameters": _GRID}, _DEEP),
-    "qwen3_vl_moe": ({"rope_parameters": _GRID} | _EXPERTS, _DEEP),
+    "qwen3_vl_moe": (  # SGLang takes three levels for granted here, and patches of 14 in the next.
+        {"rope_parameters": _GRID, "num_hidden_layers": 4} | _EXPERTS,
+        _DEEP | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
+    ),
     "qwen2_5_vl": (
         {"rope_parameters": _GRID | {"mrope_interleaved": False}},
-        _QWEN_TOWER | {"patch_size": 16, "window_size": 64, "fullatt_block_indexes": [1]},
+        _QWEN_TOWER | {"patch_size": 14, "window_size": 56, "fullatt_block_indexes": [1]},
     ),
     "qwen3_5": (_HYBRID, _QWEN3_TOWER),
     "qwen3_5_moe": (_HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 32}, _QWEN3_TOWER),
@@ -48,10 +51,14 @@ TILED = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 def make_seeing(folder, kind="qwen3_vl", seed=0, **shape):
     import torch
     import transformers
+    from safetensors.torch import save_file
 
     text, tower = KINDS[kind]
     shutil.copytree(stub_model(vision=kind not in TILED), folder, dirs_exist_ok=True)
     outer = _with_tiles(Path(folder), kind) if kind in TILED else _QWEN_IDS
+    if kind == "qwen2_5_vl":
+        settings = {"processor_class": "Qwen2_5_VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
     torch.manual_seed(seed)
     text = TINY_SHAPE | {"vocab_size": 320} | text | shape
     if wider := text["head_dim"] // 16 - 1:
@@ -63,6 +70,12 @@ def make_seeing(folder, kind="qwen3_vl", seed=0, **shape):
         tensor.add_(torch.randn_like(tensor), alpha=0.05)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
+    if kind == "qwen3_vl_moe":  # As Qwen publishes it, and as SGLang reads it.
+        saved = {
+            name: each.mT.contiguous() if ".experts." in name else each.clone()
+            for name, each in weights(folder).items()
+        }
+        save_file(saved, Path(folder, "model.safetensors"), {"format": "pt"})
     return str(folder)
 
 

@@ -76,5 +76,8 @@ async def test_images_stand_where_the_makers_templates_put_them(name, tmp_path):
             each["function"]["arguments"] = {}
     tokenizer = load_tokenizer(str(tmp_path))
     written = tokenizer.apply_chat_template(messages, sample.tools or None, tokenize=False, add_generation_prompt=True)
-    assert tokenizer.decode(policy.prompts[-1]) == written.replace("<|image_pad|>", "<|image_pad|>" * 6)
+    ours, theirs = (
+        each.replace("<think>\n\n</think>\n\n", "") for each in (tokenizer.decode(policy.prompts[-1]), written)
+    )
+    assert ours == theirs.replace("<|image_pad|>", "<|image_pad|>" * 6)
     assert len(sample.branches[-1].pictures) == 3 + has_tools

@@ -41,6 +41,7 @@ class Exporter:
         modules: dict[str, list[str]] = defaultdict(list)
         for name in self._tensors:
             modules[name.rsplit(".", 2)[0]].append(name)
+        self._stored_shapes = {name: file.get_slice(name).get_shape() for name, file in self._stored()}
         self._modules = [(names, self._saved_forms(names)) for names in modules.values()]
         self._forms = {name: form for _, forms in self._modules for name, form in forms.items()}
         self._stay_float32 = self._find_float32()
@@ -51,7 +52,15 @@ class Exporter:
             name: torch.empty(self._tensors[name].shape, dtype=self._tensors[name].dtype, device="meta")
             for name in names
         }
-        return revert_weight_conversion(self._model, forms)
+        return self._as_saved(forms)
+
+    def _as_saved(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        saved = revert_weight_conversion(self._model, tensors)
+        for name, tensor in saved.items():
+            # transformers turns Qwen3-VL's experts on loading, and does not turn them back.
+            if tensor.ndim == 3 and list(tensor.mT.shape) == self._stored_shapes.get(name) != list(tensor.shape):
+                saved[name] = tensor.mT.contiguous()
+        return saved
 
     def _stored(self) -> Iterator[tuple[str, safe_open]]:
         """Each tensor's name in the model's files, with its file."""
@@ -86,7 +95,7 @@ class Exporter:
         for ours, forms in self._modules:
             if not wanted.isdisjoint(forms):
                 whole = {name: self._whole(name, channel, merged=merged) for name in ours}
-                saved = revert_weight_conversion(self._model, whole)
+                saved = self._as_saved(whole)
                 yield from ((name, saved[name].to(self._dtype_of(name, dtype))) for name in forms if name in wanted)
 
     def _whole(self, name: str, channel: Channel, *, merged: bool = True) -> torch.Tensor:

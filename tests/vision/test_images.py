@@ -84,6 +84,7 @@ def test_a_file_as_people_save_it_gives_the_pixels_that_they_see(name):
     ],
     ids=lambda value: str(value)[-20:],
 )
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_bad_image_says_what_is_wrong(url, limits, says):
     with pytest.raises(BadImage, match=says):
         decode(url, VisionConfig(**limits))

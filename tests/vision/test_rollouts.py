@@ -155,8 +155,7 @@ async def test_too_many_images_truncate_a_run_and_fail_a_prompt():
 POSTING = """
 import os, urllib.request as web
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "x-api-key": os.environ["OPENAI_API_KEY"]}
-try: web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + os.environ["ROUTE"], os.environ["BODY"].encode(), headers))
-except web.HTTPError: pass
+web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + os.environ["ROUTE"], os.environ["BODY"].encode(), headers))
 """
 ROUTES = {Chat: "/chat/completions", Responses: "/responses", Messages: "/messages"}
 
@@ -258,7 +257,7 @@ def test_text_needs_none_of_the_extra(tmp_path):
 import sys
 sys.modules["PIL"] = sys.modules["cachetools"] = None
 from harness.cli import main
-words = ["--model", {make_seeing(tmp_path / "model")!r}, "--rollout-workers", "0", "--steps", "1", "--eval.interval", "0"]
+words = ["--model", {make_seeing(tmp_path / "model")!r}, *"--rollout-workers 0 --steps 1 --eval.interval 0".split()]
 assert main(["train", "key-lookup", *words, "--output-dir", {str(tmp_path / "run")!r}]) == 0
 assert main(["train", {str(recipe)!r}, *words]) == 2
 """

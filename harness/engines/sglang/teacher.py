@@ -27,6 +27,9 @@ class ServedTeacher:
         self._in_flight: Counter[str] = Counter()
         self._places = asyncio.Semaphore(args.max_in_flight)
         self._last_id = vocab_size(args.model) - 1
+        self._sight = sight_of(args.model, args.vision)
+        # SGLang hides an image's tokens, and by an error of one the last id too. It scores that correctly.
+        self._reported_as_0 = (self._sight.placeholder, self._last_id)
         self.context_length = 0
 
     async def connect(self) -> None:
@@ -89,7 +92,7 @@ class ServedTeacher:
             "logprob_start_len": first - 1,  # The token at which they start gets none.
         }
         if pictures:
-            body |= await sight_of(self._args.model, self._args.vision).for_server(tokens, pictures)
+            body |= await self._sight.for_server(tokens, pictures)
         failures: Counter[str] = Counter()
         while True:
             url = min(self._in_flight, key=lambda url: (failures[url], self._in_flight[url]))
@@ -98,7 +101,7 @@ class ServedTeacher:
                 answer = await self._http.call(url, "/generate", body, seconds=config.request_timeout_s)
                 if pictures and answer.get("prompt_token_ids") != tokens:
                     raise ServerError(f"{url} makes other tokens of an image than the model does")
-                return _read(url, answer, tokens[first:], self._last_id)
+                return _read(url, answer, tokens[first:], self._reported_as_0)
             except ServerError as error:
                 failures[url] += 1
                 if error.is_refusal or failures.total() > config.max_retries:
@@ -111,13 +114,12 @@ class ServedTeacher:
         await self._http.close()
 
 
-def _read(url: str, answer: Any, tokens: list[int], last_id: int) -> np.ndarray:
+def _read(url: str, answer: Any, tokens: list[int], reported_as_0: tuple[int, ...]) -> np.ndarray:
     try:
         entries = answer["meta_info"]["input_token_logprobs"][1:]
         logprobs = np.array([entry[0] for entry in entries], np.float32)
-        # SGLang scores the last id of its vocabulary correctly, but reports it as 0.
         pairs = zip((entry[1] for entry in entries), tokens, strict=True)
-        same_ids = all(theirs == ours or (theirs == 0 and ours >= last_id) for theirs, ours in pairs)
+        same_ids = all(theirs == ours or (theirs == 0 and ours in reported_as_0) for theirs, ours in pairs)
         if not same_ids or not np.isfinite(logprobs).all():
             raise ValueError("its logprobs are not finite, or are of other ids")
     except (KeyError, TypeError, ValueError) as error:
