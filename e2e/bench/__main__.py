@@ -8,6 +8,8 @@ import importlib
 import json
 
 BENCHMARKS = {
+    "calls": "calls:compare",
+    "own-agent": "own_agent:compare",
     "rollout": "agents:rollout",
     "tools": "agents:tools",
     "sandbox": "agents:sandbox",

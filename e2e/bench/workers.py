@@ -1,46 +1,18 @@
 """What a worker process costs: CPU per rollout, and how long the manager's event loop stalls in a burst."""
 
 import asyncio
-import contextlib
 import functools
 import gc
 import statistics
 import time
 
-from e2e.bench.common import apart, cpu_seconds, server_process
+from e2e.bench.common import apart, cpu_seconds, managing, on_a_jobs_loop, server_process
 from e2e.bench.scale import Gathering, reply
-from harness import eventloop
 from harness.testing import ScriptedServer
-from tests.support import SMOL, config, probe
+from tests.support import SMOL, probe
 
-
-@contextlib.asynccontextmanager
-async def managing(url, workers, in_flight, steps):
-    """A job's own set-up, up to its manager. One turn a rollout, where a worker's share of the cost is largest."""
-    from harness.collector import loading_for_good
-    from harness.jobs.plan import make_plan
-    from harness.jobs.setup import Setup
-    from harness.rollout.manager import RolloutManager
-    from harness.rollout.tasks import TaskSource
-
-    args = config(
-        model=SMOL,
-        env=probe({"reward": "parity"}, taskset={"size": 1000}),
-        engine={"urls": [url]},
-        rollout_workers=workers,
-        rollout_batch_size=in_flight // 8,
-        max_in_flight=in_flight,
-        steps=steps,
-    )
-    async with contextlib.AsyncExitStack() as stack:
-        setup = Setup(make_plan(args, "check"), stack)
-        with loading_for_good():
-            setup.load_hooks()
-            setup.read_tasks()
-            setup.build_worker()
-            await setup.start_environments()
-            await setup.start_engine()
-        yield RolloutManager(args, setup.hooks, TaskSource(args, setup.tasksets), setup.workers)
+ONE_TURN = {"model": SMOL, "env": probe({"reward": "parity"}, taskset={"size": 1000})}
+"""Where a worker's share of the cost is largest."""
 
 
 def rewards_of(batch):
@@ -54,8 +26,8 @@ async def cpu(urls, in_flight, steps):
     clocks = {"ours": cpu_seconds, "baseline": time.process_time}
     spent = dict.fromkeys(clocks, 0.0)
     async with (
-        managing(urls[0], 1, in_flight, 1 + steps) as ours,
-        managing(urls[1], 0, in_flight, 1 + steps) as baseline,
+        managing(urls[0], in_flight, 1 + steps, **ONE_TURN) as ours,
+        managing(urls[1], in_flight, 1 + steps, rollout_workers=0, **ONE_TURN) as baseline,
     ):
         for step in range(1, 2 + steps):
             rewards = {}
@@ -81,7 +53,7 @@ async def stall(url, in_flight, steps):
             busiest[-1] = max(busiest[-1], time.process_time() - cpu_before)
             longest[-1] = max(longest[-1], time.perf_counter() - before - 0.001)
 
-    async with managing(url, 1, in_flight, steps) as manager:
+    async with managing(url, in_flight, steps, **ONE_TURN) as manager:
         for step in range(1, steps + 1):
             longest.append(0.0)
             busiest.append(0.0)
@@ -102,10 +74,6 @@ async def stall(url, in_flight, steps):
         "worst_stall_ms": 1000 * max(longest),
         "later_collection_ms": 1000 * statistics.median(collections),
     }
-
-
-def on_a_jobs_loop(side, *args):
-    return eventloop.run(side(*args))
 
 
 def stalls(in_flight, steps):
