@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from verifiers.v1.dialects import Dialect
 
 RETRIES = 3
-_HOLDERS = ("messages", "input", "system", "content", "output")
-_MEDIA = ("image_url", "video_url", "audio_url", "file_url", "source")
+_MEDIA = ("image", "image_url", "video", "video_url", "audio", "audio_url", "file_url", "image_data", "video_data")
+_SCHEMAS = ("parameters", "input_schema")
 
 
 def falls_back_to_hosted(client: vf.BaseClientConfig, written: str) -> bool:
@@ -53,11 +53,10 @@ def _addresses(value: object, *, is_media: bool = False) -> Iterator[str]:
             yield from _addresses(item, is_media=is_media)
     elif isinstance(value, dict):
         for key, item in value.items():
-            is_arguments = key == "input" and isinstance(item, dict)
-            if key in _MEDIA or (key == "url" and is_media):
-                yield from _addresses(item, is_media=True)
-            elif key in _HOLDERS and not is_arguments:
-                yield from _addresses(item)
+            is_table = isinstance(item, dict)
+            if not (is_table and key in (*_SCHEMAS, "input")):  # A tool's own fields, or a call's, may have any name.
+                names_media = key in _MEDIA or (key == "source" and is_table) or (key == "url" and is_media)
+                yield from _addresses(item, is_media=names_media)
 
 
 class RetryingClient(vf.Client):

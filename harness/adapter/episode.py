@@ -15,7 +15,7 @@ from harness.adapter.client import EngineClient
 from harness.adapter.dialects import OverHttp
 from harness.adapter.endpoints import RetryingClient, falls_back_to_hosted
 from harness.adapter.placement import Seat
-from harness.adapter.replies import urls_in
+from harness.adapter.replies import prompt_urls
 from harness.config.rules import check_trainable
 from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
@@ -106,7 +106,7 @@ def _may_name(seat: Seat, task: vf.TaskData) -> list[str] | None:
     """The addresses that an agent in a box may pass on to an endpoint. None for one that could fetch any itself."""
     if isinstance(seat.agent, InProcessAgent) or isinstance(seat.runtime, vf.SubprocessConfig):
         return None
-    return urls_in(task.prompt) if isinstance(task.prompt, list) else []
+    return prompt_urls(task)
 
 
 async def _host(toolset: vf.Toolset, task: vf.TaskData, stack: AsyncExitStack) -> list[toolsets.Tool]:

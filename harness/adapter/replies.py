@@ -30,6 +30,10 @@ def urls_in(messages: vf.Messages) -> list[str]:
     return [part.image_url.url for content in contents for part in content if part.type == "image_url"]
 
 
+def prompt_urls(task: vf.TaskData) -> list[str]:
+    return urls_in(task.prompt) if isinstance(task.prompt, list) else []
+
+
 _Place = tuple[int, str | None, tuple[str, ...]]
 
 

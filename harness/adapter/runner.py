@@ -20,7 +20,7 @@ from harness.adapter.client import Fault
 from harness.adapter.environment import blaming, resolve
 from harness.adapter.episode import Episode
 from harness.adapter.placement import NeededImage, Placement, Unplaceable
-from harness.adapter.replies import urls_in
+from harness.adapter.replies import prompt_urls
 from harness.adapter.samples import stage_reached, to_samples
 from harness.adapter.seats import arrange, check_needs_no_shell, needs_a_shell
 from harness.config.rules import check_servable, check_trainable
@@ -121,7 +121,7 @@ class EpisodeRunner:
             self._placement.check_task(list(self.seats.values()), task)
 
     def check_sight(self, task: vf.Task) -> None:
-        if isinstance(task.data.prompt, list) and urls_in(task.data.prompt) and self._why_no_images:
+        if prompt_urls(task.data) and self._why_no_images:
             raise UsageError(f"the tasks of {self._config.name!r} show images, but {self._why_no_images}")
 
     @cached_property

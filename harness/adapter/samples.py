@@ -11,6 +11,7 @@ from verifiers.v1.env import RunSlot
 from harness.adapter.client import CONTEXT_FULL, MAX_IMAGES, EngineClient, Fault
 from harness.adapter.crashes import AGENT_CRASH, SANDBOX_LIMIT
 from harness.adapter.episode import Episode
+from harness.adapter.replies import prompt_urls
 from harness.logs import warn_once
 from harness.redaction import scrub
 from harness.state import SKIPPED, RolloutState, Status, fail
@@ -31,6 +32,7 @@ _LIMITS = (
 _NOT_THE_TASKS = (*_LIMITS, "agent_completed", "user_closed", None)
 """Stop conditions."""
 _RAN_NO_AGENT = ".run() ran no agent"
+_IMAGES_LEFT_OUT = "the task's prompt has images, and the agent showed the model none: it must pass on whole messages"
 _CAUSES = {
     "SandboxError": "sandbox",
     "ToolsetError": "tool",
@@ -123,6 +125,11 @@ def _limit_met(trace: vf.Trace) -> str | None:
     return "max_tokens" if any(call.finish_reason == "length" for call in trace.calls) else None
 
 
+def _never_saw_its_task(trace: vf.Trace, client: EngineClient) -> bool:
+    branches = client.token_log.branches
+    return bool(branches and prompt_urls(trace.task.data)) and not any(branch.pictures for branch in branches)
+
+
 def _first_fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClient]) -> Fault | None:
     """`ok` decides, and not the list of errors: a retried success still has some."""
     complete = env.complete(episode)
@@ -131,6 +138,8 @@ def _first_fault(env: vf.Env, episode: vf.Episode, clients: dict[str, EngineClie
             return client.fault
         if client and client.refusal:  # Even if the agent swallowed it, the model never got its turn.
             return Fault("agent", client.refusal)
+        if client and _never_saw_its_task(trace, client):
+            return Fault("bad_image", _IMAGES_LEFT_OUT)
         if trace.is_timeout:
             while_grading = trace.stop_condition in ("scoring_timeout", "finalize_timeout")
             return Fault("grader_timeout" if while_grading else "deadline", str(trace.stop_condition))

@@ -122,7 +122,7 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
     lacks_schemas = not sample.tools and any(message.tool_calls for message in conversation.messages)
     can_render = bool(conversation.trained) and not lacks_schemas
     has_tokens = same_ids and any(map(trained_count, sample.branches))
-    if has_tokens and (not can_render or _opens_alike(chat, conversation, sample)):
+    if has_tokens and _sees_alike(chat, sample) and (not can_render or _opens_alike(chat, conversation, sample)):
         example = RolloutState(
             branches=sample.branches, turns=sample.turns, messages=sample.messages, tools=sample.tools
         )
@@ -137,6 +137,15 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
     example.env = sample.env
     example.task = sample.task
     return example
+
+
+def _sees_alike(chat: ChatFormat, sample: RolloutState) -> bool:
+    """Other `[vision]` settings make other tokens of an image."""
+    for picture in {picture for branch in sample.branches for picture in branch.pictures}:
+        expansion = chat.sight.processor().expansion(picture.url)
+        if (len(expansion.ids), expansion.width) != (picture.end - picture.start, picture.width):
+            return False
+    return True
 
 
 def _opens_alike(chat: ChatFormat, conversation: Conversation, sample: RolloutState) -> bool:

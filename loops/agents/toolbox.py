@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import AsyncExitStack
 
 import verifiers.v1 as vf
@@ -13,6 +14,9 @@ from harness.activity import waiting_for
 from harness.adapter.episode import run_of
 from harness.adapter.replies import MALFORMED_CALL
 from harness.adapter.toolsets import Content, Tool
+from harness.logs import warn_once
+
+_IMAGE_AS_TEXT = re.compile(r"data:image/\w+;base64,|<PIL\.\w+\.\w+ image |\.Image object at 0x|='image/\w+'.* blob=")
 
 
 class Toolbox:
@@ -47,6 +51,8 @@ class Toolbox:
         content = await self._call(name, arguments)
         if isinstance(content, str):  # It may echo half a surrogate pair from the arguments.
             content = content.encode(errors="replace").decode()
+            if name not in self._own and _IMAGE_AS_TEXT.search(content, 0, 2000):
+                warn_once(f"the tool {name!r} gives the model an image as text: return MCP's Image or ImageContent")
         return content if name in self._own else bound_tool_message({"role": "tool", "content": content})["content"]
 
     async def _call(self, name: str, written: str) -> Content:

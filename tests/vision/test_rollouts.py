@@ -9,6 +9,7 @@ import pytest
 
 from e2e.sight import gallery
 from harness import Status, read_rollouts
+from harness.adapter import endpoints
 from harness.errors import UsageError
 from harness.models.files import load_tokenizer
 from harness.models.vision.urls import digest_of, image_urls
@@ -263,3 +264,33 @@ assert main(["train", {str(recipe)!r}, *words]) == 2
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0 and "agent-rl-harness[vision]" in done.stderr, done.stderr
+
+
+async def test_an_agent_that_drops_the_prompts_images_fails(hook):
+    async def agent(client, task):
+        await client.chat.completions.create(model="m", messages=[{"role": "user", "content": task.prompt_text}])
+
+    env = gallery([part(ONE), text("What?")], agent={"harness": {"id": "function", "path": hook(agent)}})
+    [sample], _ = await run_group(["1"], env, model=MODEL)
+    assert sample.cause == "bad_image" and "showed the model none" in sample.error
+
+
+async def test_a_tool_that_gives_an_image_as_text_is_warned_of(caplog):
+    await run_group([tool_call("calc_repeat", text=ONE[:80], times=1), "1"], probe({"tools": {}}), model=MODEL)
+    assert "'calc_repeat' gives the model an image as text" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("body", "names_one"),
+    [
+        ({"prompt": {"variables": {"a": {"type": "input_image", "image_url": "file:///a"}}}}, True),
+        ({"tools": [{"type": "image_generation", "input_image_mask": {"image_url": "file:///a"}}]}, True),
+        ({"messages": [{"content": [{"type": "image", "image": "file:///a"}]}]}, True),
+        ({"messages": [{"content": [{"type": "video_url", "video_url": {"url": "file:///a"}}]}]}, True),
+        ({"messages": [{"content": [{"type": "search_result", "source": "file:///a"}]}]}, False),
+        ({"messages": [{"content": [{"type": "tool_use", "input": {"image": "file:///a"}}]}]}, False),
+        ({"tools": [{"input_schema": {"properties": {"image": {"url": "file:///a"}}}}]}, False),
+    ],
+)
+def test_an_address_is_found_wherever_an_endpoint_would_fetch_it(body, names_one):
+    assert list(endpoints._addresses(body)) == ["file:///a"] * names_one

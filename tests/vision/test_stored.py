@@ -101,3 +101,11 @@ def test_a_resume_goes_on_and_old_images_go_with_their_tokens(trained, tmp_path,
 
 def test_check_passes_on_images(trained, tmp_path):
     assert run_command("check", tmp_path, trained[1] | {"rollout_workers": 0}) == 0
+
+
+def test_sft_renders_a_run_anew_at_another_image_size(trained, tmp_path):
+    run, settings = trained
+    supervised = {"model": settings["model"], "steps": 1, "sft": {"data": run, "batch_size": 2}}
+    assert run_command("sft", tmp_path, supervised | {"vision": {"image_tokens": 6}}) == 0  # The first image has 6.
+    pictures = [picture for example in read_rollouts(tmp_path / "run") for picture in example.branches[-1].pictures]
+    assert max(picture.end - picture.start for picture in pictures) == 6
