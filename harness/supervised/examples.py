@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from harness.config.schema import Config
-from harness.errors import UsageError, describe
+from harness.errors import BadImage, UsageError, describe
 from harness.folding import token_count, token_ids, trained_count
 from harness.logs import warn_once
 from harness.models.chat_format import ChatFormat, chat_format
@@ -62,6 +62,8 @@ def _blaming(place: str) -> Iterator[None]:
         fault = error.errors()[0]
         key = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))  # Less the names of unions' members.
         raise UsageError(f"{place}: {key or 'each line must be one JSON object'}: {fault['msg']}") from None
+    except BadImage as error:
+        raise UsageError(f"{place}: {error}") from None
     except Exception as error:  # A template can raise anything.
         raise UsageError(f"{place}: {describe(error)[:300]}") from None
 

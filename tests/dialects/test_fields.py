@@ -16,7 +16,7 @@ from tests.support import decode
 from tests.templates import like_qwen3
 
 SCHEMA = {"type": "json_schema", "name": "a", "schema": {}}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+DOCUMENT = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
 
 
 def user(*parts):
@@ -58,7 +58,7 @@ def sending(body):
         (Responses, {"include": ["message.output_text.logprobs"]}, "include"),
         (Responses, {"tools": [{"type": "code_interpreter"}]}, "tools[0].type"),
         (Responses, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        (Responses, {"input": user({"type": "input_image", "image_url": ""})}, "input[0].content[0].type"),
+        (Responses, {"input": user({"type": "input_file", "file_data": ""})}, "input[0].content[0].type"),
         (Responses, {"input": [{"type": "reasoning", "encrypted_content": "g_A"}]}, "input[0].encrypted_content"),
         (Messages, {"output_config": {"format": SCHEMA}}, "output_config.format"),
         (Messages, {"mcp_servers": [{}]}, "mcp_servers"),
@@ -67,7 +67,7 @@ def sending(body):
         (Messages, {"messages": [*user(), {"role": "assistant", "content": "{"}]}, "messages"),
         (
             Messages,
-            {"messages": user({"type": "tool_result", "content": [IMAGE]})},
+            {"messages": user({"type": "tool_result", "content": [DOCUMENT]})},
             "messages[0].content[0].content[0].type",
         ),
     ],

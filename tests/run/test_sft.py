@@ -198,7 +198,8 @@ def test_the_forms_that_people_have(data, tiny_model, line, texts):
         ({"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "text": "b"}]}, "has no `content`"),
         ({"messages": [{"role": "gpt", "content": "a"}]}, "messages.0.role"),
         (chat("Only a question"), "no assistant message"),
-        (chat([{"type": "image_url", "image_url": {"url": "x"}}], "a"), "messages.0.content"),
+        (chat([{"type": "image_url", "image_url": {"url": "x"}}], "a"), "a user message has an image, but"),
+        (chat([{"type": "input_audio"}], "a"), "messages.0.content"),
         ({"messages": [{"role": "tool", "content": "1"}, *chat("a", "b")["messages"]]}, "answers no call"),
     ],
 )
