@@ -16,6 +16,7 @@ BENCHMARKS = {
     "image": "image:compare",
     "overlap": "overlap:compare",
     "tree": "tree:compare",
+    "tree-agent": "tree_agent:compare",
     "step": "step:compare",
     "gpu": "gpu:compare",
     "scale": "scale:compare",

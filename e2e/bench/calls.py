@@ -15,7 +15,7 @@ from e2e.bench.reading import ReaderServer
 from harness.folding import token_count
 from harness.models.files import load_tokenizer
 
-TURNS, WORDS, CHARACTERS = 20, 160, 1950
+TURNS, WORDS, CHARACTERS = 20, 160, 2200
 """A turn adds about 200 sampled tokens and 600 of a tool's."""
 
 

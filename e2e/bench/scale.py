@@ -1,21 +1,27 @@
 """CPU time per model call, from the manager down, when one dimension grows tenfold."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import time
 
 import psutil
 
-from e2e.bench.common import apart, cpu_seconds, peak_mb, server_process
+from e2e.bench.common import apart, cpu_seconds, peak_mb, server_process, tool_tokenizer
 from harness.testing import ScriptedServer
 from tests.support import SMOL, config, probe, task_source
 
-BASE = {"turns": 2, "in_flight": 400, "tasks": 1000, "steps": 5}
+BASE = {"turns": 2, "in_flight": 400, "tasks": 1000, "steps": 5, "thinks": False}
 PAIRS = {
     "turns": ({"turns": 10, "in_flight": 64, "steps": 10}, {"turns": 100, "in_flight": 64, "steps": 1}),
     "in_flight": ({"in_flight": 400, "steps": 10}, {"in_flight": 4000, "steps": 1}),
     "tasks": ({"tasks": 10_000}, {"tasks": 100_000}),
+    "many_in_flight": ({"in_flight": 1000, "steps": 10}, {"in_flight": 10_000, "steps": 1}),
+    "turns_with_dropped_reasoning": (
+        {"turns": 10, "in_flight": 64, "steps": 10, "thinks": True},
+        {"turns": 100, "in_flight": 64, "steps": 1, "thinks": True},
+    ),
 }
 
 
@@ -34,7 +40,13 @@ def reply(prompt, seed):
     return f"Let me think about that for a moment. My answer is number {seed % 1000}."
 
 
-async def side(url, turns, in_flight, tasks, steps):
+def thoughtful_reply(prompt, seed):
+    return (
+        f"<think>\nThere are {seed % 100} ways to see it, and the first seems best.\n</think>\n\n{reply(prompt, seed)}"
+    )
+
+
+async def side(url, model, turns, in_flight, tasks, steps, thinks):
     from harness.engines.start import open_engine
     from harness.rollout.hooks import Hooks
     from harness.rollout.manager import RolloutManager
@@ -43,7 +55,8 @@ async def side(url, turns, in_flight, tasks, steps):
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
     env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})
     args = config(
-        model=SMOL,
+        model=model,
+        renderer={"name": "qwen3" if thinks else "auto"},
         env=env,
         engine={"urls": [url]},
         rollout_batch_size=in_flight // 8,
@@ -73,7 +86,7 @@ async def side(url, turns, in_flight, tasks, steps):
             calls += sum(
                 sample.metadata["turns"]
                 for sample in (await manager.collect(step, 0)).samples
-                if sample.reward is not None
+                if sample.reward is not None and len(sample.branches) == (turns if thinks else 1)
             )
         spent = cpu_seconds() - started
         watching.cancel()
@@ -89,13 +102,17 @@ async def side(url, turns, in_flight, tasks, steps):
 
 
 def measure(size):
-    with server_process(functools.partial(Gathering, size["in_flight"]), SMOL, reply) as url:
-        return size | apart(side, url, *size.values())
+    server = functools.partial(Gathering, size["in_flight"])
+    with (
+        tool_tokenizer() if size["thinks"] else contextlib.nullcontext(SMOL) as model,
+        server_process(server, model, thoughtful_reply if size["thinks"] else reply) as url,
+    ):
+        return size | apart(side, url, model, *size.values())
 
 
 def compare(tiny):
     if tiny:
-        return {"ours": measure({"turns": 3, "in_flight": 8, "tasks": 10, "steps": 1})}
+        return {"ours": measure({"turns": 3, "in_flight": 8, "tasks": 10, "steps": 1, "thinks": True})}
     cases = {name: [measure(BASE | size) for size in pair] for name, pair in PAIRS.items()}
     growth = {name: large["cpu_ms_per_call"] / small["cpu_ms_per_call"] for name, (small, large) in cases.items()}
     return {"ratio": max(growth.values()), "growth": growth, **cases}

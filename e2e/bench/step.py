@@ -13,12 +13,14 @@ from e2e.venvs import venv_with
 from harness.models.files import load_tokenizer
 from tests.support import SMOL, make_tiny_model, metrics, probe, run_command
 
-PROMPT_TOKENS, SAMPLED_TOKENS, STEPS = 254, 32, 3
+STEPS = 3
+SHAPES = {"much_sharing": (254, 32), "little_sharing": (64, 222)}
+"""Tokens in a prompt, and in a reply."""
 NOTES = "the old ship left the port at dawn and the crew saw a storm far out on the open sea while the captain slept"
 REQUEST = ".\n\nWrite a very long story, in many paragraphs, about a ship."  # So that no reply ends early.
 
 
-def prompts(model):
+def prompts(model, tokens):
     """They part at their first word, so that two groups share no more than the template."""
 
     def length(text):
@@ -27,21 +29,21 @@ def prompts(model):
 
     for number in range(2 * STEPS):
         notes, words = f"{number}. Notes:", itertools.cycle(NOTES.split())
-        while length(notes + REQUEST) < PROMPT_TOKENS:
+        while length(notes + REQUEST) < tokens:
             notes += " " + next(words)
         yield notes + REQUEST
 
 
-def ours(model):
+def ours(model, prompt_tokens, sampled_tokens):
     with tempfile.TemporaryDirectory() as folder:
         model = model or make_tiny_model(f"{folder}/model")
-        env = probe({"reward": "parity"}, taskset={"prompts": list(prompts(model))})
+        env = probe({"reward": "parity"}, taskset={"prompts": list(prompts(model, prompt_tokens))})
         settings = {
             "model": model,
             "device": "cpu",
             "env": env,
             "steps": STEPS,
-            "sampling": {"max_tokens": SAMPLED_TOKENS},
+            "sampling": {"max_tokens": sampled_tokens},
         }
         assert run_command("train", folder, settings) == 0
         lines = metrics(f"{folder}/run")[1:]
@@ -57,25 +59,29 @@ def ours(model):
     }
 
 
-def compare(tiny):
-    mine = apart(ours, None if tiny else SMOL)
-    if tiny:
-        return {"ours": mine}
+def trl(prompt_tokens, sampled_tokens, *, defaults):
     python = venv_with("trl==1.20.0", f"torch=={version('torch').partition('+')[0]}") / "bin/python"
-    work = json.dumps({"model": SMOL, "prompts": list(prompts(SMOL)), "tokens": SAMPLED_TOKENS, "steps": STEPS})
-    said = subprocess.run(
-        [python, "-I", Path(__file__).with_name("step_trl.py"), work],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    theirs = json.loads(said.stdout.splitlines()[-1])
-    assert min(mine["trained_tokens"], theirs["trained_tokens"]) >= 0.97 * 16 * SAMPLED_TOKENS, (
-        f"not the same work: {mine} {theirs}"
-    )
-    return {
-        "ratio": theirs["seconds"] / mine["seconds"],
-        "memory_share": mine["peak_mb"] / theirs["peak_mb"],
-        "ours": mine,
-        "baseline": theirs,
-    }
+    work = {"model": SMOL, "prompts": list(prompts(SMOL, prompt_tokens)), "tokens": sampled_tokens, "steps": STEPS}
+    command = [python, "-I", Path(__file__).with_name("step_trl.py"), json.dumps(work | {"defaults": defaults})]
+    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(said.stdout.splitlines()[-1])
+
+
+def compare(tiny):
+    if tiny:
+        return {"ours": apart(ours, None, *SHAPES["much_sharing"])}
+    variants = {}
+    for name, shape in SHAPES.items():
+        mine = apart(ours, SMOL, *shape)
+        for defaults in (False, True):
+            theirs = trl(*shape, defaults=defaults)
+            assert abs(mine["trained_tokens"] / theirs["trained_tokens"] - 1) < 0.05, (
+                f"not the same work: {mine} {theirs}"
+            )
+            variants[name + "_trl_defaults" * defaults] = {
+                "ratio": theirs["seconds"] / mine["seconds"],
+                "memory_share": mine["peak_mb"] / theirs["peak_mb"],
+                "ours": mine,
+                "baseline": theirs,
+            }
+    return variants["much_sharing"] | {"variants": variants}

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from e2e.bench.__main__ import BENCHMARKS
+from e2e.bench.ideal import ideal_seconds
 from tests.forking import Forked, finished
 from tests.images import needs_images
 
@@ -20,10 +21,16 @@ def run_tiny(name):
     runpy.run_module("e2e.bench", run_name="__main__")
 
 
-NEEDS = {"sandbox": [pytest.mark.needs("bwrap")], "image": needs_images}
+NEEDS = dict.fromkeys(("sandbox", "tree-agent"), (pytest.mark.needs("bwrap"),)) | {"image": needs_images}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in BENCHMARKS])
 def test_it_runs(name):
     result = json.loads(finished(Forked(run_tiny, name)).stdout.splitlines()[-1])
     assert result["name"] == name and result["ours"]
+
+
+@pytest.mark.parametrize(("staleness", "slots", "seconds"), [(0, 9, 15), (1, 9, 12), (2, 9, 11), (2, 1, 13)])
+def test_the_ideal_schedule_is_what_one_finds_by_hand(staleness, slots, seconds):
+    groups = [[10], [1], [1]]
+    assert ideal_seconds(groups, per_step=1, staleness=staleness, slots=slots, step_seconds=1) == seconds

@@ -30,7 +30,9 @@ async def sides(url, rounds):
             return sum(sum(sample.branches[0].loss_mask) for group in groups for sample in group)
 
         async def post(body):
-            async with session.post(f"{url}/generate", json=body) as response:
+            async with session.post(
+                f"{url}/generate", json=body | {"input_ids": body["input_ids"].tolist()}
+            ) as response:
                 return len((await response.json())["output_ids"])
 
         async def baseline():

@@ -1,5 +1,6 @@
 """One run's way to the engine: messages in, a message out, and every token kept."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,13 +9,14 @@ from renderers.base import ToolCallParseStatus
 from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.graph import PendingTurn
 
+from harness.adapter.prompts import Anchor, Prompts
 from harness.adapter.replies import Replies, urls_in
 from harness.adapter.token_log import Span, TokenLog
 from harness.engines.protocol import Engine, Generation, Sampling
 from harness.errors import BadImage, EngineError, describe
 from harness.models.chat_format import ChatFormat
-from harness.models.rendering.protocol import Continuation, Tools
-from harness.models.vision.sight import Prompt, TooManyImages
+from harness.models.rendering.protocol import Tools
+from harness.models.vision.sight import TooManyImages
 from harness.seeds import derive_seed
 
 CONTEXT_FULL = "context_length"
@@ -47,19 +49,6 @@ class Answer(NamedTuple):
     stop_string: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Anchor:
-    """A sampled message, from which a later prompt may go on."""
-
-    message: vf.AssistantMessage  # Held so that its id() stays its own.
-    chat: ChatFormat
-    span: Span
-    shown: list[int] | None
-    """The reply as the agent saw it, if a stop string or a reserved token cut it."""
-    reply_reasoned: bool
-    any_reasoned: bool
-
-
 class EngineClient:
     def __init__(self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int) -> None:
         self.chat = chat
@@ -73,7 +62,7 @@ class EngineClient:
         self._engine = engine
         self._seed = seed
         self._affinity = affinity
-        self._anchors: dict[int, _Anchor] = {}
+        self._prompts = Prompts(self.replies)
         self._calls = 0
 
     async def reply(self, turn: PendingTurn, asked: Asked) -> Answer:
@@ -100,12 +89,13 @@ class EngineClient:
         tools = self._wire_tools(turn.tools)
         if tools and not chat.shows_tools:
             raise self._fail("template", "the agent offers tools, which the chat template cannot show")
-        (prompt, sampling.pictures), reasoned_before = await self._prompt(chat, turn, tools)
-        forced = chat.call_opening(prompt, asked.required_tool) if asked.calls == "required" else []
-        generated, span = await self._sample(turn, prompt + forced if forced else prompt, sampling)
+        (prompt, sampling.pictures), reasoned_before = await self._prompts.make(chat, turn, tools)
+        ending = chat.ending_of(prompt)
+        forced = chat.call_opening(ending, asked.required_tool) if asked.calls == "required" else []
+        generated, span = await self._sample(turn, prompt + array("i", forced) if forced else prompt, sampling)
         shown, stop_string = _as_shown(chat, generated.tokens, sampling.stop)
         reply = forced + shown
-        parsed = await chat.parse(reply, prompt, tools)
+        parsed = await chat.parse(reply, ending, tools)
         reasoned = parsed.reasoning_content is not None
         finished = generated.finish_reason == "stop"
         # A call that the token limit cut short is no call. Any other bad one is answered with an error.
@@ -117,7 +107,7 @@ class EngineClient:
         message = self.replies.make(parsed, calls if is_whole else calls[:1])
         if is_whole:  # Otherwise its ids hold calls that the agent never saw.
             self.replies.remember(message, len(turn.prompt), lambda: chat.spoken(reply, reasoned=reasoned))
-            self._anchors[id(message)] = _Anchor(
+            anchor = Anchor(
                 message=message,
                 chat=chat,
                 span=Span(span.branch, len(prompt), span.end),
@@ -125,6 +115,7 @@ class EngineClient:
                 reply_reasoned=reasoned,
                 any_reasoned=reasoned or reasoned_before,
             )
+            self._prompts.add(anchor)
         response = vf.Response(
             id=f"chatcmpl-{response_id}",
             created=0,
@@ -135,7 +126,7 @@ class EngineClient:
         )
         return Answer(response, generated, stop_string)
 
-    async def _sample(self, turn: PendingTurn, prompt: list[int], sampling: Sampling) -> tuple[Generation, Span]:
+    async def _sample(self, turn: PendingTurn, prompt: array, sampling: Sampling) -> tuple[Generation, Span]:
         if len(prompt) >= self._engine.context_length:
             text = f"{len(prompt)} prompt tokens fill the maximum context length, {self._engine.context_length}"
             if not self.token_log.branches:
@@ -145,32 +136,6 @@ class EngineClient:
         sampling.streams_from = self.token_log.streams_known(prompt, sampling.pictures)
         generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
         return generated, self.token_log.record(prompt, generated, sampling.pictures)
-
-    async def _prompt(self, chat: ChatFormat, turn: PendingTurn, tools: Tools) -> tuple[Prompt, bool]:
-        """What to send, and whether it may hold reasoning."""
-        wire = self.replies.wire
-        # Go on from the latest reply of ours, so that its sampled ids stay as they are.
-        for position in reversed(range(len(turn.prefix_node_ids))):
-            # A reply that the environment rewrote is another object, so it anchors nothing.
-            anchor = self._anchors.get(id(turn.trace.nodes[turn.prefix_node_ids[position]].message))
-            if anchor is None:
-                continue
-            continuation = Continuation(
-                prompt=anchor.span.prompt(),
-                reply=anchor.span.reply() if anchor.shown is None else anchor.shown,
-                past=list(map(wire, turn.prompt[: position if chat.renderer.needs_history else 1])),
-                tail=list(map(wire, turn.prompt[position + 1 :])),
-                tools=tools,
-                reply_reasoned=anchor.reply_reasoned,
-                any_reasoned=anchor.any_reasoned,
-            )
-            if anchor.chat is chat and (ids := await chat.extend(continuation)):
-                urls = urls_in(turn.prompt[position + 1 :])
-                return await chat.sight.expand(ids, urls, anchor.span.pictures()), anchor.any_reasoned
-            break
-        messages = list(map(wire, turn.prompt))
-        prompt = await chat.sight.expand(await chat.render(messages, tools), urls_in(turn.prompt))
-        return prompt, any("reasoning_content" in message for message in messages)
 
     def _wire_tools(self, tools: list[vf.Tool] | None) -> Tools:
         return self.chat.sight.as_text(list(map(tool_to_wire, tools))) if tools else None

@@ -6,6 +6,7 @@ Some of its functions are wrapped. Outside our episodes, and for its own runtime
 import asyncio
 import copy
 import pkgutil
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ from verifiers.v1.session import RolloutSession
 from verifiers.v1.utils.decorators import invoke
 
 from harness.adapter.dialects import OverHttp
+from harness.adapter.dialects.repeats import Repeats
 from harness.adapter.endpoints import RETRIES
 from harness.seeds import OwnDraws
 from harness.tenant import Contained
@@ -50,6 +52,8 @@ class EpisodeCalls(Protocol):
 
 
 current_episode: ContextVar[EpisodeCalls | None] = ContextVar("episode", default=None)
+_repeats: ContextVar[Repeats | None] = ContextVar("repeats", default=None)
+"""Set while the gateway answers a request from our engine."""
 
 
 def _wrap(owner_name: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -97,6 +101,26 @@ async def _agent_turn(stock: Callable[..., Awaitable[None]], session: vf.Harness
             raise
 
 
+def _message_hash(stock: Callable[[vf.Message], str], message: vf.Message) -> str:
+    repeats = _repeats.get()
+    return repeats.digest(message, stock) if repeats else stock(message)
+
+
+def _tool_result_keys(stock: Callable[..., object], session: RolloutSession, request: vf.Request) -> object:
+    """They hash the whole conversation twice a request, and only hooks have a use for them."""
+    is_unused = _repeats.get() and not (session.request_interceptors or session.request_stops)
+    return {} if is_unused else stock(session, request)
+
+
+def _new_node(stock: Callable[..., vf.MessageNode], *args: Any, **fields: Any) -> vf.MessageNode:
+    """For each default that is left to it, pydantic would inspect the factory's signature anew."""
+    defaults = {"semantic_parents": [], "timestamp": time.time(), "logprobs": []} if _repeats.get() else {}
+    return stock(*args, **defaults | fields)
+
+
+_wrap("verifiers.v1.graph", "message_hash", _message_hash)
+_wrap("verifiers.v1.session:RolloutSession", "tool_result_keys", _tool_result_keys)
+_wrap("verifiers.v1.graph:MessageNode", "model_construct", _new_node)
 _wrap("verifiers.v1.harness:HarnessSession", "turn", _agent_turn)
 _wrap("verifiers.v1.rollout", "invoke", _invoke)
 _wrap("verifiers.v1.task", "invoke_all", _invoke_all)
@@ -127,10 +151,10 @@ class Gateway(InterceptionServer):
 
     async def handle_request(self, request: web.Request, dialect: Dialect) -> web.StreamResponse:
         session = self.sessions.get(dialect.secret(request.headers))
-        if session and isinstance(session.client, OverHttp):
-            dialect = session.client.exchange(dialect)
+        exchange = session.client.exchange(dialect) if session and isinstance(session.client, OverHttp) else None
+        _repeats.set(exchange.repeats if exchange else None)
         try:
-            return await super().handle_request(request, dialect)
+            return await super().handle_request(request, exchange or dialect)
         except ValueError as error:  # The body is no JSON object.
             return web.json_response(dialect.error_body(str(error)), status=400)
 

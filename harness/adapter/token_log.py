@@ -1,6 +1,7 @@
 """One run's tokens, as the engine saw them. Each sampled token has mask 1 in exactly one branch."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +19,8 @@ class Span:
     start: int
     end: int
 
-    def prompt(self) -> list[int]:
-        return token_ids(self.branch)[: self.start].tolist()
+    def prompt(self) -> array:
+        return array("i", token_ids(self.branch)[: self.start].tobytes())
 
     def pictures(self) -> tuple[Picture, ...]:
         """Those of the prompt."""
@@ -37,7 +38,7 @@ class TokenLog:
         """The others are folded."""
         self._folder = Folder()
 
-    def record(self, prompt: list[int], reply: Generation, pictures: tuple[Picture, ...] = ()) -> Span:
+    def record(self, prompt: Sequence[int], reply: Generation, pictures: tuple[Picture, ...] = ()) -> Span:
         """Extend the branch that `prompt` continues, id for id and image for image, or else begin another."""
         ids = array("i", prompt)
         number = self._continued_by(ids, pictures)
@@ -56,7 +57,7 @@ class TokenLog:
         self.turns.append(Turn(number, len(ids), len(branch.tokens)))
         return Span(branch, len(ids), len(branch.tokens))
 
-    def streams_known(self, prompt: list[int], pictures: tuple[Picture, ...] = ()) -> int:
+    def streams_known(self, prompt: Sequence[int], pictures: tuple[Picture, ...] = ()) -> int:
         """How many of `prompt`'s first tokens have their streams already. A branch's last has not been read yet."""
         if with_streams := [branch for branch in reversed(self.branches) if branch.streams]:
             raw = array("i", prompt).tobytes()

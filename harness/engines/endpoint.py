@@ -1,5 +1,7 @@
 """Stands in the engine's place where there is none: with a chat endpoint, and in a replay."""
 
+from array import array
+
 from harness.aio import WorkClock
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
@@ -20,7 +22,7 @@ class NoEngine(Engine):
     async def generate(self, *args: object, **kwargs: object) -> Generation:
         raise EngineError("client.base_url is a chat endpoint, which takes no tokens")
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         return await self.generate()
 
     async def _load(self, weights: WeightSource) -> None:

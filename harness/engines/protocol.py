@@ -1,6 +1,7 @@
 """What every engine does: tokens in; tokens, logprobs and weight versions out."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -129,10 +130,11 @@ class Engine(ABC):
         """
         if not isinstance(sampling, Sampling):
             sampling = Sampling(**dict(self._defaults) | dict(sampling or {}))
-        tokens = tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+        ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
         # One id outside the vocabulary kills an SGLang server.
-        if not tokens or min(tokens) < 0 or max(tokens) >= self._vocab_size:
+        if not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self._vocab_size:
             raise EngineError(f"a prompt needs at least one token, with ids from 0 to {self._vocab_size - 1}")
+        tokens = array("i", ids.astype(np.int32, copy=False).tobytes())
         room = self.context_length - len(tokens)
         if room <= 0:
             return Generation()
@@ -147,7 +149,7 @@ class Engine(ABC):
         return reply
 
     @abstractmethod
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         """Cancelling this frees the request's place in the engine."""
 
     async def _load(self, weights: WeightSource) -> None:

@@ -1,5 +1,6 @@
 """Lets a worker process sample from an engine that lives in the job's."""
 
+from array import array
 from collections.abc import Awaitable, Callable
 
 from harness.config.schema import Config
@@ -11,14 +12,14 @@ class EngineHost:
 
     engine: Engine
 
-    async def generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         return await self.engine.generate(tokens, sampling, affinity=affinity)
 
 
 class RelayEngine(Engine):
-    def __init__(self, args: Config, relay: Callable[[list[int], Sampling, int | None], Awaitable[Generation]]) -> None:
+    def __init__(self, args: Config, relay: Callable[[array, Sampling, int | None], Awaitable[Generation]]) -> None:
         super().__init__(args)
         self._relay = relay
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         return await self._relay(tokens, sampling, affinity)

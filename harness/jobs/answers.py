@@ -1,6 +1,7 @@
 """Whether tasks' reference answers would pass their own grader. If not, no reply may, and a run would score only 0."""
 
 import asyncio
+from array import array
 from collections.abc import Sequence
 from contextlib import aclosing
 
@@ -28,9 +29,9 @@ class _Parrot(Engine):
         self._chat = chat
         self._text = text
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         chat = self._chat
-        text = chat.tags.close + self._text if chat.tags.left_open(tokens) else self._text
+        text = chat.tags.close + self._text if chat.tags.left_open(tokens.tolist()) else self._text
         reply = [*chat.tokenizer.encode(text, add_special_tokens=False), chat.stop_ids[0]]
         return Generation(reply, [0.0] * len(reply), [0] * len(reply), "stop")
 

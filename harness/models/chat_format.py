@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from harness.models.rendering.choose import choose_renderer
 from harness.models.rendering.jinja import ThinkTags
 from harness.models.rendering.protocol import Continuation, Tools, Wire
 from harness.models.rendering.template import NO_SWITCH
+from harness.models.rendering.window import Windows
 from harness.models.vision.families import check_vision
 from harness.models.vision.sight import Prompt, sight_of
 from harness.models.vision.urls import image_urls
@@ -32,7 +34,9 @@ T = TypeVar("T")
 
 INLINE_BYTES = 8_000
 """Less text than this is tokenised on the event loop, where it costs less than the trip to a thread."""
+REMEMBERED_CHARACTERS = 16_384
 PROMPTS_KEPT = 64
+ENDING_TOKENS = 64
 MAX_NESTING = 64
 """Of a call's arguments. Deeper ones make it malformed, as they would break whatever reads them next."""
 
@@ -40,19 +44,21 @@ _THREAD = ThreadPoolExecutor(1, "tokenizer")
 
 
 def _with_quick_encode(tokenizer: "PreTrainedTokenizerFast") -> "PreTrainedTokenizerFast":
-    """Renderers encode the same few scraps on every turn, and transformers spends more on each call than on them."""
+    """Texts come again: a format's scraps on every turn, and a file in each rollout of a group that reads it."""
+    backend = tokenizer.backend_tokenizer
 
-    def ids(text: str, add_special_tokens: bool) -> list[int]:
+    def ids(text: str, add_special_tokens: bool) -> array:
         # The batch call is the one that lets other threads run.
-        return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return array("i", backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     remembered = functools.lru_cache(maxsize=1024)(ids)
 
     def encode(text: str, add_special_tokens: bool = True) -> list[int]:
-        return (remembered if len(text) < 100 else ids)(text, add_special_tokens).copy()
+        return (remembered if len(text) < REMEMBERED_CHARACTERS else ids)(text, add_special_tokens).tolist()
 
     quick = copy.copy(tokenizer)
     vars(quick)["encode"] = encode
+    vars(quick)["__call__"] = None  # Or renderers work out each token's place in the text, which doubles their cost.
     quick.clean_up_tokenization_spaces = False  # It would change what the model said.
     return quick
 
@@ -70,6 +76,7 @@ class ChatFormat:
         self.stop_texts = list(filter(None, self.tokenizer.convert_ids_to_tokens(self.stop_ids)))
         self.shows_tools = renderer.shows_tools
         self.tags = ThinkTags(self.tokenizer)
+        self._windows = Windows(renderer)
         self._prompts: OrderedDict[bytes, asyncio.Future[list[int]] | list[int]] = OrderedDict()
         call = stubs.reply_before([stubs.result()])
         self._call_text = stubs.as_sampled(renderer.text, self.tokenizer, call, stubs.TOOLS)
@@ -100,6 +107,18 @@ class ChatFormat:
             if len(self._prompts) > PROMPTS_KEPT:
                 self._prompts.popitem(last=False)
         return ids if isinstance(ids, list) else await asyncio.shield(ids)
+
+    async def render_on(self, ids: array, past: list[Wire], tail: list[Wire], tools: Tools) -> array | None:
+        """As `render` of `past` and `tail`, from the `ids` of `past`. None where that takes the whole."""
+        edit = await _sized(lambda: self._windows.edit(past, tail, tools), len(orjson.dumps(tail)))
+        if edit is None or ids[-len(edit.old) :].tolist() != edit.old:
+            return None
+        return ids[: -len(edit.old)] + array("i", edit.new)
+
+    def ending_of(self, prompt: array) -> list[int]:
+        """What may stand for `prompt` below: renderers read nothing before its last stop token."""
+        ending = prompt[-ENDING_TOKENS:].tolist()
+        return ending if any(token in ending for token in self.stop_ids) else prompt.tolist()
 
     async def extend(self, turn: Continuation) -> list[int] | None:
         """The prompt and the reply, id for id, then the tail. None if the format rewrites the history here."""

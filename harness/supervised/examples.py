@@ -153,5 +153,5 @@ def _sees_alike(chat: ChatFormat, sample: RolloutState) -> bool:
 def _opens_alike(chat: ChatFormat, conversation: Conversation, sample: RolloutState) -> bool:
     """Models with one vocabulary may still differ in their templates."""
     opening = conversation.wire_messages()[: conversation.trained[0]]
-    prompt = chat.prompt_now(opening, conversation.wire_tools()).ids
+    prompt = chat.prompt_now(opening, conversation.wire_tools()).ids.tolist()
     return any(token_ids(branch)[: len(prompt)].tolist() == prompt for branch in sample.branches)

@@ -43,12 +43,13 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
             )
             extended = chat.renderer.extend(continuation)
         if extended and last is not None:
-            prompt, pictures = chat.sight.expand_now(extended, image_urls(given[last:position]), pictures)
+            ids, pictures = chat.sight.expand_now(extended, image_urls(given[last:position]), pictures)
         else:
-            prompt, pictures = chat.sight.expand_now(
+            ids, pictures = chat.sight.expand_now(
                 chat.render_now(messages[:position], tools), image_urls(given[:position])
             )
             any_reasoned = any("reasoning_content" in message for message in messages[:position])
+        prompt = ids.tolist()
         reply = _reply_ids(chat, messages[position], prompt, tools)
         heard = chat.renderer.parse(reply, prompt, tools)
         reply_reasoned = heard.reasoning_content is not None

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,10 +67,10 @@ class ScriptedPolicy(Engine):
         self.prompts: list[list[int]] = []
         self._script = Script(args.model, replies)
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
-        self.prompts.append(tokens)
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
+        self.prompts.append(tokens.tolist())
         reply = self._script.generate(
-            tokens, sampling.seed or 0, sampling.max_tokens, sampling.stop, sampling.stop_token_ids
+            self.prompts[-1], sampling.seed or 0, sampling.max_tokens, sampling.stop, sampling.stop_token_ids
         )
         reply.versions = [self.version] * len(reply.tokens)
         return reply

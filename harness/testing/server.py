@@ -138,7 +138,7 @@ class ScriptedServer:
         body = orjson.loads(await request.read())
         if "image_data" in body:
             try:
-                body["input_ids"] = self._sight.expand_now(body["input_ids"], body["image_data"]).ids
+                body["input_ids"] = self._sight.expand_now(body["input_ids"], body["image_data"]).ids.tolist()
             except ValueError as error:
                 return _error(str(error))
         prompt = body["input_ids"]

@@ -14,6 +14,7 @@ from harness.adapter.client import EngineClient
 from harness.adapter.dialects.chat import ChatCompletions
 from harness.adapter.dialects.exchange import Exchange
 from harness.adapter.dialects.messages import Messages
+from harness.adapter.dialects.repeats import Repeats
 from harness.adapter.dialects.responses import Responses
 
 DIALECTS: tuple[type[Exchange], ...] = (ChatCompletions, Responses, Messages)
@@ -25,10 +26,11 @@ class OverHttp(vf.Client):
 
     def __init__(self, client: EngineClient) -> None:
         self._client = client
+        self._repeats = {routes: Repeats() for routes in _BY_ROUTES}
 
     def exchange(self, stock: Dialect) -> Exchange:
         """To stand for Verifiers' dialect during one request."""
-        return _BY_ROUTES[stock.routes](self._client)
+        return _BY_ROUTES[stock.routes](self._client, self._repeats[stock.routes])
 
     async def get_response(
         self,

@@ -5,6 +5,7 @@ import json
 import verifiers.v1 as vf
 from verifiers.v1.clients.train import serialize_completion
 from verifiers.v1.dialects import ChatDialect
+from verifiers.v1.dialects.chat import parse_message, parse_tools
 
 from harness.adapter.client import Answer, Asked
 from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, Exchange
@@ -33,15 +34,7 @@ class ChatCompletions(Exchange, ChatDialect):
     )
 
     def read(self, body: Json) -> tuple[vf.Request, Asked]:
-        messages = []
-        for where, message in objects(body, "messages"):
-            check_kind(where, message.get("role"), _ROLES, "role")
-            if unknown := next((key for key in ("function_call", "audio") if message.get(key)), None):
-                raise Refusal(f"{where}.{unknown}")
-            check_parts(message, "content", f"{where}.", _PARTS.get(message["role"], ("text",)))
-            for place, call in objects(message, "tool_calls", f"{where}."):
-                check_kind(place, call.get("type"), ("function", None))
-            messages.append(message | {"role": "system"} if message["role"] == "developer" else message)
+        messages = self.repeats.read(objects(body, "messages"), lambda pair: [_message(*pair)])
         tools = []
         for where, tool in objects(body, "tools"):
             check_kind(where, tool.get("type"), ("function", None))
@@ -59,7 +52,7 @@ class ChatCompletions(Exchange, ChatDialect):
                 asked.required_tool = name
             case _:
                 raise Refusal("tool_choice", 'must be "auto", "none", "required" or one function')
-        return ChatDialect.parse_request(self, {"messages": messages, "tools": tools}), asked
+        return vf.Request(messages=messages, tools=parse_tools(tools)), asked
 
     def write(self, answer: Answer, body: Json) -> Json:
         completion = serialize_completion(answer.response, answer.response.model)
@@ -79,3 +72,13 @@ class ChatCompletions(Exchange, ChatDialect):
             delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
         chunk = raw | {"object": "chat.completion.chunk", "choices": [choice | {"delta": delta}]}
         return [f"data: {json.dumps(chunk)}\n\n".encode(), b"data: [DONE]\n\n"]
+
+
+def _message(where: str, message: Json) -> vf.Message:
+    check_kind(where, message.get("role"), _ROLES, "role")
+    if unknown := next((key for key in ("function_call", "audio") if message.get(key)), None):
+        raise Refusal(f"{where}.{unknown}")
+    check_parts(message, "content", f"{where}.", _PARTS.get(message["role"], ("text",)))
+    for place, call in objects(message, "tool_calls", f"{where}."):
+        check_kind(place, call.get("type"), ("function", None))
+    return parse_message(message | {"role": "system"} if message["role"] == "developer" else message)

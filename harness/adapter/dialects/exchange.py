@@ -10,6 +10,7 @@ from verifiers.v1.types import content_text
 
 from harness.adapter.client import Answer, Asked, EngineClient
 from harness.adapter.dialects.fields import Fields, Json, Refusal
+from harness.adapter.dialects.repeats import Repeats
 from harness.adapter.replies import urls_in
 from harness.errors import UsageError, describe
 from harness.logs import warn_once
@@ -26,7 +27,8 @@ class Exchange(Dialect[Any]):
     continues_a_last_reply = False
     """Whether, by the API, an assistant message at the end is the start of the reply. Otherwise it is a whole turn."""
 
-    def __init__(self, client: EngineClient) -> None:
+    def __init__(self, client: EngineClient, repeats: Repeats) -> None:
+        self.repeats = repeats
         self.asked = Asked()
         self._client = client
         self._rewritten: vf.Request | None = None
@@ -87,15 +89,16 @@ class Exchange(Dialect[Any]):
         """Take out what only a dialect has, so that a reply that comes back equals the one that we made."""
         names: dict[str, str] = {}
         for position, message in enumerate(messages):
-            if isinstance(message, vf.AssistantMessage):
-                message.provider_state = None
+            if message.role == "assistant":
+                if message.provider_state is not None:
+                    message.provider_state = None
                 self._client.replies.restore(message, position)
                 names |= {call.id: call.name for call in message.tool_calls or ()}
                 continue
             if not isinstance(message.content, str) and not urls_in([message]):
                 message.content = content_text(message.content)
-            if isinstance(message, vf.ToolMessage):
-                message.name = message.name or names.get(message.tool_call_id)
+            if message.role == "tool" and not message.name:
+                message.name = names.get(message.tool_call_id)
 
     def apply_overrides(self, body: Json, model: str, sampling: vf.SamplingConfig) -> Json:
         if not isinstance(body, dict):

@@ -39,7 +39,10 @@ class Messages(Exchange, AnthropicDialect):
     )
 
     def read(self, body: Json) -> tuple[vf.Request, Asked]:
-        messages = [*_system(body), *(each for pair in objects(body, "messages") for each in _messages(*pair))]
+        messages = self.repeats.read(
+            [("system", {"system": body.get("system")}), *objects(body, "messages")],
+            lambda pair: _system(pair[1]) if pair[0] == "system" else _messages(*pair),
+        )
         for where, tool in objects(body, "tools"):
             check_kind(where, tool.get("type"), ("custom", None))
         tools = [{key: value for key, value in tool.items() if value is not None} for _, tool in objects(body, "tools")]

@@ -49,8 +49,9 @@ class Responses(Exchange, ResponsesDialect):
             raise Refusal("include", "asks for logprobs, which only chat completions give")
         items = [{"role": "user", "content": body["input"]}] if isinstance(body.get("input"), str) else _items(body)
         parse = functools.partial(ResponsesDialect.parse_request, self)
-        request = parse({"instructions": typed(body, "instructions", str), "tools": _offered(body)})
-        request.messages += [message for part in _parted(items) for message in parse({"input": part}).messages]
+        request = parse({"tools": _offered(body)})
+        parts = [{"instructions": typed(body, "instructions", str)}, *({"input": part} for part in _parted(items))]
+        request.messages = self.repeats.read(parts, lambda part: parse(part).messages)
         self._native_tools = {_flat_name(tool.namespace, tool.name): tool for tool in request.tools or ()}
         request.tools = [_as_function(name, tool) for name, tool in self._native_tools.items()]
         asked = Asked(
@@ -152,10 +153,12 @@ def _items(body: Json) -> list[Json]:
 
 
 def _parted(items: list[Json]) -> Iterator[list[Json]]:
-    """Cut between two turns of the assistant, which Verifiers' parser would fold into one."""
+    """Cut after the others' messages, and between two turns of the assistant, which Verifiers' parser would join."""
     start = 0
     for number, (before, item) in enumerate(itertools.pairwise(items), 1):
-        if before.get("role") == "assistant" and (item.get("role") == "assistant" or item.get("type") == "reasoning"):
+        is_anothers = before.get("role") in ("system", "developer", "user") or "output" in before
+        begins_a_reply = item.get("role") == "assistant" or item.get("type") == "reasoning"
+        if is_anothers or (before.get("role") == "assistant" and begins_a_reply):
             yield items[start:number]
             start = number
     yield items[start:]

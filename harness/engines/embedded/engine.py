@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -58,10 +59,12 @@ class EmbeddedEngine(Engine):
         self._idle = asyncio.Lock()
         self._decoding: asyncio.Task[None] | None = None
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         future = asyncio.get_running_loop().create_future()
         seed = random.getrandbits(63) if sampling.seed is None else sampling.seed
-        self._requests.append(_Request(Sequence(tokens, sampling.pictures), sampling, random.Random(seed), future))
+        self._requests.append(
+            _Request(Sequence(tokens.tolist(), sampling.pictures), sampling, random.Random(seed), future)
+        )
         if self._decoding is None or self._decoding.done():
             self._decoding = asyncio.create_task(self._decode())
         return await future

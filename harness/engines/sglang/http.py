@@ -55,7 +55,7 @@ class Http:
             async with self._session.request(
                 "GET" if body is None else "POST",
                 url + route,
-                data=None if body is None else orjson.dumps(body),
+                data=None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY),
                 headers=headers,
                 timeout=aiohttp.ClientTimeout(seconds) if seconds else self._session.timeout,
             ) as response:

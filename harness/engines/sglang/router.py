@@ -8,6 +8,7 @@ import contextlib
 import math
 import time
 import uuid
+from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -68,11 +69,11 @@ class Router(Engine):
             if url not in routes.urls and not scope.expired():
                 scope.reschedule(asyncio.get_running_loop().time())
 
-    async def _generate(self, tokens: list[int], sampling: Sampling, affinity: int | None) -> Generation:
+    async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         reply = Generation()
         failures = 0
         while len(reply.tokens) < sampling.max_tokens:
-            prompt = tokens + reply.tokens if reply.tokens else tokens
+            prompt = tokens + array("i", reply.tokens) if reply.tokens else tokens
             seen = await self._sight.for_server(prompt, sampling.pictures) if sampling.pictures else {}
             url = await self._place(affinity)
             sampled = len(reply.tokens)
@@ -112,7 +113,7 @@ class Router(Engine):
         return url
 
     async def _request(
-        self, url: str, tokens: list[int], seen: dict[str, Any], sampling: Sampling, reply: Generation
+        self, url: str, tokens: array, seen: dict[str, Any], sampling: Sampling, reply: Generation
     ) -> bool:
         """Add to `reply`. Returns whether it is finished. `seen` are the request's fields for its images."""
         budget = sampling.max_tokens - len(reply.tokens)
@@ -120,7 +121,7 @@ class Router(Engine):
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
         body = {
             "rid": rid,
-            "input_ids": tokens,
+            "input_ids": np.asarray(tokens),
             "sampling_params": _wire(sampling, budget),
             "return_logprob": True,
             **seen,
@@ -152,7 +153,7 @@ class Router(Engine):
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ServerError(f"{url} gave a reply that cannot be trusted: {error!r}") from None
 
-    def _read(self, answer: Any, prompt: list[int], body: dict[str, Any], asked: Routes, reply: Generation) -> bool:
+    def _read(self, answer: Any, prompt: array, body: dict[str, Any], asked: Routes, reply: Generation) -> bool:
         """Nothing reaches `reply` unless the whole answer adds up."""
         meta = answer["meta_info"]
         reason = meta["finish_reason"]["type"]
@@ -165,7 +166,7 @@ class Router(Engine):
             raise ValueError("its ids do not match its logprobs or the budget")
         if tokens and not (math.isfinite(sum(logprobs)) and 0 <= min(tokens) <= max(tokens) < self._vocab_size):
             raise ValueError("an id or a logprob is out of range")
-        if tokens and "image_data" in body and answer["prompt_token_ids"] != prompt:
+        if tokens and "image_data" in body and answer["prompt_token_ids"] != prompt.tolist():
             raise ValueError("it has made other tokens of the prompt's images")
         versions = [0] * len(tokens)
         if asked.version is not None and tokens:

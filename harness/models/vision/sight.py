@@ -9,9 +9,12 @@ import functools
 import importlib.util
 import re
 import threading
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from harness.config.schema import Config, VisionConfig
 from harness.errors import BadImage
@@ -33,7 +36,7 @@ class TooManyImages(BadImage):
 
 
 class Prompt(NamedTuple):
-    ids: list[int]
+    ids: array
     pictures: tuple[Picture, ...] = ()
 
 
@@ -101,18 +104,19 @@ class Sight:
             raise BadImage(f"a {role} message has an image, which only those of the user and of tools may")
         return self.family.mark
 
-    async def expand(self, ids: list[int], urls: Sequence[str], earlier: tuple[Picture, ...] = ()) -> Prompt:
+    async def expand(self, ids: Sequence[int], urls: Sequence[str], earlier: tuple[Picture, ...] = ()) -> Prompt:
         """`ids` hold the `earlier` pictures whole, and after them a placeholder for each of `urls`."""
         if urls:  # Decoding one takes as long as hundreds of turns.
             return await asyncio.wrap_future(_THREADS.submit(self.expand_now, ids, urls, earlier))
-        return self.expand_now(ids, urls, earlier) if self.family else Prompt(ids)
+        return self.expand_now(ids, urls, earlier) if self.family else Prompt(array("i", ids))
 
-    def expand_now(self, ids: list[int], urls: Sequence[str], earlier: tuple[Picture, ...] = ()) -> Prompt:
+    def expand_now(self, ids: Sequence[int], urls: Sequence[str], earlier: tuple[Picture, ...] = ()) -> Prompt:
+        ids = array("i", ids)
         count = len(earlier) + len(urls)
         if count > self._config.max_images:
             raise TooManyImages(f"a prompt has {count} images, and vision.max_images is {self._config.max_images}")
         done = earlier[-1].end if earlier else 0
-        if (shown := ids[done:].count(self.placeholder)) != len(urls):
+        if (shown := np.count_nonzero(np.asarray(ids)[done:] == self.placeholder)) != len(urls):
             raise ValueError(f"the chat template shows {shown} images where the messages have {len(urls)}")
         expanded = ids[:done]
         pictures = list(earlier)
@@ -120,19 +124,19 @@ class Sight:
             expansion: Expansion = self.processor().expansion(url)
             place = ids.index(self.placeholder, done)
             start = len(expanded) + place - done
-            expanded += ids[done:place] + expansion.ids
+            expanded += ids[done:place] + array("i", expansion.ids)
             done = place + 1
             pictures.append(
                 Picture(start=start, end=len(expanded), digest=expansion.digest, width=expansion.width, url=url)
             )
         return Prompt(expanded + ids[done:], tuple(pictures))
 
-    async def for_server(self, ids: list[int], pictures: Sequence[Picture]) -> dict[str, Any]:
+    async def for_server(self, ids: Sequence[int], pictures: Sequence[Picture]) -> dict[str, Any]:
         """The fields of a request to SGLang, which takes one placeholder for each image and expands it again."""
         if reason := self.why_not_served():
             raise BadImage(reason)
         urls = await asyncio.wrap_future(_THREADS.submit(self._served_urls, pictures))
-        collapsed = ids.copy()
+        collapsed = list(ids)
         for picture in reversed(pictures):
             collapsed[picture.start : picture.end] = [self.placeholder]
         return {"input_ids": collapsed, "image_data": urls, "return_prompt_token_ids": True}
