@@ -53,7 +53,8 @@ async def side(url, model, turns, in_flight, tasks, steps, thinks):
     from harness.workers.local import RolloutWorker
 
     followups = ["That is one way to see it. Please go on, and tell me some more."] * (turns - 1)
-    env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent={"max_turns": turns})
+    agent = {"max_turns": turns, "harness": {"id": "chat"}}
+    env = probe({"reward": "parity"}, followups=followups, taskset={"size": tasks}, agent=agent)
     args = config(
         model=model,
         renderer={"name": "qwen3" if thinks else "auto"},

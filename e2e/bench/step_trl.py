@@ -34,8 +34,8 @@ with tempfile.TemporaryDirectory() as folder:
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=work["tokens"],
-        gradient_checkpointing=False,
-        bf16=False,
+        gradient_checkpointing=None if work["defaults"] else False,
+        bf16=False,  # Its default is emulated on most CPUs, which would flatter us.
         use_cpu=True,
         model_init_kwargs={"dtype": "float32"},
         save_strategy="no",

@@ -10,6 +10,7 @@ from harness.models.chat_format import ChatFormat
 from harness.models.files import load_tokenizer
 from harness.testing import stub_model
 from tests.conversing import Stage, conversations
+from tests.models.test_windows import check_windows
 from tests.seeing import as_url, noise, part, text
 from tests.support import run_group
 from tests.templates import Template
@@ -58,6 +59,7 @@ def test_our_ids_are_the_makers_templates(name, tmp_path):
     with stage.opened():
         check()
     assert stage.turns >= 120
+    check_windows(ChatFormat(str(tmp_path), RendererConfig()))
 
 
 @pytest.mark.long

@@ -146,6 +146,7 @@ def _job(
 
 def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for torch: page faults take a tenth of a CPU step.
     # Each rollout in flight holds a connection, and each box a few pipes.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more.

@@ -109,8 +109,11 @@ class ChatFormat:
         return ids if isinstance(ids, list) else await asyncio.shield(ids)
 
     async def render_on(self, ids: array, past: list[Wire], tail: list[Wire], tools: Tools) -> array | None:
+        return await _sized(lambda: self.render_on_now(ids, past, tail, tools), len(orjson.dumps(tail)))
+
+    def render_on_now(self, ids: array, past: list[Wire], tail: list[Wire], tools: Tools) -> array | None:
         """As `render` of `past` and `tail`, from the `ids` of `past`. None where that takes the whole."""
-        edit = await _sized(lambda: self._windows.edit(past, tail, tools), len(orjson.dumps(tail)))
+        edit = self._windows.edit(past, tail, tools)
         if edit is None or ids[-len(edit.old) :].tolist() != edit.old:
             return None
         return ids[: -len(edit.old)] + array("i", edit.new)

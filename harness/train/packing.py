@@ -3,6 +3,7 @@
 Tokens are in depth-first order, so token i may see token j exactly when j <= i < ends[j].
 """
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,6 +17,9 @@ from harness.prefixes import PrefixTree, shared_length
 from harness.state import ROUTED_EXPERTS, Branch, equally_wide
 
 MicroBatch = list[Row]
+
+PASS_COST = 1 / 16
+"""What one more pass is taken to cost whatever it holds, as a share of a full one."""
 
 
 class Packing(Enum):
@@ -93,16 +97,33 @@ def plan(rows: list[Row], budget: int, ranks: int, packing: Packing = Packing.TR
     unshared = [length - (_shared(ordered[i], ordered[i - 1], packing) if i else 0) for i, length in enumerate(lengths)]
     if ranks > 1:  # Or one rank would get all of a small batch.
         budget = min(budget, -(-sum(unshared) // ranks))
-    batches: list[MicroBatch] = []
-    sizes: list[int] = []
-    for row, length, extra in zip(ordered, lengths, unshared, strict=True):
-        if packing is not Packing.NONE and batches and sizes[-1] + extra <= budget:
-            batches[-1].append(row)
-            sizes[-1] += extra
-        else:
-            batches.append([row])
-            sizes.append(length)
-    return _deal(batches, sizes, ranks)
+    cuts = range(len(rows) + 1) if packing is Packing.NONE else _cheapest_cuts(lengths, unshared, budget)
+    spans = list(itertools.pairwise(cuts))
+    sizes = [lengths[start] + sum(unshared[start + 1 : end]) for start, end in spans]
+    return _deal([ordered[start:end] for start, end in spans], sizes, ranks)
+
+
+def _cheapest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Where each micro-batch begins, and where the last ends.
+
+    Its first row computes anew what it shares with the row before. Between two rollouts that is a prompt, and within
+    one a whole history, so it can pay to leave a micro-batch less than full.
+    """
+    totals = [0, *itertools.accumulate(unshared)]
+    waste = np.zeros(len(lengths))  # The least for the rows before each, with a cut there.
+    starts = []  # Of the last micro-batch, in the best plan that ends with each row.
+    earliest = 0
+    least = 0.0
+    for last, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
+        waste[last] = least + length - own + budget * PASS_COST
+        while earliest < last and lengths[earliest] + totals[last + 1] - totals[earliest + 1] > budget:
+            earliest += 1
+        starts.append(earliest + int(waste[earliest : last + 1].argmin()))
+        least = waste[starts[-1]]
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1] - 1])
+    return cuts[::-1]
 
 
 def _deal(batches: list[MicroBatch], sizes: list[int], ranks: int) -> list[list[MicroBatch]]:

@@ -232,3 +232,19 @@ async def test_two_turns_of_the_assistant_stay_two(hook, kind):
     assert (
         "a<|im_end|>\n<|im_start|>assistant\nnote<|im_end|>" in decode(policy.prompts[1]) and len(sample.branches) == 1
     )
+
+
+@EVERY_DIALECT
+async def test_an_edit_to_an_earlier_message_is_seen_though_the_rest_is_not_parsed_again(hook, kind):
+    async def talk(speaker):
+        for words in ("one", "two", "three"):
+            speaker.say(words)
+            await speaker.ask()
+        speaker.history[2]["content"] = "edited"
+        speaker.say("four")
+        await speaker.ask()
+
+    _, sample, policy = await conversing(hook, kind, talk, ["a", "b", "c", "1"])
+    assert [message["content"] for message in sample.messages[::2]] == ["one", "edited", "three", "four"]
+    assert "edited" in decode(policy.prompts[-1]) and "two" not in decode(policy.prompts[-1])
+    assert len(sample.branches) == 2

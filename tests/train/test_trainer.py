@@ -249,3 +249,10 @@ async def test_other_architectures_train_and_save_under_their_own_names(tmp_path
     assert weights(tmp_path / "saved").keys() == weights(model).keys()
     saved = load_model(str(tmp_path / "saved"), torch.float32)
     torch.testing.assert_close(plain_logprobs(saved, ROWS[0]), plain_logprobs(trainer.model, ROWS[0]))
+
+
+def test_micro_batches_are_cut_between_rollouts_and_not_within_one():
+    """Each turn is a row of its own, as when reasoning is dropped. Four rows would fill a micro-batch."""
+    rows = [row([1] * 5 + [number] * (10 * turn) + [99] * 6) for number in (2, 3, 4) for turn in (1, 2, 3)]
+    [batches] = plan(rows, 75, 1)
+    assert [len({each.branch.tokens[5] for each in batch}) for batch in batches] == [1, 1, 1]

@@ -1,0 +1,82 @@
+"""A long conversation's prompt, made from the one before, is the one that a rendering of the whole gives."""
+
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.config.schema import RendererConfig
+from harness.models.chat_format import ChatFormat
+from harness.models.rendering import stubs
+from harness.models.rendering.template import TemplateRenderer
+from tests.support import probe, run_group
+from tests.templates import TEMPLATES, Template, jinja
+
+COUNTING = Template(jinja(header="'<|im_start|>' ~ m.role ~ loop.index ~ '\n'"))
+KEEPS_THREE = Template(
+    jinja(thought="'<think>' ~ m.reasoning_content ~ '</think>' if m.reasoning_content and loop.revindex < 7")
+)
+exchanges = st.lists(
+    st.tuples(st.booleans(), st.booleans(), st.sampled_from(["a", " b\n", "\n"])), min_size=6, max_size=14
+)
+
+
+def conversation(exchanges, with_tools):
+    messages = [stubs.SYSTEM, stubs.USER]
+    for number, (thinks, calls, words) in enumerate(exchanges):
+        if calls and with_tools:
+            pair = [stubs.calling([stubs.result(number)], text=words), stubs.result(number)]
+        else:
+            pair = [
+                {"role": "assistant", "content": f"{words}{number}"},
+                {"role": "user", "content": f"{number}{words}"},
+            ]
+        messages += map(stubs.thinking, pair) if thinks else pair
+    return messages
+
+
+def check_windows(chat):
+    """Returns how many prompts came from a window."""
+    made = []
+
+    @given(exchanges)
+    def check(exchanges):
+        messages = conversation(exchanges, chat.shows_tools)
+        tools = stubs.TOOLS if chat.shows_tools else None
+        before = array("i", chat.render_now(messages[:-2], tools))
+        if ids := chat.render_on_now(before, messages[:-2], messages[-2:], tools):
+            assert ids.tolist() == chat.render_now(messages, tools)
+            made.append(ids)
+
+    check()
+    return len(made)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_whatever_the_template_a_window_gives_the_ids_of_the_whole(tmp_path, name):
+    check_windows(ChatFormat(TEMPLATES[name].save(tmp_path), RendererConfig()))
+
+
+def test_windows_serve_a_usual_template_and_none_that_looks_far_back(tmp_path):
+    templates = {"usual": Template(jinja()), "counting": COUNTING, "keeping": KEEPS_THREE}
+    made = {
+        name: check_windows(ChatFormat(each.save(tmp_path / name), RendererConfig()))
+        for name, each in templates.items()
+    }
+    assert made["usual"] > 5 and made["counting"] == 0
+
+
+async def test_a_turn_that_drops_reasoning_renders_a_few_messages_however_long_the_run(monkeypatch):
+    async def prompts():
+        return (await run_group(["<think>hm</think>a"] * 30, probe(followups=["More"] * 29)))[1].prompts
+
+    expected = await prompts()  # The first use also probes the template.
+    sizes = []
+    ids = TemplateRenderer.ids
+    monkeypatch.setattr(
+        TemplateRenderer, "ids", lambda self, messages, tools: sizes.append(len(messages)) or ids(self, messages, tools)
+    )
+    assert await prompts() == expected and max(sizes) < 10
+    monkeypatch.setattr(ChatFormat, "render_on_now", lambda *_: None)
+    assert await prompts() == expected and max(sizes) == 59
