@@ -80,7 +80,7 @@ def test_a_log_that_returns_to_folded_branches_trains_each_token_once_after_its_
         prompt = [*(earlier[: 1 + cut] if is_rewritten else earlier), 6]
         routes = np.array([[token % 200] for token in (*prompt, 100 + number)], np.uint8)
         span = log.record(prompt, Generation([100 + number], [-1.0 - number], [number], streams={"routes": routes}))
-        assert (span.prompt(), span.reply()) == (prompt, [100 + number])
+        assert (span.prompt().tolist(), span.reply()) == (prompt, [100 + number])
         histories.append([*prompt, 100 + number])
         sampled.append((histories[-1], -1.0 - number, number))
     trained = [

@@ -43,7 +43,8 @@ def gap_limit(*dtypes: str) -> float:
 
 
 class Health:
-    def __init__(self, gap_limit: float = math.inf) -> None:
+    def __init__(self, gap_limit: float = math.inf, steps: float = math.inf) -> None:
+        self._steps = steps
         self._gap_limit = gap_limit
         self._steps_over_limit = 0
         self._first: dict[str, list[float]] = {name: [] for name in _RISES}
@@ -57,7 +58,7 @@ class Health:
         for name in _RISES:
             if name in metrics:
                 yield from self._rise(name, metrics[name])
-        if "fate/trained" in metrics:
+        if "fate/trained" in metrics and metrics.get("step", 0) + TIED_STEPS <= self._steps:  # Else it is too late.
             yield from self._ties(all_tied=bool(metrics["fate/tied"]) and not metrics["fate/trained"])
 
     def _gap(self, gap: float) -> Iterator[str]:

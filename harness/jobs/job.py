@@ -19,6 +19,7 @@ from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import describe
 from harness.jobs.health import Crashes, Health, Streaks, gap_limit
+from harness.jobs.outcome import print_outcome
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
 from harness.jobs.setup import Setup
@@ -54,6 +55,8 @@ async def open_job(args: Config, purpose: Literal["train", "sft", "eval"] = "tra
             await job.finish()
     if stop.requested:
         raise Stopped(f"stopped after step {job.step}; {job.how_to_resume}")
+    if plan.trains:
+        print_outcome(plan.folder)
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ class Job:
         self._unrecorded: _Unrecorded | None = None
         self._line: Metrics = {}
         """The figures so far of the step that is under way."""
-        self._health = Health(gap_limit(self.learner.dtype, self.engine.dtype)) if self._steps else Health()
+        self._health = (
+            Health(gap_limit(self.learner.dtype, self.engine.dtype), self._steps) if self._steps else Health()
+        )
         self._crashes = Crashes()
         self._streaks = Streaks()
         self._trackers = Trackers(plan.args, plan.folder, self.step)

@@ -8,6 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from harness import activity
+from harness.jobs.outcome import is_solved
 
 
 def format_line(line: dict[str, Any], steps: int) -> str:
@@ -26,7 +27,7 @@ def format_line(line: dict[str, Any], steps: int) -> str:
         shown = {"train/loss": "loss {:.3f}", "time/step": shown["time/step"]}
     words += [form.format(line[name]) for name, form in shown.items() if name in line]
     if line.get("train/skipped"):
-        words.append("skipped")
+        words.append("skipped: all passed" if is_solved(line) else "skipped")
     words += [f"{name} {line[name]:.3f}" for name in line if name.startswith("eval/") and name.endswith("/pass@1")]
     return "  ".join(words)
 

@@ -126,7 +126,8 @@ class RolloutManager:
         if not batch.rows:
             fates = {sample.fate for sample in batch.samples}
             batch.emptied_by_failures = "failed" in fates and fates <= {"failed", "orphaned", "cancelled", "skipped"}
-            log.warning("step %d has nothing to train on: %s", step, _reasons(batch.samples))
+            if fates != {"tied"} or batch.metrics.get("rollout/pass@1") != 1:  # Its own line says that all passed.
+                log.warning("step %d has nothing to train on: %s", step, _reasons(batch.samples))
         elif len(gathered.accepted) < self._args.rollout_batch_size:
             log.warning("step %d has a short batch: %s", step, _reasons(batch.samples))
         return batch

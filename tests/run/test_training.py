@@ -52,7 +52,19 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     assert saved(tmp_path) == ["step-4", "step-5"]
     assert json.loads((run / "run.json").read_text())["format_version"] == 2
     assert not any(ADMIN_KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
-    assert "step 5/5  reward" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    first, last = (line["eval/probe-env/pass@1"] for line in (lines[0], lines[-1]))
+    assert "step 5/5  reward" in said and said.endswith(
+        f"\nDone: 5 of 5 steps changed the model.\n  eval/probe-env/pass@1  {first:.3f} at step 0 -> {last:.3f} at step 5\n"
+        f"Next:\n  harness view {run}\n  harness eval RECIPE --model {run}/checkpoints/step-5\n"
+    )
+
+
+def test_steps_in_which_all_pass_are_no_warning_and_the_end_says_what_came_of_them(scripted, tmp_path, capsys):
+    assert train(tmp_path, scripted | {"env": probe({"reward": "constant"}), "steps": 6}) == 0
+    said = capsys.readouterr()
+    assert "tied" not in said.err and said.out.count("skipped: all passed") == 6
+    assert "0 of 6 steps changed the model. In 6, every rollout passed." in said.out and "--model" not in said.out
 
 
 def test_a_step_that_fails_whole_is_skipped_and_three_end_the_run(scripted, tmp_path, capsys):

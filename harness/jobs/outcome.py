@@ -1,0 +1,47 @@
+"""The last lines of a training job: what came of it, and what to do next."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.state import Metrics
+from harness.store import layout
+
+
+def is_solved(line: Metrics) -> bool:
+    """Of a step in which every rollout passed, and so none was better than another."""
+    return bool(line.get("train/skipped") and line.get("fate/tied")) and line.get("rollout/pass@1") == 1
+
+
+def print_outcome(run: Path) -> None:
+    print("\n" + "\n".join(_outcome(run)), flush=True)
+
+
+def _outcome(run: Path) -> Iterator[str]:
+    lines = layout.read_metrics(run)
+    steps = [line for line in lines if line["step"]]
+    updates = sum(not line.get("train/skipped") for line in steps)
+    solved = sum(map(is_solved, steps))
+    yield f"Done: {updates} of {len(steps)} steps changed the model." + f" In {solved}, every rollout passed." * bool(
+        solved
+    )
+    held_out = dict.fromkeys(
+        name for line in lines for name in line if name.startswith("eval/") and name.endswith("/pass@1")
+    )
+    for name in held_out:
+        yield f"  {name}  {_course(lines, name)}"
+    if not held_out:
+        name = "rollout/reward_mean" if any("rollout/reward_mean" in line for line in steps) else "train/loss"
+        yield from (f"  {name}  {course}" for course in [_course(steps, name)] if course)
+    if not updates and not solved:
+        yield "Nothing was learned: see the warnings above, and the manual's page of symptoms."
+    yield "Next:"
+    yield f"  harness view {shlex.quote(str(run))}"
+    for checkpoint in layout.checkpoints(run)[-1:] if updates else ():
+        yield f"  harness eval RECIPE --model {shlex.quote(str(run / 'checkpoints' / checkpoint.path.name))}"
+
+
+def _course(lines: list[Metrics], name: str) -> str:
+    """Its first value and its last."""
+    known = [line for line in lines if name in line]
+    return " -> ".join(f"{line[name]:.3f} at step {line['step']}" for line in known[:1] + known[1:][-1:])
