@@ -6,17 +6,10 @@ from pathlib import Path
 
 from harness.testing import stub_model
 from tests.seeing import make_seeing
-from tests.support import TINY_SHAPE, make_tiny_model
+from tests.support import HYBRID, TINY_SHAPE, make_tiny_model
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500_000.0,

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from harness.testing import stub_model
-from tests.support import TINY_SHAPE, weights
+from tests.support import HYBRID, TINY_SHAPE, weights
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 START, END, PAD, VIDEO = range(265, 269)
@@ -21,14 +21,7 @@ _QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_head
 _QWEN3_TOWER = _QWEN_TOWER | {"num_position_embeddings": 64}
 _DEEP = _QWEN3_TOWER | {"deepstack_visual_indexes": [0]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-_HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "rope_parameters": _GRID | {"partial_rotary_factor": 1.0},
-}
+_HYBRID = HYBRID | {"rope_parameters": _GRID | {"partial_rotary_factor": 1.0}}
 _TILES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 KINDS = {
     "qwen3_vl": ({"rope_parameters": _GRID}, _DEEP),

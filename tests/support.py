@@ -37,6 +37,13 @@ TINY_SHAPE = {
     "eos_token_id": 258,
     "initializer_range": 0.1,
 }
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 
 
 def make_tiny_model(folder, kind="qwen3", seed=0, **options):

@@ -55,7 +55,8 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     said = capsys.readouterr().out
     first, last = (line["eval/probe-env/pass@1"] for line in (lines[0], lines[-1]))
     assert "step 5/5  reward" in said and said.endswith(
-        f"\nDone: 5 of 5 steps changed the model.\n  eval/probe-env/pass@1  {first:.3f} at step 0 -> {last:.3f} at step 5\n"
+        f"\nDone: 5 of 5 steps changed the model.\n"
+        f"  eval/probe-env/pass@1  {first:.3f} at step 0 -> {last:.3f} at step 5\n"
         f"Next:\n  harness view {run}\n  harness eval RECIPE --model {run}/checkpoints/step-5\n"
     )
 
