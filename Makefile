@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadsc
 
 train: $(VENV)/.base
 	$(VENV)/bin/harness train key-lookup $(ARGS)
-	@echo "RECIPE is key-lookup here. For the harness command: source $(VENV)/bin/activate"
+	@echo "For those commands, first: source $(VENV)/bin/activate"
 
 test: $(VENV)/.dev programs
 	$(VENV)/bin/harness sglang install --device cpu

@@ -1,6 +1,7 @@
 """CPU time per model call of an agent that speaks HTTP: our endpoint, against Verifiers' with its training client."""
 
 import asyncio
+import gc
 import os
 import socket
 import threading
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from e2e.bench.common import apart, cpu_seconds, managing, on_a_jobs_loop, server_process, tool_tokenizer
 from e2e.bench.reading import ReaderServer
+from harness.collector import collect_seldom
 from tests.envs.reading_env import passage
 from tests.stock import stock_environment
 
@@ -89,6 +91,8 @@ async def stock(model, url, at_once, rounds):
         return [(trace.num_turns, len(trace.branches), len(trace.branches[0].token_ids)) for trace in traces]
 
     async with env.serving():
+        gc.freeze()  # These two as in our worker.
+        collect_seldom()
         return await measure(play, at_once, rounds)
 
 

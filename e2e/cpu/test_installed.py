@@ -97,7 +97,10 @@ def test_a_new_package_passes_the_check_and_learns(wheel, tmp_path, loop):
     harness = wheel / "harness"
     run(harness, "init", "my-env", "--loop", loop, cwd=tmp_path)
     assert "FAIL" not in run(harness, "check", "train.toml", cwd=tmp_path / "my-env")
-    run(harness, "train", "my-env", "--steps", 2, "--eval.n-tasks", 1, "--output-dir", "run", cwd=tmp_path)
-    assert metrics(tmp_path / "run")[1]["train/skipped"] == 0
+    shorter = ["--steps", 2, "--eval.n-tasks", 1] * (loop == "sandbox")
+    run(harness, "train", "my-env", *shorter, "--output-dir", "run", cwd=tmp_path)
+    lines = metrics(tmp_path / "run")
+    assert lines[1]["train/skipped"] == 0
+    assert shorter or lines[-1]["eval/my-env/pass@1"] > lines[0]["eval/my-env/pass@1"] + 0.1
     shutil.rmtree(tmp_path / "run/checkpoints")
-    assert "step 2 of 2" in overview(wheel, tmp_path / "run")
+    assert f"step {len(lines) - 1} of {len(lines) - 1}" in overview(wheel, tmp_path / "run")

@@ -59,7 +59,7 @@ def test_our_ids_are_the_makers_templates(name, tmp_path):
     with stage.opened():
         check()
     assert stage.turns >= 120
-    check_windows(ChatFormat(str(tmp_path), RendererConfig()))
+    check_windows(ChatFormat(str(tmp_path), RendererConfig()), examples=200)
 
 
 @pytest.mark.long

@@ -1,6 +1,5 @@
 """One run's prompts. Each is made from an earlier one where that is exact, so a turn costs what is new in it."""
 
-import operator
 from array import array
 from dataclasses import dataclass
 
@@ -39,7 +38,7 @@ class _Rendered:
 
     def begins(self, chat: ChatFormat, messages: vf.Messages, tools: Tools) -> bool:
         is_alike = chat is self.chat and tools == self.tools and len(messages) > len(self.messages)
-        return is_alike and all(map(operator.is_, self.messages, messages))
+        return is_alike and messages[: len(self.messages)] == self.messages
 
 
 class Prompts:

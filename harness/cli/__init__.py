@@ -135,13 +135,15 @@ def _job(
         from harness.jobs.images import pull_images
 
         return pull_images(args)
+    from harness.jobs.outcome import print_outcome
+
     if command == "sft":
         from harness.jobs.sft import sft
 
-        return sft(args)
+        return print_outcome(sft(args), recipe)
     from harness.jobs.train import train
 
-    return train(args)
+    return print_outcome(train(args), recipe)
 
 
 def _prepare_process() -> None:

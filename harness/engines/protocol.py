@@ -132,7 +132,13 @@ class Engine(ABC):
             sampling = Sampling(**dict(self._defaults) | dict(sampling or {}))
         ids = np.asarray(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
         # One id outside the vocabulary kills an SGLang server.
-        if not ids.size or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self._vocab_size:
+        if (
+            ids.ndim != 1
+            or not ids.size
+            or ids.dtype.kind not in "iu"
+            or ids.min() < 0
+            or ids.max() >= self._vocab_size
+        ):
             raise EngineError(f"a prompt needs at least one token, with ids from 0 to {self._vocab_size - 1}")
         tokens = array("i", ids.astype(np.int32, copy=False).tobytes())
         room = self.context_length - len(tokens)

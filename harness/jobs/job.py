@@ -19,7 +19,6 @@ from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import describe
 from harness.jobs.health import Crashes, Health, Streaks, gap_limit
-from harness.jobs.outcome import print_outcome
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
 from harness.jobs.setup import Setup
@@ -55,8 +54,6 @@ async def open_job(args: Config, purpose: Literal["train", "sft", "eval"] = "tra
             await job.finish()
     if stop.requested:
         raise Stopped(f"stopped after step {job.step}; {job.how_to_resume}")
-    if plan.trains:
-        print_outcome(plan.folder)
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,7 @@ class Job:
         plan = setup.plan
         self.step = setup.resumed_at
         """The last step that is recorded."""
+        self.path = plan.folder
         self.how_to_resume = f"go on with --resume --output-dir {plan.folder}"
         self._args = plan.args
         self._steps = plan.steps

@@ -1,7 +1,7 @@
 """The last lines of a training job: what came of it, and what to do next."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 
 from harness.state import Metrics
@@ -13,11 +13,11 @@ def is_solved(line: Metrics) -> bool:
     return bool(line.get("train/skipped") and line.get("fate/tied")) and line.get("rollout/pass@1") == 1
 
 
-def print_outcome(run: Path) -> None:
-    print("\n" + "\n".join(_outcome(run)), flush=True)
+async def print_outcome(training: Awaitable[Path], recipe: str | None) -> None:
+    print("\n" + "\n".join(_outcome(await training, recipe)), flush=True)
 
 
-def _outcome(run: Path) -> Iterator[str]:
+def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     lines = layout.read_metrics(run)
     steps = [line for line in lines if line["step"]]
     updates = sum(not line.get("train/skipped") for line in steps)
@@ -37,8 +37,9 @@ def _outcome(run: Path) -> Iterator[str]:
         yield "Nothing was learned: see the warnings above, and the manual's page of symptoms."
     yield "Next:"
     yield f"  harness view {shlex.quote(str(run))}"
-    for checkpoint in layout.checkpoints(run)[-1:] if updates else ():
-        yield f"  harness eval RECIPE --model {shlex.quote(str(run / 'checkpoints' / checkpoint.path.name))}"
+    for checkpoint in layout.checkpoints(run)[-1:] if updates and recipe else ():
+        model = str(run / "checkpoints" / checkpoint.path.name)
+        yield f"  {shlex.join(['harness', 'eval', str(recipe), '--model', model])}"
 
 
 def _course(lines: list[Metrics], name: str) -> str:

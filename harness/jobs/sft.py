@@ -1,10 +1,13 @@
 """`harness sft`."""
 
+from pathlib import Path
+
 from harness.config.schema import Config
 from harness.jobs.job import open_job
 
 
-async def sft(args: Config) -> None:
+async def sft(args: Config) -> Path:
+    """Returns the run folder."""
     async with open_job(args, "sft") as job:
         async for batch in job.batches():
             with job.timed("train"):
@@ -13,3 +16,4 @@ async def sft(args: Config) -> None:
                 with job.timed("publish"):
                     await job.engine.publish(job.learner)
             await job.record(batch, report)
+    return job.path

@@ -4,7 +4,9 @@ Tokens are in depth-first order, so token i may see token j exactly when j <= i 
 """
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -97,17 +99,37 @@ def plan(rows: list[Row], budget: int, ranks: int, packing: Packing = Packing.TR
     unshared = [length - (_shared(ordered[i], ordered[i - 1], packing) if i else 0) for i, length in enumerate(lengths)]
     if ranks > 1:  # Or one rank would get all of a small batch.
         budget = min(budget, -(-sum(unshared) // ranks))
-    cuts = range(len(rows) + 1) if packing is Packing.NONE else _cheapest_cuts(lengths, unshared, budget)
-    spans = list(itertools.pairwise(cuts))
-    sizes = [lengths[start] + sum(unshared[start + 1 : end]) for start, end in spans]
-    return _deal([ordered[start:end] for start, end in spans], sizes, ranks)
+
+    def sizes_at(cuts: Sequence[int]) -> list[int]:
+        return [lengths[start] + sum(unshared[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+
+    def cost(cuts: Sequence[int]) -> float:
+        """Ranks pass together, and wait for the one with the most tokens."""
+        return sum(size + budget * PASS_COST for size in sorted(sizes_at(cuts), reverse=True)[::ranks])
+
+    cuts: Sequence[int] = range(len(rows) + 1)
+    if packing is not Packing.NONE:
+        cuts = min(_fullest_cuts(lengths, unshared, budget), _thriftiest_cuts(lengths, unshared, budget), key=cost)
+    return _deal([ordered[start:end] for start, end in itertools.pairwise(cuts)], sizes_at(cuts), ranks)
 
 
-def _cheapest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
-    """Where each micro-batch begins, and where the last ends.
+def _fullest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Where each micro-batch begins, and where the last ends. Each takes rows while they fit."""
+    cuts = []
+    size = math.inf
+    for number, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
+        size += own
+        if size > budget:
+            cuts.append(number)
+            size = length
+    return [*cuts, len(lengths)]
 
-    Its first row computes anew what it shares with the row before. Between two rollouts that is a prompt, and within
-    one a whole history, so it can pay to leave a micro-batch less than full.
+
+def _thriftiest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Those with the least work in all.
+
+    A micro-batch's first row computes anew what it shares with the row before. Between two rollouts that is a prompt,
+    and within one a whole history, so it can pay to leave a micro-batch less than full.
     """
     totals = [0, *itertools.accumulate(unshared)]
     waste = np.zeros(len(lengths))  # The least for the rows before each, with a cut there.

@@ -79,7 +79,7 @@ async def test_the_context_is_never_exceeded(engine):
     assert (await engine.generate([5] * engine.context_length)).tokens == []
 
 
-@pytest.mark.parametrize("prompt", [[], [5, 265], [-1]])
+@pytest.mark.parametrize("prompt", [[], [5, 265], [-1], [[5, 6], [7, 8]]])
 async def test_a_bad_id_is_refused_and_the_engine_lives(engine, prompt):
     with pytest.raises(EngineError, match="ids from 0 to 264"):
         await engine.generate(prompt)

@@ -3,7 +3,7 @@
 from array import array
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.config.schema import RendererConfig
@@ -17,14 +17,15 @@ COUNTING = Template(jinja(header="'<|im_start|>' ~ m.role ~ loop.index ~ '\n'"))
 KEEPS_THREE = Template(
     jinja(thought="'<think>' ~ m.reasoning_content ~ '</think>' if m.reasoning_content and loop.revindex < 7")
 )
+WORDS = [*["a", " b\n", "\n"] * 10, "wrapped", "<think>inline</think>"]
 exchanges = st.lists(
-    st.tuples(st.booleans(), st.booleans(), st.sampled_from(["a", " b\n", "\n"])), min_size=6, max_size=14
+    st.tuples(st.sampled_from(["hm", "hm", "", " "]), st.booleans(), st.sampled_from(WORDS)), min_size=6, max_size=14
 )
 
 
 def conversation(exchanges, with_tools):
     messages = [stubs.SYSTEM, stubs.USER]
-    for number, (thinks, calls, words) in enumerate(exchanges):
+    for number, (thought, calls, words) in enumerate(exchanges):
         if calls and with_tools:
             pair = [stubs.calling([stubs.result(number)], text=words), stubs.result(number)]
         else:
@@ -32,14 +33,17 @@ def conversation(exchanges, with_tools):
                 {"role": "assistant", "content": f"{words}{number}"},
                 {"role": "user", "content": f"{number}{words}"},
             ]
-        messages += map(stubs.thinking, pair) if thinks else pair
+        messages += [pair[0] | {"reasoning_content": thought} if thought else pair[0], pair[1]]
+        if words == "wrapped":
+            messages[-1]["content"] = "<tool_response>a</tool_response>"
     return messages
 
 
-def check_windows(chat):
+def check_windows(chat, examples=40):
     """Returns how many prompts came from a window."""
     made = []
 
+    @settings(max_examples=examples)
     @given(exchanges)
     def check(exchanges):
         messages = conversation(exchanges, chat.shows_tools)
@@ -80,3 +84,12 @@ async def test_a_turn_that_drops_reasoning_renders_a_few_messages_however_long_t
     assert await prompts() == expected and max(sizes) < 10
     monkeypatch.setattr(ChatFormat, "render_on_now", lambda *_: None)
     assert await prompts() == expected and max(sizes) == 59
+
+
+def test_no_window_is_made_where_a_template_reads_inside_a_message(tmp_path):
+    """As Qwen's, this one does not take a wrapped result for the user's speaking, and so keeps the thoughts."""
+    source = jinja().replace("m.role == 'user'", "m.role == 'user' and '<tool_response>' not in m.content")
+    chat = ChatFormat(Template(source).save(tmp_path), RendererConfig())
+    messages = conversation([("hm", False, "wrapped")] * 8, with_tools=False)
+    before = array("i", chat.render_now(messages[:-2], None))
+    assert chat.render_on_now(before, messages[:-2], messages[-2:], None) is None

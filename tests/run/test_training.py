@@ -57,7 +57,7 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     assert "step 5/5  reward" in said and said.endswith(
         f"\nDone: 5 of 5 steps changed the model.\n"
         f"  eval/probe-env/pass@1  {first:.3f} at step 0 -> {last:.3f} at step 5\n"
-        f"Next:\n  harness view {run}\n  harness eval RECIPE --model {run}/checkpoints/step-5\n"
+        f"Next:\n  harness view {run}\n  harness eval {tmp_path}/recipe.toml --model {run}/checkpoints/step-5\n"
     )
 
 

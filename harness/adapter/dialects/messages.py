@@ -39,10 +39,7 @@ class Messages(Exchange, AnthropicDialect):
     )
 
     def read(self, body: Json) -> tuple[vf.Request, Asked]:
-        messages = self.repeats.read(
-            [("system", {"system": body.get("system")}), *objects(body, "messages")],
-            lambda pair: _system(pair[1]) if pair[0] == "system" else _messages(*pair),
-        )
+        messages = [*_system(body), *self.repeats.read(objects(body, "messages"), lambda pair: _messages(*pair))]
         for where, tool in objects(body, "tools"):
             check_kind(where, tool.get("type"), ("custom", None))
         tools = [{key: value for key, value in tool.items() if value is not None} for _, tool in objects(body, "tools")]

@@ -25,9 +25,10 @@ class Continuation:
     """A sampled reply, and the messages that follow it."""
 
     prompt: list[int]
+    """Or only its end, with its last stop token. What `extend` gives then begins at the same place."""
     reply: list[int]
     past: list[Wire]
-    """The messages of `prompt`. The first will do unless the renderer `needs_history`."""
+    """The messages before the reply. The first will do unless the renderer `needs_history`."""
     tail: list[Wire]
     tools: Tools
     reply_reasoned: bool

@@ -17,6 +17,8 @@ from harness.models.rendering.stubs import AGAIN, ANSWER, SYSTEM, TOOLS, USER
 
 _OVERLAP = 8
 """Tokens before the generation prompt, in which window and whole must agree too."""
+_MARKUP = ("think>", "/think", "no_think", "nothink", "tool_response>")
+"""Templates look for these inside a message, and then treat others differently, which a window might leave out."""
 
 
 class Edit(NamedTuple):
@@ -26,11 +28,20 @@ class Edit(NamedTuple):
     new: list[int]
 
 
+def _has_reasoned(reply: Wire) -> bool:
+    return bool(reply.get("reasoning_content", "").strip())
+
+
+def _has_markup(messages: list[Wire]) -> bool:
+    text = "".join([message["content"] for message in messages if message["role"] in ("user", "assistant")])
+    return any(markup in text for markup in _MARKUP)
+
+
 def _window(past: list[Wire]) -> list[Wire] | None:
     """From the last reply that reasoned: if its thought is gone, so are those before. None if that saves little."""
     system = list(takewhile(lambda message: message["role"] == "system", past))
     replies = [place for place, message in enumerate(past) if message["role"] == "assistant"]
-    start = next((place for place in reversed(replies) if "reasoning_content" in past[place]), max(replies, default=0))
+    start = next((place for place in reversed(replies) if _has_reasoned(past[place])), max(replies, default=0))
     left_out = past[len(system) : start]
     if len(left_out) <= 1 + len(system) + len(past) - start or any(each["role"] == "system" for each in left_out):
         return None
@@ -45,7 +56,9 @@ class Windows:
     def edit(self, past: list[Wire], tail: list[Wire], tools: Tools) -> Edit | None:
         """What `tail` does to the prompt of `past`. None if only a rendering of the whole can tell."""
         window = _window(past)
-        return self._edit(window, tail, tools) if window and self._are_exact else None
+        if window is None or _has_markup([*past, *tail]) or self._fails_a_probe:
+            return None
+        return self._edit(window, tail, tools)
 
     def _edit(self, window: list[Wire], tail: list[Wire], tools: Tools) -> Edit | None:
         with contextlib.suppress(Exception):  # If the template refuses the whole too, that will say why.
@@ -63,8 +76,8 @@ class Windows:
         return 1 + len(asked) - stubs.shared_length(asked, self._renderer.ids([USER, ANSWER, AGAIN], None))
 
     @cached_property
-    def _are_exact(self) -> bool:
-        """Not so for a template that counts turns, say, or treats the last few apart."""
+    def _fails_a_probe(self) -> bool:
+        """As a template does that counts turns, say, or treats the last few apart."""
         for messages, tools in _probes(with_tools=self._renderer.shows_tools):
             past = messages[:-2]
             window = _window(past)
@@ -72,10 +85,10 @@ class Windows:
                 try:
                     before, after = (self._renderer.ids(each, tools) for each in (past, messages))
                 except Exception:
-                    return False
+                    return True
                 if before[-len(edit.old) :] == edit.old and before[: -len(edit.old)] + edit.new != after:
-                    return False
-        return True
+                    return True
+        return False
 
 
 def _probes(*, with_tools: bool) -> Iterator[tuple[list[Wire], Tools]]:
