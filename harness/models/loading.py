@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from harness.config.schema import VisionConfig
 from harness.errors import UsageError, describe
+from harness.models.cpu_linear import onednn_is_faster, use_onednn
 from harness.models.vision.families import family_of
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
@@ -39,6 +40,8 @@ def load_model(
         model, info = auto_class(name, vision).from_pretrained(name, dtype=dtype, output_loading_info=True)
     if info["missing_keys"]:
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
+    if onednn_is_faster():
+        use_onednn(model)
     return _ready(model)
 
 
