@@ -6,6 +6,7 @@ Each side runs in a process of its own. `--tiny` runs ours at a size that measur
 import argparse
 import importlib
 import json
+import os
 
 BENCHMARKS = {
     "calls": "calls:compare",
@@ -32,6 +33,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=BENCHMARKS)
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Our command sets it, so both sides get it.
     module, function = BENCHMARKS[options.name].split(":")
     result = getattr(importlib.import_module(f"e2e.bench.{module}"), function)(options.tiny)
     print(json.dumps({"name": options.name, **result}))

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import statistics
 import subprocess
 import tempfile
@@ -71,7 +70,6 @@ def trl(prompt_tokens, sampled_tokens, *, defaults):
 def compare(tiny):
     if tiny:
         return {"ours": apart(ours, None, *SHAPES["much_sharing"])}
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Our command sets it, so TRL gets it too.
     variants = {}
     for name, shape in SHAPES.items():
         mine = apart(ours, SMOL, *shape)

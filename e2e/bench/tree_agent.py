@@ -62,6 +62,8 @@ def measure(trainer, group, sides):
     def tokens(budget, packing):
         return sum(len(pack(batch, packing).tokens) for batch in plan(rows, budget, 1, packing)[0])
 
+    trainer.packing = Packing.ROWS
+    gradient(trainer, plan(rows, BUDGET, 1, Packing.ROWS)[0][0])  # Memory is slow at its first use.
     seconds = {packing: [] for packing in sides}
     gradients = {}
     for trainer.packing in sides:
@@ -85,7 +87,6 @@ def compare(tiny):
     with tempfile.TemporaryDirectory() as folder:
         model = make_tiny_model(folder) if tiny else SMOL
         trainer = make_trainer(model, micro_batch_tokens=BUDGET, clip_low=1, clip_high=1e9)
-        gradient(trainer, [row([1] * 64)])
         if tiny:
             return measure(trainer, groups["dropped"], [Packing.TREES])
         sides = [Packing.TREES, Packing.ROWS, Packing.TREES]  # Around the baseline, as the machine's speed drifts.
