@@ -5,6 +5,7 @@ Some of its functions are wrapped. Outside our episodes, and for its own runtime
 
 import asyncio
 import copy
+import functools
 import pkgutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -59,7 +60,7 @@ _repeats: ContextVar[Repeats | None] = ContextVar("repeats", default=None)
 def _wrap(owner_name: str, name: str, wrapper: Callable[..., Any]) -> None:
     owner = pkgutil.resolve_name(owner_name if ":" in owner_name else f"{owner_name}:")
     stock = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs)))
 
 
 def _runtime_class(stock: Callable[[object], type[vf.Runtime]], config: object) -> type[vf.Runtime]:

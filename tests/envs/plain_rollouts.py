@@ -42,8 +42,12 @@ async def made_up(args, request):
 
 
 def _is_first_time(args):
-    marker = Path(args.custom["marker"])
-    return not marker.exists() and not marker.touch()
+    """For one caller only, even if two workers ask at once."""
+    try:
+        Path(args.custom["marker"]).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 async def dies_once(args, request):

@@ -122,7 +122,7 @@ def test_smolvlm_gets_the_ids_of_its_own_processor(size, cap, tiles):
     for message in messages[::2]:
         message["content"] = [{"type": "image"} if "image_url" in each else each for each in message["content"]]
     written = load_tokenizer(SMOLVLM).apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert prompt.ids == list(stock(text=written, images=[shown], add_special_tokens=False)["input_ids"][0])
+    assert list(prompt.ids) == list(stock(text=written, images=[shown], add_special_tokens=False)["input_ids"][0])
     assert prompt.ids.count(49190) == 2 * tiles * 64
 
 

@@ -12,6 +12,7 @@ from harness import read_rollouts
 from harness.cli import main
 from harness.models.vision.urls import image_urls
 from harness.store import layout
+from harness.testing import ScriptedServer
 from tests.seeing import make_seeing
 from tests.support import metrics, run_command, weights
 
@@ -104,8 +105,11 @@ def test_check_passes_on_images(trained, tmp_path):
 
 
 def test_sft_renders_a_run_anew_at_another_image_size(trained, tmp_path):
-    run, settings = trained
-    supervised = {"model": settings["model"], "steps": 1, "sft": {"data": run, "batch_size": 2}}
+    model = trained[1]["model"]
+    with ScriptedServer(model, lambda prompt, seed: str(seed % 10)) as server:  # Whole replies, unlike the model's.
+        settings = {"model": model, "env": three_turns(), "engine": {"urls": [server.url]}}
+        assert run_command("eval", tmp_path / "played", settings) == 0
+    supervised = {"model": model, "steps": 1, "sft": {"data": tmp_path / "played/run", "batch_size": 2}}
     assert run_command("sft", tmp_path, supervised | {"vision": {"image_tokens": 6}}) == 0  # The first image has 6.
     pictures = [picture for example in read_rollouts(tmp_path / "run") for picture in example.branches[-1].pictures]
     assert max(picture.end - picture.start for picture in pictures) == 6
