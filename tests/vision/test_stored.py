@@ -110,6 +110,10 @@ def test_sft_renders_a_run_anew_at_another_image_size(trained, tmp_path):
         settings = {"model": model, "env": three_turns(), "engine": {"urls": [server.url]}}
         assert run_command("eval", tmp_path / "played", settings) == 0
     supervised = {"model": model, "steps": 1, "sft": {"data": tmp_path / "played/run", "batch_size": 2}}
-    assert run_command("sft", tmp_path, supervised | {"vision": {"image_tokens": 6}}) == 0  # The first image has 6.
-    pictures = [picture for example in read_rollouts(tmp_path / "run") for picture in example.branches[-1].pictures]
-    assert max(picture.end - picture.start for picture in pictures) == 6
+    assert run_command("sft", tmp_path, supervised | {"vision": {"image_tokens": 8}}) == 0
+
+    def sizes(run):
+        return {tuple(each.end - each.start for each in one.branches[-1].pictures) for one in read_rollouts(run)}
+
+    assert sizes(tmp_path / "played/run") == {(6, 10, 18, 6)}
+    assert sizes(tmp_path / "run") == {(6, 4, 4, 6)}
