@@ -62,6 +62,7 @@ async def side(url, model, turns, in_flight, tasks, steps, thinks):
         engine={"urls": [url]},
         rollout_batch_size=in_flight // 8,
         max_in_flight=in_flight,
+        rollout_workers=0,
         steps=steps,
     )
     loading, source = cpu_seconds(), task_source(args)
