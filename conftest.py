@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from harness.collector import loading_for_good
+from harness.logs import warn_once
 from harness.testing import ScriptedServer
 from tests.support import ADMIN_KEY, make_tiny_model, probe, real_server
 
@@ -86,6 +87,12 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         if not is_installed(mark.args[0]) and not os.environ.get("CI"):
             pytest.skip(f"{item.name} needs {mark.args[0]}: {PROGRAMS[mark.args[0]]}")
+
+
+@pytest.fixture(autouse=True)
+def nothing_warned_of_yet():
+    """Or a test would see a warning only if no earlier one in its process had caused it."""
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,6 @@ import pytest
 
 from harness import Status
 from harness.adapter.dialects import DIALECTS
-from harness.logs import warn_once
 from tests.dialects.support import EVERY_DIALECT, conversing
 from tests.speakers import Chat, Messages, Responses
 from tests.support import decode
@@ -83,7 +82,6 @@ async def test_an_agent_may_do_without_what_was_refused(hook, caplog):
         await sending({"n": 2})(speaker)
         await speaker.ask()
 
-    warn_once.cache_clear()
     _, sample, _ = await conversing(hook, Chat, talk, ["1"])
     assert sample.reward == 1 and "`n` is supported only as 1" in caplog.text
 
@@ -107,7 +105,6 @@ async def test_harmless_fields_change_no_token_and_overruled_ones_are_warned_of(
         )
 
     fields = dialect.fields
-    warn_once.cache_clear()
     _, _, plain = await conversing(hook, kind, sending({}), ["1"])
     for values in (
         dict.fromkeys(fields.harmless, "x"),

@@ -10,7 +10,6 @@ import pytest
 import harness
 import loops
 from harness import Status
-from harness.logs import warn_once
 from harness.testing import tool_call, trained_text
 from tests.support import probe, run_group
 
@@ -130,7 +129,6 @@ async def test_no_rollout_makes_this_process_start_another(loop, monkeypatch):
 
 @pytest.mark.parametrize("allowed", [False, True])
 async def test_a_reward_that_runs_commands_on_this_machine_is_warned_of(loop, allowed, caplog):
-    warn_once.cache_clear()
     await run_group(["a"], probe({"setup": "true"}, loop=loop))
     assert "on this machine" not in caplog.text
     await run_group(["a"], probe({"reward": "true"}, loop=loop, allow_host_commands=allowed))

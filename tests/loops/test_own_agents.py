@@ -6,7 +6,6 @@ import pytest
 
 from harness import ModelMistake, Status
 from harness.errors import UsageError
-from harness.logs import warn_once
 from harness.testing import tool_call, trained_text
 from tests.support import decode, metrics, probe, run_command, run_group
 
@@ -40,7 +39,6 @@ async def test_its_stop_and_max_tokens_hold_and_the_runs_sampling_wins(own, capl
             said.append((reply.choices[0].message.content, reply.choices[0].finish_reason))
             messages += [reply.choices[0].message, {"role": "user", "content": "go on"}]
 
-    warn_once.cache_clear()
     [sample], policy = await run_group(["abSTOPcd", "123456"], own(agent))
     assert said == [("ab", "stop"), ("123", "length")]
     assert trained_text(sample) == ["abSTOP", "123"]

@@ -14,7 +14,6 @@ from harness import VerifiersRolloutFn
 from harness.aio import cancel
 from harness.errors import UsageError
 from harness.jobs.tasks import JobTasks
-from harness.logs import warn_once
 from harness.testing import ScriptedPolicy, tool_call
 from loops import SandboxLoop
 from loops.box import admission, cgroups
@@ -199,7 +198,6 @@ def old_bubblewrap(tmp_path):
 
 
 async def test_without_overlays_the_system_is_read_only_and_the_user_is_told(old_bubblewrap, caplog):
-    warn_once.cache_clear()
     said = await told("touch /usr/x", "head -c 9M /dev/zero > big", "id -u", bwrap=old_bubblewrap, disk_mb=8)
     assert "Read-only" in said[0] and "No space left" in said[1] and said[2] == str(os.geteuid())
     assert "bubblewrap 0.11" in caplog.text

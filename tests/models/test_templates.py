@@ -7,7 +7,6 @@ import pytest
 from harness import Status
 from harness.config.schema import RendererConfig
 from harness.errors import UsageError
-from harness.logs import warn_once
 from harness.models import files
 from harness.models.chat_format import ChatFormat
 from harness.models.files import load_tokenizer
@@ -73,7 +72,6 @@ async def test_a_thought_that_the_prompt_opens_is_reasoning(playing, template):
     [("plain", "assistant\n<think>\n\n</think>\n\n"), ("opens a thought", "assistant\n<think>\n\n</think>\n\n")],
 )
 async def test_a_template_without_a_switch_is_made_not_to_think(playing, template, ending, caplog):
-    warn_once.cache_clear()
     sample, prompts = await playing(template, ["a", "1"], probe(followups=["b"]), renderer={"enable_thinking": False})
     assert all(prompt.endswith(ending) for prompt in prompts) and "ignores renderer.enable_thinking" in caplog.text
     assert (sample.reward, len(sample.branches)) == (1, 1)
