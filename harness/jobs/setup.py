@@ -176,9 +176,8 @@ class Setup:
         """In the processes that will play them."""
         args = self._args
         modes = self.plan.modes
+        self.worker.check_sampling(modes)
         if environments := self.worker.environments:
-            for mode in modes:
-                environments.check_sampling(mode)
             environments.check_tasks("train", self.known_tasks())
             environments.check_tasks("eval", self.held_out)
             for number, taskset in enumerate(self.tasksets):

@@ -36,6 +36,11 @@ class RolloutWorker:
         if self.environments and not self.is_custom:
             self.environments.take_over_global_generators()
 
+    def check_sampling(self, modes: Iterable[Mode]) -> None:
+        if self.environments:
+            for mode in modes:
+                self.environments.check_sampling(mode)
+
     async def start(self, modes: Iterable[Mode]) -> None:
         if self.environments:
             for mode in modes:

@@ -116,6 +116,7 @@ class WorkerService:
                 seed_globals(args.seed, "tasks")
                 self._own_tasks = OwnTasks(briefing.read_tasks() if briefing.read_tasks else ())
                 self._worker = RolloutWorker(args)
+                self._worker.check_sampling(briefing.modes)  # Or its first episode would repeat the job's warnings.
             await self._worker.start(briefing.modes)
         seed_globals(args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
         collect_seldom()

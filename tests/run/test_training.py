@@ -69,7 +69,8 @@ def test_steps_in_which_all_pass_are_no_warning_and_the_end_says_what_came_of_th
 
 
 def test_a_step_that_fails_whole_is_skipped_and_three_end_the_run(scripted, tmp_path, capsys):
-    settings = scripted | {"env": probe({"reward": "raises"}), "max_replacement_groups": 1}
+    env = probe({"reward": "raises"}, agent={"harness": {"id": "chat"}})
+    settings = scripted | {"env": env, "max_replacement_groups": 1}
     assert train(tmp_path / "a", settings | {"steps": 1}) == 0
     assert capsys.readouterr().err.count("warning") == 1
     assert metrics(tmp_path / "a/run")[0]["train/skipped"] == 1
@@ -316,6 +317,7 @@ def test_bad_input_is_a_line_or_two_and_loads_no_model(scripted, tmp_path, capsy
             train(
                 tmp_path,
                 scripted,
+                "--env.agent.harness.id=chat",
                 *words.replace("CLOSED", f"http://127.0.0.1:{closed.getsockname()[1]}").split(),
             )
             == 2
