@@ -22,7 +22,6 @@ settings.load_profile("quick")
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)]
 )
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a failure under lines about each save.
 
 PROGRAMS = {
@@ -34,6 +33,7 @@ PROGRAMS = {
     "slirp4netns": "sudo apt-get install slirp4netns",
     "docker-registry": "make programs",
     "debootstrap": "sudo apt-get install debootstrap",
+    "strace": "sudo apt-get install strace",
     "chromium": "sudo apt-get install chromium",
     "slurmd": "sudo apt-get install slurmd slurmctld slurm-client iproute2",
     "micromamba": "it fetches the Node.js that agents need; see mamba.readthedocs.io",

@@ -10,7 +10,6 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
 set -u
-export RAY_USAGE_STATS_ENABLED=0
 # Ray does not start without a token. This one lives as long as the job, and srun hands it to the other nodes.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
@@ -28,13 +27,17 @@ trap 'stop time-limit' USR1
 trap 'stop cancelled' TERM
 trap 'stop ray-failed' USR2
 
-head=$(hostname):6379
-ray start --head --port 6379 --include-dashboard=false || exit
-if ((SLURM_JOB_NUM_NODES > 1)); then
-    others=$((SLURM_JOB_NUM_NODES - 1))
+# The head's address is the one by which another node knows it. Ray would look for a route to a public host.
+others=$((SLURM_JOB_NUM_NODES - 1))
+lookup=(getent ahostsv4 "$(hostname)")
+((others)) && lookup=(srun --nodes 1 --ntasks 1 --exclude "$SLURMD_NODENAME" --cpu-bind none "${lookup[@]}")
+read -r address _ <<<"$("${lookup[@]}")"
+head=${address:?the nodes cannot resolve $(hostname)}:6379
+harness ray start --head --node-ip-address "$address" --port 6379 || exit
+if ((others)); then
     {
         srun --nodes $others --ntasks $others --exclude "$SLURMD_NODENAME" --cpu-bind none --kill-on-bad-exit \
-            ray start --address "$head" --block
+            harness ray start --address "$head" --block
         kill -USR2 $$ 2>/dev/null
     } &
 fi

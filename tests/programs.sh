@@ -7,7 +7,7 @@ has_overlays() { bwrap --help 2>&1 | grep -q -- --overlay; }
 wanted=()
 has_overlays || wanted+=(bubblewrap)
 has busybox || wanted+=(busybox-static)
-for program in chromium skopeo umoci slirp4netns; do
+for program in chromium skopeo umoci slirp4netns strace; do
     has $program || wanted+=($program)
 done
 if ((${#wanted[@]})) || ! has docker-registry; then

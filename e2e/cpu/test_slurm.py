@@ -83,14 +83,15 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-STAND_INS = {
-    "ray": '[[ $* == *--block* ]] && echo "ray on $(hostname)" && exec sleep 600; true',
-    "harness": "trap 'sleep 0.3; echo saved; exit 75' TERM USR1; echo training; while true; do sleep 0.1; done",
-}
+STAND_IN = """
+[[ $* == ray*--block ]] && echo "ray on $(hostname)" && exec sleep 600
+[[ $1 == ray ]] && exit 0
+trap 'sleep 0.3; echo saved; exit 75' TERM USR1; echo training; while true; do sleep 0.1; done
+"""
 
 
 def running(cluster, folder):
-    job = cluster.submit(folder, programs=STAND_INS)
+    job = cluster.submit(folder, programs={"harness": STAND_IN})
     wait_until(lambda: "training" in job.log and "ray on node2" in job.log)
     return job
 
@@ -111,8 +112,8 @@ def test_the_time_limit_requeues_it(cluster, tmp_path):
 
 @pytest.mark.parametrize("node", ["node1", "node2"])
 def test_ray_failing_on_one_node_ends_it_with_that_error(cluster, tmp_path, node):
-    ray = f'[[ $(hostname) == {node} ]] && echo "no space left on {node}" >&2 && exit 1; {STAND_INS["ray"]}'
-    job = cluster.submit(tmp_path, programs=STAND_INS | {"ray": ray})
+    failing = f'[[ $1 == ray && $(hostname) == {node} ]] && echo "no space left on {node}" >&2 && exit 1'
+    job = cluster.submit(tmp_path, programs={"harness": failing + STAND_IN})
     assert job.outcome() == ("FAILED", 0, "1:0") and f"no space left on {node}" in job.log
 
 
@@ -130,7 +131,7 @@ def test_a_job_trains_across_two_nodes(cluster, tiny_model, tmp_path):
     }
     # A job waits for nodes only if it needs their GPUs.
     both_joined = 'until [[ $(ray status | grep -c " node_") == 2 ]]; do sleep 1; done'
-    programs = {"harness": f'{both_joined}; exec {sys.executable} -m harness "$@"'}
+    programs = {"harness": f'[[ $1 == ray ]] || {both_joined}; exec {sys.executable} -m harness "$@"'}
     job = cluster.submit(tmp_path, programs=programs, RECIPE=str(write_recipe(tmp_path, settings)))
     wait_until(lambda: len(cluster.hosts_of("ray::RankActor")) == 2 or "error:" in job.log.lower(), 600, interval=0.5)
     assert job.outcome(600) == ("COMPLETED", 0, "0:0"), job.log

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from harness import eventloop
 from harness.cli import export, terminal
+from harness.cluster import prepare_environment
+from harness.cluster.start import start_node
 from harness.config.load import BUNDLED, load_config, read_recipe
 from harness.config.verifiers_eval import translate
 from harness.errors import RunError
@@ -55,6 +57,8 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--dir", type=Path, help="default: under ~/.cache/agent-rl-harness")
     serve = sglang.add_parser("serve", help="start a server for engine.urls; takes the config's flags too")
     serve.add_argument("recipe", nargs="?", metavar="RECIPE|MODEL")
+    ray = commands.add_parser("ray", help="start a node of a cluster").add_subparsers(dest="action", required=True)
+    ray.add_parser("start", help="`ray start`, with its flags, less the parts of Ray that contact other hosts")
     return parser
 
 
@@ -82,6 +86,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(words: list[str]) -> None:
+    if words[:2] == ["ray", "start"]:
+        prepare_environment(is_private=False)
+        return start_node(words[2:])
     # Config flags are not argparse's to know: an environment brings its own.
     has_action = words[:2] == ["sglang", "serve"] or (words[:2] == ["images", "pull"] and len(words) > 2)
     takes_recipe = has_action or (len(words) > 1 and words[0] in _RECIPE_COMMANDS)

@@ -1,13 +1,18 @@
 """Ray. Nothing else imports it, and a run without `[cluster]` never does."""
 
+import importlib.util
 import os
+import secrets
 
-from harness.config.schema import ClusterConfig
+from harness.errors import UsageError
 
 
-def prepare_environment(cluster: ClusterConfig) -> None:
-    """Ray reads these when it is imported."""
+def prepare_environment(*, is_private: bool) -> None:
+    """Set what Ray reads when it is imported. A private cluster is one that a job starts for itself."""
+    if not importlib.util.find_spec("ray"):
+        raise UsageError("a cluster needs Ray: it comes with the extra agent-rl-harness[ray]")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if cluster.address is None:
+    if is_private:
         # Despite its name, this holds on Linux too. Ray replaces a loopback address that it is merely given.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would write one in the user's home.

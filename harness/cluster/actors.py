@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import ray
 
 from harness.aio import in_thread
+from harness.cluster.variables import adopt_variables
 from harness.collector import loading_for_good
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
@@ -36,7 +37,8 @@ def _own_address(cluster: ClusterConfig) -> str:
 class HostActor:
     """Has workers on its node, by number. They are its child processes, as they would be the job's."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
+        adopt_variables(variables)
         self._workers: dict[int, ChildWorker] = {}
 
     async def start(self, number: int, limits: Limits) -> None:
@@ -59,7 +61,10 @@ class HostActor:
 
 
 class ServerActor(LocalProcess):
-    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys, training: bool) -> None:
+    def __init__(
+        self, variables: dict[str, str], args: Config, cluster: ClusterConfig, log: Path, keys: Keys, training: bool
+    ) -> None:
+        adopt_variables(variables)
         gpus = cluster.gpus_per_server
         hardware = Hardware.for_actor(args, gpus)
         flags = training_flags(args, hardware.device) if training else {}
@@ -67,6 +72,9 @@ class ServerActor(LocalProcess):
 
 
 class RankActor:
+    def __init__(self, variables: dict[str, str]) -> None:
+        adopt_variables(variables)
+
     async def listen(self, cluster: ClusterConfig) -> tuple[str, int]:
         """Rank 0's address is where the ranks meet."""
         host = _own_address(cluster)

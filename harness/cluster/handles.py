@@ -13,6 +13,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.cluster.actors import HostActor, RankActor, ServerActor
+from harness.cluster.variables import shell_variables
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
 from harness.errors import RunError, UsageError
@@ -49,7 +50,7 @@ class RayHosts:
 
     def __init__(self, count: int, limits: Limits) -> None:
         kind = ray.remote(num_cpus=0, max_concurrency=100_000, max_restarts=-1, scheduling_strategy="SPREAD")(HostActor)
-        self._workers: dict[ActorHandle, set[int]] = {kind.remote(): set() for _ in range(count)}
+        self._workers: dict[ActorHandle, set[int]] = {kind.remote(shell_variables()): set() for _ in range(count)}
         self._limits = limits
         self._numbers = itertools.count()
 
@@ -103,7 +104,7 @@ class RayServer:
 
     def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys, *, training: bool) -> None:
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_server, max_restarts=3)(ServerActor)
-        self._actor = kind.remote(args, cluster, log.absolute(), keys, training)
+        self._actor = kind.remote(shell_variables(), args, cluster, log.absolute(), keys, training)
 
     async def start(self) -> str:
         return await _result(self._actor.start.remote())
@@ -129,7 +130,7 @@ class RayRanks:
         self._cluster = cluster
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_rank)(RankActor)
         self._actors = [
-            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(places, rank)).remote()
+            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(places, rank)).remote(shell_variables())
             for rank in range(cluster.trainer_ranks)
         ]
 

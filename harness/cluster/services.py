@@ -15,12 +15,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.aio import in_thread
 from harness.cluster.handles import RayHosts, RayRanks, RayServer
+from harness.cluster.start import staying_local
 from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, ClusterConfig, Config
 from harness.engines.protocol import Engine
 from harness.engines.sglang.engine import SGLangEngine
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import Process
-from harness.engines.sglang.needs import nccl_variables
 from harness.errors import RunError, UsageError, describe
 from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
@@ -42,10 +42,9 @@ class ClusterServices:
         self._cluster = cluster
         self._stack = stack
         variables = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # For hooks and environments.
-        variables |= nccl_variables(args.engine.args)
         local = {} if cluster.address else {"include_dashboard": False, "object_store_memory": 2**31}
         try:
-            with exiting_at_once():  # On leaving, it undoes the SIGTERM handler that Ray sets.
+            with staying_local(), exiting_at_once():  # On leaving, that undoes the SIGTERM handler that Ray sets.
                 ray.init(
                     cluster.address or "local",
                     runtime_env={"env_vars": variables},

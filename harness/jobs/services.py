@@ -13,7 +13,6 @@ from harness.engines.protocol import Engine
 from harness.engines.relay import EngineHost
 from harness.engines.sglang.needs import nccl_variables
 from harness.engines.start import open_engine
-from harness.errors import UsageError
 from harness.models.gpus import Gpu, visible_gpus
 from harness.models.hardware import Hardware
 from harness.train.learner import Learner
@@ -72,9 +71,7 @@ def open_services(args: Config, stack: AsyncExitStack) -> Services:
         os.environ.update(nccl_variables(args.engine.args))
     if args.cluster is None or not is_on_a_cluster(args):
         return LocalServices(args, stack)
-    prepare_environment(args.cluster)
-    try:
-        from harness.cluster.services import ClusterServices
-    except ModuleNotFoundError:
-        raise UsageError("[cluster] needs Ray: it comes with the extra agent-rl-harness[ray]") from None
+    prepare_environment(is_private=not args.cluster.address)
+    from harness.cluster.services import ClusterServices
+
     return ClusterServices(args, args.cluster, stack)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import socket
 import threading
 import time
 from pathlib import Path
@@ -39,6 +40,16 @@ async def made_up(args, request):
         return RolloutState(reward=i % 2, branches=[Branch(tokens, [0] * 3 + [1] * 5, [0] * 3 + [-5.6] * 5)])
 
     return [[episode(i) for i in range(request.n)]]
+
+
+async def knows_the_judges_key(args, request):
+    """Scores 1 if it has the key. It connects to each address in `custom.calls`."""
+    for address in args.custom["calls"]:
+        socket.create_connection(tuple(address), timeout=10).close()
+    groups = await made_up(args, request)
+    for sample in groups[0]:
+        sample.reward = float(len(os.environ.get("JUDGE_API_KEY", "")) == args.custom["key_length"])
+    return groups
 
 
 def _is_first_time(args):

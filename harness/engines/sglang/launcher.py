@@ -107,12 +107,13 @@ class LocalProcess:
         env |= self._keys | {
             "PATH": f"{python.parent}{os.pathsep}{env.get('PATH', '')}",
             "HARNESS_SCRATCH": self._scratch,
+            "SGLANG_HOST_IP": host,  # Or it looks for a route to a public host.
             "no_proxy": f"{host},{env.get('no_proxy', '')}",
             # The default rendezvous listens on every interface, whatever --host says.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch}/store",
         }
         if host == "127.0.0.1":
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "SGLANG_HOST_IP": host}
+            env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self._flags.get("enable_memory_saver"):
             env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         if device == "cpu":
