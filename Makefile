@@ -3,8 +3,14 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Beside a GPU, torch must be one whose NCCL is SGLang's.
 PACKAGE := $(if $(shell command -v nvidia-smi),-e '.[cuda]',-e . torch==2.13.0)
+# Simulated cards need torch's build for CUDA, which only Linux has.
+IS_LINUX := $(filter Linux,$(shell uname))
+DEV_PACKAGE := -e '.[dev]' $(if $(IS_LINUX),-e '.[cuda]' torch==2.14.1)
 # One test process per core, each with one thread.
 PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# On the machine's GPUs, or else on simulated ones. Only those can be shared by two test processes.
+ON_CARDS := $(VENV)/bin/python -m e2e.simulated
+SIDE_BY_SIDE := $(if $(shell command -v nvidia-smi),,-n 2 --dist loadgroup)
 
 .PHONY: train test quick test-long e2e-gpu lint docs programs
 
@@ -14,7 +20,8 @@ train: $(VENV)/.base
 
 test: $(VENV)/.dev programs
 	$(VENV)/bin/harness sglang install --device cpu
-	$(PYTEST) -m 'not long' --durations 10
+	$(PYTEST) -m 'not long' --ignore e2e/gpu --durations 10
+	$(if $(IS_LINUX),$(ON_CARDS) $(VENV)/bin/pytest e2e/gpu -m quick $(SIDE_BY_SIDE))
 
 quick: $(VENV)/.dev
 	$(PYTEST) tests -m 'not slow and not long'
@@ -24,8 +31,8 @@ test-long: $(VENV)/.dev programs
 	$(VENV)/bin/harness sglang install --device cpu
 	$(VENV)/bin/pytest -m long --durations 0
 
-e2e-gpu: $(VENV)/.dev
-	$(VENV)/bin/pytest e2e/gpu
+e2e-gpu: $(VENV)/.dev programs
+	$(ON_CARDS) $(VENV)/bin/pytest e2e/gpu $(SIDE_BY_SIDE) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -37,7 +44,7 @@ docs: $(VENV)/.base
 	$(VENV)/bin/python -m harness.config.reference > docs/config.md
 
 # Tests that need a program which is still missing are skipped by name.
-programs: $(VENV)/.base
+programs: $(VENV)/.dev
 	@tests/programs.sh $(VENV)
 
 $(VENV)/.base: pyproject.toml constraints.txt
@@ -45,6 +52,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(VENV)/bin/pip install -q -c constraints.txt $(PACKAGE)
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.base
-	$(VENV)/bin/pip install -q -c constraints.txt -e '.[dev]'
-	touch $@
+$(VENV)/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -c constraints.txt $(DEV_PACKAGE)
+	touch $(VENV)/.base $@

@@ -19,8 +19,9 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 # Tests that start other processes need the test environments there too.
+ROOT = os.path.dirname(__file__)
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    [os.path.join(os.path.dirname(__file__), "tests", "envs"), os.path.dirname(__file__)]
+    filter(None, [os.path.join(ROOT, "tests", "envs"), ROOT, os.environ.get("PYTHONPATH")])
 )
 logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a failure under lines about each save.
 
@@ -53,6 +54,9 @@ LONGEST_FIRST = (
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(program): skipped where the program is missing, except in CI")
     config.addinivalue_line("markers", "gpus(count): skipped on a machine with fewer")
+    config.addinivalue_line("markers", "silicon(why): skipped on simulated cards")
+    config.addinivalue_line("markers", "simulation(why): skipped on real cards")
+    config.addinivalue_line("markers", "quick: the share of `make e2e-gpu` that `make test` runs too")
     config.addinivalue_line("markers", "slow: in `make test`, but not in `make quick`")
     config.addinivalue_line("markers", "long: only in `make test-long`")
 

@@ -38,6 +38,12 @@ ADAPTER_TARGETS = {
 """The families whose LoRA travels as an adapter. No targets means the default, which is all."""
 ONLY_LOADED_ON_A_CPU = ("Qwen3.5", "gpt-oss")
 """SGLang's CPU build lacks their kernels. It loads them, so their weights are sent and proved, but not sampled."""
+_WITH_VISION = {"skip_server_warmup": True, "mm_attention_backend": "sdpa"}
+FLAGS_ON_A_CPU = {
+    "Qwen3.5": _WITH_VISION,
+    "Gemma 3 with vision": _WITH_VISION,
+    "gpt-oss": {"skip_server_warmup": True, "attention_backend": "intel_amx"},
+}
 LORA = {"rank": 4}
 PROMPT = list(range(40, 64))  # Longer than the windows.
 

@@ -1,10 +1,22 @@
-"""The shapes of the recipes' models, as their published configs give them. No weights go with them."""
+"""The recipes, their cards, and the shapes of their models as the published configs give them."""
 
 import json
 import shutil
 from pathlib import Path
 
+from harness import load_config
+from harness.models.gpus import Gpu
 from harness.testing import stub_model
+
+RECIPES = sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))
+
+
+def card(name, mib):
+    return Gpu(name=name, driver="580.95.05", total=mib * 2**20, free=(mib - 600) * 2**20)
+
+
+H100 = card("NVIDIA H100 80GB HBM3", 81_559)
+H200 = card("NVIDIA H200", 143_771)
 
 _QWEN3 = {
     "model_type": "qwen3",
@@ -46,6 +58,13 @@ SHAPES = {
         "norm_topk_prob": True,
     },
 }
+
+
+def recipe_with_shapes(recipe, folder):
+    """The recipe's config for CUDA, with models that have no weights."""
+    named = load_config(recipe)
+    teacher = {"model": shape_of(named.teacher.model, folder / "teacher")} if named.teacher.model else {}
+    return load_config(recipe, model=shape_of(named.model, folder / "model"), teacher=teacher, device="cuda")
 
 
 def shape_of(name, folder, **changes):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from e2e import conformance
-from e2e.conformance import ADAPTER_TARGETS, LORA, MIXTURES, ONLY_LOADED_ON_A_CPU, Bench
+from e2e.conformance import ADAPTER_TARGETS, FLAGS_ON_A_CPU, LORA, MIXTURES, ONLY_LOADED_ON_A_CPU, Bench
 from harness.algorithms.batch import Batch
 from harness.engines.sglang import fleet
 from harness.errors import EngineError
@@ -17,12 +17,6 @@ from tests.train.test_trainer import ROWS
 pytestmark = pytest.mark.slow
 
 FEWEST_OF_EACH_FUSION = ["q_proj", "v_proj", "gate_proj"]
-WITH_VISION = {"skip_server_warmup": True, "mm_attention_backend": "sdpa"}
-FLAGS = {
-    "Qwen3.5": WITH_VISION,
-    "Gemma 3 with vision": WITH_VISION,
-    "gpt-oss": {"skip_server_warmup": True, "attention_backend": "intel_amx"},
-}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +29,7 @@ def bench():
 def served(request, bench, tmp_path_factory):
     family = request.param
     model = make_family(tmp_path_factory.mktemp("model"), family)
-    with replace(bench, flags=FLAGS.get(family, {})).server(model, tmp_path_factory.mktemp("server")) as url:
+    with replace(bench, flags=FLAGS_ON_A_CPU.get(family, {})).server(model, tmp_path_factory.mktemp("server")) as url:
         yield family, model, url
 
 

@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from e2e.gpu.shapes import make_gpu_family
+from e2e.gpu.support import make_gpu_family
 from e2e.job import run_main_job
+from e2e.simulated.sglang import engine_python
 
 pytestmark = pytest.mark.gpus(2)
 
 
+@pytest.mark.silicon("it trains the real Qwen3-0.6B")
 @pytest.mark.parametrize("loop", ["localhost", pytest.param("sandbox", marks=pytest.mark.needs("bwrap"))])
 def test_the_2xh200_job(loop, tmp_path):
     recipe = tomllib.loads((Path(__file__).parents[2] / "recipes/2xh200.toml").read_text())
@@ -24,4 +26,6 @@ def test_a_mixture_on_two_ranks_with_routing_replay(tmp_path):
         "trainer": {"routing_replay": True},
         "cluster": {"trainer_ranks": 2},
     }
-    run_main_job(recipe, "localhost", tmp_path, tolerance=5e-2, lr=1e-2)
+    with engine_python() as python:
+        recipe["engine"] |= {"python": python} if python else {}
+        run_main_job(recipe, "localhost", tmp_path, tolerance=5e-2, lr=1e-2)

@@ -1,7 +1,8 @@
 """What a config must satisfy for each job, beyond the types of its keys."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, EnvConfig, SamplingConfig, Table
 from harness.errors import UsageError
@@ -11,6 +12,14 @@ log = logging.getLogger(__name__)
 
 MAX_REPLAYED_TOP_K = 1024
 """Ties add to it, and SGLang aborts a request that keeps more than 4,096 ids."""
+
+_UNPROVED_SERVER_FLAGS = {
+    ("dp_size", "data_parallel_size", "attn_dp_size", "attention_data_parallel_size"): "start more servers instead",
+    ("ep_size", "expert_parallel_size", "ep"): "use tensor parallelism instead",
+    ("pp_size", "pipeline_parallel_size"): "use tensor parallelism instead",
+    ("quantization",): "serve the model's own weights instead",
+}
+"""With these SGLang holds weights in a way that no update can be proved against. Each has all its spellings."""
 
 
 def changed_keys(table: Table, among: Iterable[str] | None = None) -> list[str]:
@@ -50,6 +59,16 @@ def check_servable(args: Config, sampling: SamplingConfig) -> None:
         raise UsageError("the embedded engine has no sampling penalties; use engine.type = 'sglang'")
 
 
+def check_server_flags(flags: Mapping[str, Any], source: str) -> None:
+    """Refuse servers that training could not update. `flags` are those asked for, or those that a server reports."""
+    for names, remedy in _UNPROVED_SERVER_FLAGS.items():
+        for name in names:
+            if flags.get(name) not in (None, False, 1, "1"):
+                raise UsageError(
+                    f"{source} has {name} = {flags[name]!r}, with which updates cannot be proved; to train, {remedy}"
+                )
+
+
 def check_has_tasks(args: Config, envs: list[EnvConfig]) -> None:
     if not envs and args.rollout_function_path == DEFAULT_ROLLOUT_FUNCTION:
         raise UsageError("the recipe needs an [[env]], or a rollout_function_path of its own")
@@ -83,6 +102,8 @@ def worker_count(args: Config) -> int:
 def _check_any_training(args: Config) -> None:
     if args.client.base_url:
         raise UsageError("client.base_url is for `harness eval`: training needs an engine's exact tokens")
+    if args.engine.type == "sglang" and not args.engine.urls:
+        check_server_flags(args.engine.args, "engine.args")
     if args.resume and args.output_dir is None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
     if args.eval.interval and not has_held_out_tasks(args) and not args.load_debug_rollout_data:

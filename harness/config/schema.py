@@ -110,7 +110,7 @@ class EngineConfig(Table):
     release_memory: bool | None = None
     """Servers give up their GPU memory during each step. Default: if `max_staleness` is 0 and the GPU is shared."""
     verify_weights: bool = True
-    """Prove each update by checksums. Switch off only for a server that quantises or renames weights."""
+    """Prove each update by checksums. Switch off only for a server that renames or rearranges weights."""
     context_length: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply. Default: the model's or the server's limit."""
     request_timeout_s: float = Field(default=900, gt=0)
@@ -170,6 +170,8 @@ class TrainerConfig(Table):
     """Optimizer steps on one batch, each on a share of its groups. They make one version."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     """AdamW's betas."""
+    eps: float = Field(default=1e-8, gt=0)
+    """AdamW's epsilon."""
     weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's weight decay."""
     max_grad_norm: float = Field(default=1.0, gt=0)
@@ -372,7 +374,7 @@ class WandbConfig(Table):
 
 class Config(Table):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub name or a folder."""
+    """A folder, a hub name, or `NAME@REVISION` for a branch, tag or commit of one."""
     output_dir: Path | None = None
     """The run folder. Default: a new dated folder under `runs/`."""
     resume: bool = False
@@ -385,6 +387,8 @@ class Config(Table):
     """Where the trainer and the engine run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Compute precision: `auto` is bfloat16 on CUDA and float32 on a CPU. Master weights are float32."""
+    float32_logits: bool = False
+    """Keep the output layer's product in float32, in trainer and engine alike. It narrows their gap in bfloat16."""
     rollout_batch_size: int = Field(default=2, ge=1)
     """Groups (tasks) per step."""
     n_samples_per_prompt: int = Field(default=8, ge=1)

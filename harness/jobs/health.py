@@ -20,6 +20,9 @@ BAD_STEPS_IN_A_ROW = 3
 COMMON_CRASHES = 0.05
 REPEAT_EVERY = 10
 """A condition that lasts is told again only at every so many occasions."""
+FLOAT32_GAP = 1e-3
+BFLOAT16_GAP = 0.05
+"""Two sound attention kernels differ by this much in bfloat16, where a model is unsure of its next token."""
 
 
 class _Rise(NamedTuple):
@@ -31,7 +34,9 @@ class _Rise(NamedTuple):
 
 
 _RISES = {
-    "train/logprob_gap": _Rise(3.0, 1e-3, "the engine and the trainer disagree; check weight updates and dtypes"),
+    "train/logprob_gap": _Rise(
+        3.0, FLOAT32_GAP, "the engine and the trainer disagree; check weight updates and dtypes"
+    ),
     "rollout/failed_rate": _Rise(2.0, 0.1, "see the causes in `harness view`"),
     "rollout/truncated_rate": _Rise(2.0, 0.2, "replies are outgrowing max_tokens, max_turns or the context"),
 }
@@ -39,7 +44,7 @@ _RISES = {
 
 def gap_limit(*dtypes: str) -> float:
     """Above this, rounding does not explain a logprob gap."""
-    return 1e-3 if set(dtypes) == {"float32"} else 5e-2
+    return FLOAT32_GAP if set(dtypes) == {"float32"} else 3 * BFLOAT16_GAP
 
 
 class Health:
@@ -47,6 +52,8 @@ class Health:
         self._steps = steps
         self._gap_limit = gap_limit
         self._steps_over_limit = 0
+        # Rounding grows with a model's entropy, so a rise within it is no fault.
+        self._floors = {"train/logprob_gap": gap_limit / 2 if math.isfinite(gap_limit) else 0}
         self._first: dict[str, list[float]] = {name: [] for name in _RISES}
         self._recent: dict[str, deque[float]] = {name: deque(maxlen=WINDOW) for name in _RISES}
         self._warned_at: dict[str, float] = {}
@@ -76,7 +83,7 @@ class Health:
         was = self._warned_at.get(name, fmean(first))  # After a warning, only a further rise gives another.
         now = fmean(self._recent[name])
         rise = _RISES[name]
-        if now > max(was * rise.factor, was + rise.margin):
+        if now > max(was * rise.factor, was + rise.margin, self._floors.get(name, 0)):
             self._warned_at[name] = now
             yield f"{name} has risen from {fmean(first):.3g} to {now:.3g}: {rise.advice}"
 

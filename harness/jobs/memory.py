@@ -13,8 +13,11 @@ from harness.models.hardware import Hardware
 from harness.train.memory import tracing
 from harness.train.trainer import MICRO_BATCH_TOKENS
 
-HEADROOM = 0.1
-"""Of the card, for what no trace sees: CUDA's context, workspaces and fragmentation."""
+HEADROOM = 0.05
+"""The share of a card for what torch does not allocate: CUDA's context, and NCCL's buffers."""
+_CACHED_SHARE = 2 / 3
+_CACHED_AT_MOST = 20e9
+"""torch's allocator reserves blocks beyond those in use: this share of what a pass takes, and at most this much."""
 SMALLEST_MICRO_BATCH = 1024
 _SERVER_OVERHEAD = 0.05
 """Of the card, for a server's activations and graphs, which its `mem_fraction_static` leaves out."""
@@ -31,9 +34,11 @@ class MemoryPlan:
     state: int
     """Weights, gradients and Adam's moments."""
     peak: int
-    """With a full micro-batch."""
+    """What is in use at once, with a full micro-batch."""
+    reserved: float
+    """The peak, with the free blocks that torch's allocator keeps."""
     longest_row: int
-    peak_of_longest_row: int
+    reserved_for_longest_row: float
     gpu: Gpu | None
     room: float
     server_share: float
@@ -48,19 +53,20 @@ class MemoryPlan:
     @property
     def risk(self) -> str | None:
         """No reason to refuse the job, as its rows may all be shorter."""
-        if self.peak_of_longest_row <= self.room:
+        if self.reserved_for_longest_row <= self.room:
             return None
         return (
-            f"a row of {self.longest_row:,} tokens would need {_gb(self.peak_of_longest_row)} of the GPU, "
+            f"a row of {self.longest_row:,} tokens would need {_gb(self.reserved_for_longest_row)} of the GPU, "
             f"and the trainer has {_gb(self.room)}; lower engine.context_length"
         )
 
     def __str__(self) -> str:
         passes = f"{self.micro_batch_tokens:,} tokens a pass{' and checkpointing' * self.activation_checkpointing}"
-        text = f"a rank peaks at {_gb(self.peak)} with {passes}{', to fit' * self.is_fitted}"
+        text = f"a rank peaks at {_gb(self.peak)} and reserves {_gb(self.reserved)} with {passes}"
+        text += ", to fit" * self.is_fitted
         text += f"; weights, gradients and Adam take {_gb(self.state)}"
-        if self.peak_of_longest_row > self.peak:
-            text += f"; a row of {self.longest_row:,} tokens, {_gb(self.peak_of_longest_row)}"
+        if self.reserved_for_longest_row > self.reserved:
+            text += f"; a row of {self.longest_row:,} tokens reserves {_gb(self.reserved_for_longest_row)}"
         return f"{text}; it has {_gb(self.room)} of the {self.gpu.name}" if self.gpu else text
 
 
@@ -74,12 +80,20 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
     with tracing(args, hardware, args.cluster.trainer_ranks if args.cluster else 1) as tracer:
         engine_weights = tracer.parameters * (2 if hardware.dtype == "bfloat16" else 4)
         room = _room(args, gpu, engine_weights) if gpu else math.inf
+
+        def reserved(peak: int) -> float:
+            return peak + min(_CACHED_SHARE * (peak - tracer.with_gradients), _CACHED_AT_MOST)
+
         tokens, recompute = asked
-        while (peak := tracer.peak(tokens if tracer.packs_rows else min(tokens, context), recompute=recompute)) > room:
+        while True:
+            peak = tracer.peak(tokens if tracer.packs_rows else min(tokens, context), recompute=recompute)
+            if reserved(peak) <= room:
+                break
             is_hopeless = tracer.with_gradients > room
             if gpu and (is_hopeless or (recompute and tokens <= SMALLEST_MICRO_BATCH)):
+                needed = tracer.with_gradients if is_hopeless else reserved(peak)
                 raise UsageError(
-                    f"training {args.model} needs at least {_gb(tracer.with_gradients if is_hopeless else peak)} "
+                    f"training {args.model} needs at least {_gb(needed)} "
                     f"on each GPU, and the trainer has {_gb(room)} of the {gpu.name}; "
                     "set trainer.lora.rank, or use more cluster.trainer_ranks"
                 )
@@ -92,7 +106,8 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
             state=tracer.with_gradients,
             peak=peak,
             longest_row=context,
-            peak_of_longest_row=tracer.peak(context, recompute=True) if context > tokens else peak,
+            reserved=reserved(peak),
+            reserved_for_longest_row=reserved(tracer.peak(context, recompute=True) if context > tokens else peak),
             gpu=gpu,
             room=room,
             server_share=_server_share(args, gpu, tracer.between_steps, engine_weights),

@@ -14,7 +14,7 @@ from harness.errors import RunError, UsageError
 
 
 class _Cast:
-    """A module, whose tensors are read in another dtype."""
+    """A module whose weights are read in another dtype."""
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
         self._module = module
@@ -22,7 +22,10 @@ class _Cast:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
-        return value.to(self._dtype) if isinstance(value, Tensor) else value
+        if not isinstance(value, Tensor):
+            return value
+        # A bias's gradient is summed token by token in its own dtype, and bfloat16 stops counting after a few hundred.
+        return value.float() if name.endswith("_bias") else value.to(self._dtype)
 
 
 def _autocast_experts(experts: torch.nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -21,14 +21,26 @@ _SAMPLES_PER_FILE = 256
 _SAMPLE_BYTES = 2**16
 
 
+def name_and_revision(model: str) -> tuple[str, str | None]:
+    """Split a hub model's `NAME@REVISION`. A folder has no revision, whatever its name."""
+    name, _, revision = (model, "", "") if Path(model).is_dir() else model.partition("@")
+    return name, revision or None
+
+
 @functools.cache
 def _hub_folder(model: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars
 
+    name, revision = name_and_revision(model)
     try:
         disable_progress_bars()
-        return Path(snapshot_download(model, allow_patterns=list(patterns)))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except GatedRepoError:
+        raise UsageError(
+            f"model {name!r} is gated: accept its terms on the hub, and log in with `hf auth login` or $HF_TOKEN"
+        ) from None
     except Exception as error:
         reason = describe(error)[:160]
         raise UsageError(f"model {model!r} is neither a folder nor found on the hub ({reason})") from None

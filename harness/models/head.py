@@ -1,5 +1,8 @@
 """From hidden states to logits, apart from the model's forward pass, so that only some tokens need logits."""
 
+import functools
+from typing import Any
+
 import torch
 from transformers import PreTrainedModel
 
@@ -19,6 +22,36 @@ def logits_of(model: PreTrainedModel, hidden: torch.Tensor, weights: dict[str, t
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = torch.tanh(logits / cap) * cap
     return logits
+
+
+class _Float32Product(torch.autograd.Function):
+    """`hidden @ weight.T` of bfloat16 matrices, whose sums are not rounded to bfloat16. It is what SGLang computes."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(hidden, weight)
+        with torch.autocast(hidden.device.type, enabled=False):
+            # Only CUDA has this product, which is as fast as a plain one in bfloat16.
+            return torch.mm(hidden, weight.T, torch.float32) if hidden.is_cuda else hidden.float() @ weight.float().T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight, gradient.T @ hidden if ctx.needs_input_grad[1] else None
+
+
+def _float32_linear(layer: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
+    rows = hidden.reshape(-1, layer.in_features).to(dtype)
+    logits = _Float32Product.apply(rows, layer.weight.to(dtype)).view(*hidden.shape[:-1], -1)
+    return logits if layer.bias is None else logits + layer.bias
+
+
+def use_float32_logits(model: PreTrainedModel) -> None:
+    layer = model.get_output_embeddings()
+    vars(layer)["forward"] = functools.partial(_float32_linear, layer)
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from harness.config.schema import VisionConfig
 from harness.errors import UsageError, describe
 from harness.models.cpu_linear import onednn_is_faster, use_onednn
+from harness.models.files import model_folder, name_and_revision
 from harness.models.vision.families import family_of
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
@@ -34,29 +35,47 @@ def load_model(
     """With a `mesh`, each parameter is split along its first dimension, and only this rank's part is read."""
 
     def placed(parameter: Parameter) -> torch.Tensor:
-        return shard_of(parameter, mesh) if type(parameter) is Parameter else parameter
+        if mesh is None or type(parameter) is not Parameter:
+            return parameter
+        # transformers cannot stack no experts, so a rank that gets none reads a slice of each, and then drops it.
+        gets_no_expert = parameter.ndim == 3 and mesh.get_local_rank() >= len(parameter.chunk(mesh.size()))
+        return shard_of(parameter, mesh, 2 if gets_no_expert else 0)
 
+    def along_first_dimension(parameter: Any) -> torch.Tensor:
+        if parameter.placements[0].dim == 0:
+            return parameter
+        return shard_of(parameter.to_local().new_zeros(()).expand(parameter.shape), mesh)
+
+    source, revision = name_and_revision(name)
     with _building(name, placed):
-        model, info = auto_class(name, vision).from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, info = auto_class(name, vision).from_pretrained(
+            source,
+            revision=revision,
+            dtype=dtype,
+            output_loading_info=True,
+            use_kernels=False,  # Or a model on CUDA gets kernels from the hub, of which some have no backward pass.
+        )
     if info["missing_keys"]:
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
+    if mesh:
+        replace_parameters(model, along_first_dimension)
     if onednn_is_faster():
         use_onednn(model)
     return _ready(model)
 
 
-def shard_of(tensor: torch.Tensor, mesh: DeviceMesh | None) -> torch.Tensor:
+def shard_of(tensor: torch.Tensor, mesh: DeviceMesh | None, dimension: int = 0) -> torch.Tensor:
     if mesh is None:
         return tensor
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    return distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
+    return distribute_tensor(tensor, mesh, [Shard(dimension)], src_data_rank=None)
 
 
 def empty_model(name: str, vision: VisionConfig | None = None) -> PreTrainedModel:
     """From the config alone, in float32. Its parameters are on the meta device; its buffers are real."""
     with _building(name, lambda parameter: parameter.to("meta")):
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(model_folder(name))
         model = auto_class(name, vision).from_config(config, dtype=torch.float32)
     return _ready(model)
 

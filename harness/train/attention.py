@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from harness.models.trees import Layer, TreeAttention, masked_attention
 
 BLOCK = 128
 CPU_QUERIES = 192
+MAX_GRAPHS = 256
+"""Each shape of heads needs a graph with gradients and one without, and Dynamo's own limit is 8."""
 
 
 def chunked_attention(ends: Tensor, positions: Tensor) -> TreeAttention:
@@ -39,44 +41,84 @@ def chunked_attention(ends: Tensor, positions: Tensor) -> TreeAttention:
     return attend
 
 
+class TreeBlocks(NamedTuple):
+    """A tree's mask, as FlexAttention reads it. The count of tokens is a multiple of BLOCK."""
+
+    ends: Tensor
+    positions: Tensor
+    reach: Tensor
+    """For each key, the first position from which it is out of the window."""
+    listed: tuple[Tensor, ...]
+    """`BlockMask`'s lists of blocks, in its order."""
+
+    @classmethod
+    def of(cls, ends: Tensor, positions: Tensor, window: int | None) -> Self:
+        reach = positions + (window or len(ends))
+        blocks = ends.view(-1, BLOCK)
+        query = torch.arange(len(blocks), device=ends.device)[:, None]
+        key = query.T
+        first, last = positions.view(-1, BLOCK).aminmax(dim=1)
+        nearest, farthest = reach.view(-1, BLOCK).aminmax(dim=1)
+        # For each pair of blocks: whether some query may see some key, and whether every query sees every key.
+        some = (key <= query) & (blocks.amax(1)[None] > query * BLOCK) & (first[:, None] < farthest)
+        every = (key < query) & (blocks.amin(1)[None] >= (query + 1) * BLOCK) & (last[:, None] < nearest)
+        listed = []
+        for chosen in (some & ~every, every, (some & ~every).T, every.T):
+            order = chosen.int().argsort(dim=1, descending=True, stable=True)
+            listed += [chosen.sum(1).int()[None, None], order.int().contiguous()[None, None]]
+        return cls(ends, positions, reach, tuple(listed))
+
+    def block_mask(self) -> BlockMask:
+        ends, positions, reach, listed = self
+
+        def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return (j <= i) & (i < ends[j]) & (positions[i] < reach[j])
+
+        lists: Any = listed
+        return BlockMask((len(ends), len(ends)), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, blocks: TreeBlocks, scale: float | None, sinks: Tensor | None
+) -> Tensor:
+    output, extras = flex_attention(
+        query,
+        key,
+        value,
+        block_mask=blocks.block_mask(),
+        scale=scale,
+        enable_gqa=True,
+        kernel_options={"IS_DIVISIBLE": True},  # Inductor cannot see this in a dynamic size, and would check bounds.
+        return_aux=AuxRequest(lse=sinks is not None),
+    )
+    if sinks is None:
+        return output
+    kept = torch.sigmoid(extras.lse - sinks[:, None])  # [1, heads, tokens]: what the sink leaves to the keys
+    return output * kept[..., None].to(output.dtype)
+
+
 @functools.cache
-def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention)
+def _compiled_flex() -> Callable[..., Tensor]:
+    """Where it cannot compile, it raises: FlexAttention would otherwise run dense, in memory that no card has."""
+    return torch.compile(_flex, fullgraph=True, dynamic=False)
 
 
 def flex_tree_attention(ends: Tensor, positions: Tensor) -> TreeAttention:
-    masks = functools.cache(functools.partial(block_mask, ends, positions))
+    """For CUDA. One compiled kernel serves every size and window."""
+
+    @functools.cache
+    def blocks(window: int | None) -> TreeBlocks:
+        made = TreeBlocks.of(ends, positions, window)
+        for tensor in made[:3]:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for tensor in made.listed:
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.ndim)))
+        return made
 
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        options = {"block_mask": masks(layer.window), "scale": layer.scale, "enable_gqa": True}
-        if layer.sinks is None:
-            return _compiled_flex()(query, key, value, **options)
-        output, sums = _compiled_flex()(query, key, value, **options, return_aux=AuxRequest(lse=True))
-        kept = torch.sigmoid(sums.lse - layer.sinks[:, None])  # [1, heads, tokens]: what the sink leaves to the keys
-        return output * kept[..., None].to(output.dtype)
+        for tensor in (query, key, value):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        with torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS):
+            return _compiled_flex()(query, key, value, blocks(layer.window), layer.scale, layer.sinks)
 
     return attend
-
-
-def block_mask(ends: Tensor, positions: Tensor, window: int | None) -> BlockMask:
-    """The count of tokens is a multiple of BLOCK."""
-    blocks = ends.view(-1, BLOCK)
-    query = torch.arange(len(blocks), device=ends.device)[:, None]
-    key = query.T
-    # For each pair of blocks: whether some query may see some key, and whether every query sees every key.
-    some = (key <= query) & (blocks.amax(1)[None] > query * BLOCK)
-    every = (key < query) & (blocks.amin(1)[None] >= (query + 1) * BLOCK)
-    if window:
-        first, last = positions.view(-1, BLOCK).aminmax(dim=1)
-        some &= first[:, None] - last < window
-        every &= last[:, None] - first < window
-
-    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        order = chosen.int().argsort(dim=1, descending=True, stable=True)
-        return chosen.sum(1).int()[None, None], order.int()[None, None]
-
-    def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        is_ancestor = (j <= i) & (i < ends[j])
-        return is_ancestor & (positions[i] - positions[j] < window) if window else is_ancestor
-
-    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK_SIZE=BLOCK, mask_mod=sees)

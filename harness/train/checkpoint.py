@@ -59,15 +59,19 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, chann
 def load(trainer: Trainer, folder: Path) -> int:
     """Returns the version of the weights."""
     saved = json.loads((folder / "trainer" / "state.json").read_bytes())
-    if saved["adam_steps"].keys() != trainer.trainable.keys() or saved.get("adapts") != trainer.adapts:
+    steps = saved["adam_steps"]
+    # An adapter that left the experts out is this one with their factors as they start, which change nothing.
+    fresh = trainer.adapter.expert_factors - steps.keys() if trainer.adapter else set()
+    if steps.keys() != trainer.trainable.keys() - fresh or saved.get("adapts") != trainer.adapts:
         raise UsageError(f"{folder} was trained with another model, or other trainer.lora or vision settings")
     try:
         reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))
-        dcp.load(training_state(trainer), storage_reader=reader, no_dist=trainer.ranks == 1)
+        state = {key: each for key, each in training_state(trainer).items() if not key.startswith(tuple(fresh))}
+        dcp.load(state, storage_reader=reader, no_dist=trainer.ranks == 1)
     except dcp.CheckpointException as error:
         raise UsageError(f"cannot resume from {folder}: {_first_cause(error)}") from None
     for name, parameter in trainer.trainable.items():
-        trainer.optimizer.state[parameter]["step"].fill_(saved["adam_steps"][name])
+        trainer.optimizer.state[parameter]["step"].fill_(steps.get(name, 0))
     return saved["version"]
 
 

@@ -36,6 +36,9 @@ class Exporter:
         self._state = model.state_dict()
         tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
         self._tensors = {plain_name(k): v for k, v in self._state.items() if k not in tied and ".lora_" not in k}
+        # transformers looks shapes up by a parameter's plain name, which an adapter's wrappers hide.
+        self._unadapted = copy.copy(model)
+        vars(self._unadapted)["get_parameter"] = self._tensors.__getitem__
 
         # transformers may split or join the tensors of one module, so those are renamed together.
         modules: dict[str, list[str]] = defaultdict(list)
@@ -55,7 +58,7 @@ class Exporter:
         return self._as_saved(forms)
 
     def _as_saved(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        saved = revert_weight_conversion(self._model, tensors)
+        saved = revert_weight_conversion(self._unadapted, tensors)
         for name, tensor in saved.items():
             # transformers turns Qwen3-VL's experts on loading, and does not turn them back.
             if tensor.ndim == 3 and list(tensor.mT.shape) == self._stored_shapes.get(name) != list(tensor.shape):

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from harness.config.schema import Config
 from harness.errors import UsageError, describe
+from harness.models.experts import is_experts
 from harness.train.sharding import MAIN, Channel
 
 
@@ -22,6 +23,26 @@ def hash_of_base(model: PreTrainedModel) -> str:
     """Checkpoints store it, so that a resume can refuse to put their adapter on another model."""
     heads = torch.cat([MAIN.whole(parameter).flatten()[:4096].to("cpu", copy=True) for parameter in model.parameters()])
     return hashlib.sha256(heads.numpy().data).hexdigest()
+
+
+def _names_of(weight: str) -> set[str]:
+    """The words of `target_modules` that choose a weight. Experts hold their gate and up projections as one."""
+    *path, leaf = weight.removesuffix(".weight").split(".")
+    is_fused = leaf == "gate_up_proj" and not weight.endswith(".weight")
+    words = [[*path, each] for each in ([leaf, "gate_proj", "up_proj"] if is_fused else [leaf])]
+    return {".".join(whole[start:]) for whole in words for start in range(len(whole))}
+
+
+def _chosen_experts(model: PreTrainedModel, targets: list[str]) -> list[str]:
+    """The routed experts' weights that `targets` ask for. peft finds them by itself only in some families."""
+    weights = [
+        f"{owner}.{name}"
+        for owner, module in model.named_modules()
+        if is_experts(module)
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3
+    ]
+    return [weight for weight in weights if not targets or _names_of(weight) & set(targets)]
 
 
 class Adapter:
@@ -32,10 +53,12 @@ class Adapter:
         lora = args.trainer.lora
         torch.manual_seed(args.seed)  # Every rank must start from the same adapter.
         in_tower = "|".join(rf"{re.escape(name)}\..*" for name, module in model.named_modules() if module in tower)
+        experts = _chosen_experts(model, lora.target_modules)
         config = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha,
             target_modules=lora.target_modules or "all-linear",
+            target_parameters=experts or None,
             exclude_modules=None if args.vision.train else in_tower or None,
             task_type="CAUSAL_LM",
         )
@@ -52,6 +75,21 @@ class Adapter:
         self._layers_of: dict[str, list[str]] = defaultdict(list)
         for name, layer in self._layers.items():
             self._layers_of[f"{plain_name(name)}.{getattr(layer, 'parameter_name', 'weight')}"].append(name)
+        self._check_reach(lora.target_modules, experts)
+        self.expert_factors = {
+            f"{owner}.lora_{side}.default.weight"
+            for each in experts
+            for owner in self._layers_of[each]
+            for side in "AB"
+        }
+
+    def _check_reach(self, targets: list[str], experts: list[str]) -> None:
+        """peft is content if one target matches. It takes those that it translates out of its config."""
+        reached = {name for weight in self._layers_of for name in _names_of(weight)}
+        if idle := [target for target in targets if target in self._config.target_modules - reached]:
+            raise UsageError(f"trainer.lora.target_modules: the model has no layer to adapt called {', '.join(idle)}")
+        if missed := [weight for weight in experts if weight not in self._layers_of]:
+            raise UsageError(f"trainer.lora: peft cannot adapt the experts' {missed[0]}; name other target_modules")
 
     def merged(self, name: str, state: dict[str, torch.Tensor], weight: torch.Tensor, channel: Channel) -> torch.Tensor:
         """The base model's `weight`, which it calls `name`, with the change that the adapter in `state` makes."""

@@ -48,7 +48,7 @@ class Scorer(torch.nn.Module):
         self.gives_untempered = False
         self.attention = flex_tree_attention if device.type == "cuda" else chunked_attention
         self.padded_to = 4 * BLOCK if device.type == "cuda" else 1
-        """Coarse sizes keep recompilation rare."""
+        """FlexAttention needs whole blocks, and cuDNN plans its kernel anew for each size."""
         self.logits_per_chunk = LOGITS_PER_CHUNK[device.type]
         self._device = device
         self._packing = packing
@@ -102,9 +102,11 @@ class Scorer(torch.nn.Module):
         return self.model.base_model(**self._inputs(tree))[0]
 
     def _inputs(self, tree: Tree) -> dict[str, Any]:
-        is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask)
+        # In float32, CUDA's own causal attention is dense wherever heads share keys.
+        is_fused = self._device.type == "cpu" or torch.is_autocast_enabled(self._device.type)
+        is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask and is_fused)
         size = len(tree.tokens)
-        padding = 0 if is_plain else -size % self.padded_to
+        padding = 0 if self._packing is Packing.NONE else -size % self.padded_to
         tokens = pad(self.tensor(tree.tokens), (0, padding))
         if self._routers:
             self._routers.routes = pad(self.tensor(tree.input_streams[ROUTED_EXPERTS]), (0, 0, 0, 0, 0, padding))

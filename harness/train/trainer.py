@@ -19,10 +19,12 @@ from harness.algorithms.streams import TEACHER_LOGPROBS, TEMPERATURES
 from harness.algorithms.updates import token_weights
 from harness.config.schema import Config, TrainerConfig
 from harness.models.hardware import Hardware
+from harness.models.head import use_float32_logits
 from harness.models.loading import load_model, replace_parameters
 from harness.models.vision.tower import tower_of
 from harness.state import KEPT_LOGPROB, Metrics
 from harness.train.architecture import choose_packing
+from harness.train.gradient_check import GradientCheck
 from harness.train.lora import Adapter, hash_of_base, plain_name
 from harness.train.packing import MicroBatch, Packing, Tree, filler, pack, plan
 from harness.train.scorer import Scorer, Scores
@@ -65,8 +67,9 @@ class Trainer:
 
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
-            self.trainable.values(), lr=config.lr, betas=config.betas, weight_decay=config.weight_decay, fused=True
+            self.trainable.values(), config.lr, config.betas, config.eps, config.weight_decay, fused=True
         )
+        self._gradient_check = GradientCheck(self.model, self.scorer.tower)
         self._step_tally = Tally()
         self._start_logprobs: deque[list[Tensor]] = deque()
         """For each update of the step that is still to come, by micro-batch. The first needs none."""
@@ -91,6 +94,8 @@ class Trainer:
         self, model: PreTrainedModel, name: str, config: TrainerConfig, *, adapted: bool
     ) -> tuple[Scorer, Adapter | None]:
         """peft and FSDP take only whole parameters, so they get empty ones, and the loaded shards go in afterwards."""
+        if self.args.float32_logits:
+            use_float32_logits(model)
         loaded = dict(model.named_parameters(remove_duplicate=False))
         if self._mesh:  # peft makes an adapter where its base is, so not yet on the meta device.
             replace_parameters(model, lambda parameter: torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
@@ -161,6 +166,7 @@ class Trainer:
             tally.add("tokens", len(tree.targets), 0)
             tally.add("computed tokens", len(tree.tokens), 0)
             tally.add("model flops", self._flop_counter.of(tree), 0)
+        self._gradient_check.after_backward()
         tally = tally.over_ranks(self.ranks)
         tally.add("loss", 0, 1)  # Its weights have made it a mean already.
         self._step_tally.add_all(tally)

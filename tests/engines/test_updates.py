@@ -333,3 +333,30 @@ async def test_a_request_crosses_adapters_and_each_token_has_the_version_that_sa
     starts = [len(request["input_ids"]) - 1 for request in server.requests]
     assert reply.versions == [sum(start <= i for start in starts) - 1 for i in range(2000)]
     assert server.routes.count("weights_checker") == 2 and "update_weights_from_disk" not in server.routes
+
+
+UNPROVED = [("dp_size", 2), ("ep_size", 2), ("pp_size", 2), ("quantization", "fp8")]
+
+
+@pytest.mark.parametrize(("flag", "value"), [*UNPROVED, ("data-parallel-size", 2), ("ep", 4)])
+def test_a_flag_under_which_no_update_can_be_proved_is_refused_at_once(tiny_model, tmp_path, capsys, flag, value):
+    engine = {"type": "sglang", "args": {flag: value}, "python": "/no/server/may/start"}
+    assert run_command("train", tmp_path, {"model": tiny_model, "env": probe(), "engine": engine}) == 2
+    assert f"engine.args has {flag.replace('-', '_')} = {value!r}" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("flag", "value"), UNPROVED)
+async def test_a_running_server_with_such_a_flag_serves_only_evals(pool, tiny_model, tmp_path, flag, value):
+    with Recording(tiny_model, info={flag: value}) as server:
+        args = config(model=tiny_model, engine={"urls": [server.url]})
+        async with open_engine(args, tmp_path, training=False) as engine:
+            assert (await engine.generate([1])).tokens
+        with pytest.raises(UsageError, match=f"{server.url} has {flag}"):
+            await open_engine(args, tmp_path, training=True).__aenter__()
+
+
+async def test_a_running_server_must_have_float32_logits_too(admin_key, tiny_model, tmp_path):
+    with Recording(tiny_model) as server, pytest.raises(UsageError, match="started with --enable-fp32-lm-head"):
+        args = config(model=tiny_model, float32_logits=True, engine={"urls": [server.url]})
+        await open_engine(args, tmp_path, training=True).__aenter__()

@@ -7,32 +7,22 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import load_config
 from harness.engines.sglang.needs import takes_turns
 from harness.errors import RunError, UsageError
 from harness.jobs import node
 from harness.jobs.memory import plan_memory
 from harness.models.cuda_report import CudaReport
-from harness.models.gpus import Gpu, visible_gpus
+from harness.models.gpus import visible_gpus
 from harness.models.hardware import Hardware
 from harness.train import memory
 from harness.train.trainer import Trainer
 from tests.families import FAMILIES, make_family
-from tests.shapes import shape_of
+from tests.shapes import H100, H200, RECIPES, card, recipe_with_shapes, shape_of
 from tests.support import config, make_tiny_model, probe, run_command
 from tests.train.test_trainer import row
 
-RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.toml"))
 DOCS = Path(__file__).parents[2] / "docs/gpus.md"
 CUDA = Hardware("cuda", "bfloat16")
-
-
-def card(name, mib):
-    return Gpu(name=name, driver="580.95.05", total=mib * 2**20, free=(mib - 600) * 2**20)
-
-
-H100 = card("NVIDIA H100 80GB HBM3", 81_559)
-H200 = card("NVIDIA H200", 143_771)
 
 
 @pytest.fixture
@@ -58,13 +48,11 @@ def program(tmp_path_factory, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_fits_its_card_as_it_is(recipe, tmp_path):
-    named = load_config(recipe)
-    teacher = {"model": shape_of(named.teacher.model, tmp_path / "teacher")} if named.teacher.model else {}
-    args = load_config(recipe, model=shape_of(named.model, tmp_path / "model"), teacher=teacher, device="cuda")
+    args = recipe_with_shapes(recipe, tmp_path)
     plan = plan_memory(args, CUDA, H200 if args.cluster else H100)
     assert not plan.is_fitted and not plan.risk
     [documented] = [line for line in DOCS.read_text().splitlines() if line.startswith(f"| `{recipe.name}` |")]
-    figures = (plan.state, max(plan.peak, plan.peak_of_longest_row), plan.room)
+    figures = (plan.state, plan.peak, max(plan.reserved, plan.reserved_for_longest_row), plan.room)
     assert documented.endswith("".join(f"| {size / 1e9:.0f} GB " for size in figures) + "|")
 
 
@@ -111,7 +99,7 @@ def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
     def fitted(mib):
         plan = plan_memory(args, CUDA, card("small card", mib))
         trainer = plan.trainer_args(args).trainer
-        assert plan.peak <= plan.room
+        assert plan.peak < plan.reserved <= plan.room
         return trainer.activation_checkpointing, trainer.micro_batch_tokens, bool(plan.risk)
 
     assert [fitted(mib) for mib in (16_000, 7000, 3200)] == [
@@ -173,7 +161,7 @@ def test_a_sound_node_is_described(cuda_node):
     assert "SGLang has torch 2.15.0, CUDA 13.2, NCCL 2.30.7" in sound.versions()
     assert sound.driver() == "580.95.05, with 2 x NVIDIA H200; free of 151 GB: 150, 0"
     assert sound.compiler() == "c++ (Debian) 12.2.0; nvcc 13.0"
-    assert sound.network() == "NCCL uses lo, with NCCL_CUMEM_ENABLE=0 NCCL_NVLS_ENABLE=0"
+    assert sound.network() == "NCCL uses lo, with NCCL_CUMEM_ENABLE=0 NCCL_NVLS_ENABLE=0 TORCH_DIST_USE_NCCL2=0"
 
 
 def test_each_fault_of_a_node_is_named(cuda_node, program, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from harness import Branch, RolloutState, read_rollouts
 from harness.engines.sglang.engine import SGLangEngine
 from harness.errors import EngineError
-from harness.jobs.health import Health
+from harness.jobs.health import Health, gap_limit
 from harness.state import FATES
 from harness.store import files
 from harness.store.folder import RunFolder
@@ -288,6 +288,13 @@ def test_a_rising_figure_is_warned_of_by_name(name, low, high):
     assert [w for _ in range(9) for w in health.warnings({name: low})] == []
     warnings = [w for _ in range(30) for w in health.warnings({name: high})]
     assert 1 <= len(warnings) <= 2 and warnings[0].startswith(name)
+
+
+@pytest.mark.parametrize(("gap", "is_fault"), [(0.05, False), (0.06, False), (0.1, True), (0.3, True)])
+def test_the_rounding_of_bfloat16_raises_no_alarm_as_it_grows(gap, is_fault):
+    health = Health(gap_limit("bfloat16", "bfloat16"))
+    warnings = [w for value in [0.005] * 5 + [gap] * 20 for w in health.warnings({"train/logprob_gap": value})]
+    assert bool(warnings) == is_fault
 
 
 def test_many_tied_steps_are_warned_of_once():

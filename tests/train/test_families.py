@@ -22,7 +22,7 @@ from harness.train.trainer import Trainer
 from tests.families import make_family
 from tests.forking import Forked, finished
 from tests.support import config, make_tiny_model, open_learner, probe, run_command, weights
-from tests.train.test_trainer import ROWS, gradient, make_trainer, plain_logprobs, row, step, trained_and_saved
+from tests.train.test_trainer import ROWS, gradient, make_trainer, plain_logprobs, row, step
 
 LONG_ROWS = [row([*range(20), *[i] * (i - 20)], advantage=i - 25.5) for i in range(22, 30)]
 
@@ -102,14 +102,6 @@ async def test_a_float32_router_bias_stays_float32(tmp_path):
         [bucket] = await learner.buckets("bfloat16")
     torch.testing.assert_close(weights(tmp_path / "saved"), narrowed, atol=0, rtol=0)
     assert {name for name, spec in bucket.items() if spec.dtype == "float32"} == router
-
-
-async def test_lora_on_a_mixture_changes_its_experts(tmp_path):
-    model = make_family(tmp_path / "model", "Qwen3-MoE")
-    await trained_and_saved(model, tmp_path / "saved", trainer={"lr": 1e-2, "lora": {"rank": 2}})
-    before, after = weights(model), weights(tmp_path / "saved")
-    changed = {name.split(".")[-2] for name in before if ".experts." in name and not before[name].equal(after[name])}
-    assert changed == {"gate_proj", "up_proj", "down_proj"}
 
 
 def test_rows_share_only_tokens_that_were_routed_alike():

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from harness.algorithms import losses
 from harness.models.hardware import Hardware
+from harness.models.loading import load_model
 from harness.train import trainer
 from harness.train.rank import Rank
 from harness.train.sharding import MAIN
@@ -72,6 +73,10 @@ def one_of_two(number, folder, model):
         rank.load(folder / f"{name}-1")
         step(rank)
         rank.save(folder / f"{name}-2", 2)
+    sharded = make_rank(f"{model}-one-expert", "full").trainer.model
+    torch.save(
+        {key: MAIN.whole(each) for key, each in sharded.state_dict().items()}, folder / f"one-expert-{number}.pt"
+    )
     # Here a token's loss is its advantage.
     losses.LOSSES["clipped"] = losses.Loss(
         lambda tokens, _: losses.TokenLosses(tokens.advantages + 0 * tokens.logprobs)
@@ -88,6 +93,7 @@ def two_ranks(tmp_path_factory):
     model = make_tiny_model(folder / "model", tie_word_embeddings=True)
     for name in SETTINGS.keys() & FAMILIES:
         make_family(f"{model}-{name}", name)
+    make_family(f"{model}-one-expert", "Qwen3-MoE", num_experts=1, num_experts_per_tok=1)
     with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
         finished(first)
         finished(second)
@@ -101,6 +107,12 @@ def test_two_ranks_give_the_gradient_of_one_process(two_ranks, name):
     for batch, (report, expected) in gradients(make_rank(model, name)).items():
         assert found[batch][0] == pytest.approx(report, abs=1e-5)
         torch.testing.assert_close(found[batch][1], expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_rank_that_gets_no_expert_loads_the_model(two_ranks):
+    folder, model = two_ranks
+    found = torch.load(folder / "one-expert-1.pt")
+    torch.testing.assert_close(found, load_model(f"{model}-one-expert", torch.float32).state_dict(), atol=0, rtol=0)
 
 
 def test_the_loss_is_a_mean_over_all_ranks_tokens(two_ranks):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.attention.flex_attention import create_mask
+from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from harness import Branch
 from harness.algorithms.batch import Batch, Row
@@ -122,7 +122,7 @@ def test_the_block_mask_is_the_dense_mask(shapes, window):
     ends = torch.from_numpy(tree.ends)
     positions = torch.from_numpy(np.pad(tree.positions, (0, -len(ends) % attention.BLOCK)))
     ends = torch.cat([ends, torch.arange(len(ends), len(ends) + -len(ends) % attention.BLOCK) + 1])
-    blocks, size = attention.block_mask(ends, positions, window), attention.BLOCK
+    blocks, size = attention.TreeBlocks.of(ends, positions, window).block_mask(), attention.BLOCK
     fine = create_mask(blocks.mask_mod, 1, 1, len(ends), len(ends), device="cpu")[0, 0]
     rebuilt = torch.zeros_like(fine)
     for q in range(len(ends) // size):
@@ -133,6 +133,11 @@ def test_the_block_mask_is_the_dense_mask(shapes, window):
             for k in indices[0, 0, q, : count[0, 0, q]]:
                 cell = slice(q * size, (q + 1) * size), slice(k * size, (k + 1) * size)
                 rebuilt[cell] = whole or fine[cell]
+    by_keys = BlockMask.from_kv_blocks(
+        blocks.kv_num_blocks, blocks.kv_indices, blocks.full_kv_num_blocks, blocks.full_kv_indices
+    )
+    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):  # The backward pass reads these.
+        assert torch.equal(getattr(blocks, name), getattr(by_keys, name))
     index = torch.arange(len(ends))
     is_near = positions[:, None] - positions < (window or len(ends))
     assert torch.equal(rebuilt, (index <= index[:, None]) & (index[:, None] < ends) & is_near)
@@ -145,7 +150,7 @@ def test_the_flex_path_gives_the_same_logprobs_as_far_as_a_cpu_can_show(pair, mo
     tree = pack(plan([row([*range(150), i, i, i]) for i in range(5)], 999, 1)[0][0], trainer.packing)
     with torch.no_grad():
         expected = trainer.score(tree, trainer.scorer)
-        monkeypatch.setattr(attention, "_compiled_flex", lambda: attention.flex_attention)
+        monkeypatch.setattr(attention, "_compiled_flex", lambda: attention._flex)
         monkeypatch.setattr(trainer.scorer, "attention", attention.flex_tree_attention)
         monkeypatch.setattr(trainer.scorer, "padded_to", 4 * attention.BLOCK)
         torch.testing.assert_close(trainer.score(tree, trainer.scorer), expected, atol=1e-4, rtol=0)

@@ -41,6 +41,16 @@ async def test_each_family_agrees_with_the_engine_and_with_transformers(tmp_path
     await sight.check_training(settings_for(make_seeing(tmp_path / "model", kind)), tmp_path, 1e-3)
 
 
+async def test_a_tower_layer_with_no_backward_pass_ends_the_step(tmp_path):
+    """Its weights have a gradient of zeros all the same."""
+    settings = settings_for(make_seeing(tmp_path / "model"), train=True)
+    async with open_pair(settings, tmp_path) as (engine, learner):
+        block = learner.rank.trainer.model.model.visual.blocks[1]
+        block.mlp.act_fn.register_forward_hook(lambda _, __, output: output.detach())
+        with pytest.raises(RunError, match=r"visual.blocks.1.mlp.linear_fc1.weight.* no gradient"):
+            await learner.measure(await sight.sample_rows(engine, settings))
+
+
 @pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3"])
 @pytest.mark.parametrize(("train", "rank"), [(True, 0), (True, 4), (False, 4)], ids=["tower", "both", "lora"])
 async def test_the_tower_is_trained_only_if_asked(tmp_path, kind, train, rank):

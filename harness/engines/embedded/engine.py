@@ -18,6 +18,7 @@ from harness.engines.protocol import Engine, Generation, Sampling, WeightSource
 from harness.errors import EngineError, describe
 from harness.models.files import eos_token_ids, load_tokenizer
 from harness.models.hardware import Hardware
+from harness.models.head import use_float32_logits
 from harness.models.loading import load_model
 from harness.models.trees import enable_trees, has_only_causal_attention
 from harness.models.vision.tower import tower_of
@@ -42,6 +43,8 @@ class EmbeddedEngine(Engine):
         self.dtype = hardware.dtype
         self._model = load_model(args.model, getattr(torch, hardware.dtype), vision=args.vision)
         self._model.to(hardware.device).requires_grad_(False)
+        if args.float32_logits:
+            use_float32_logits(self._model)
         self._tower = tower_of(self._model, args.model, args.vision)
         self._tower_is_trained = args.vision.train
         self._tokenizer = load_tokenizer(args.model)

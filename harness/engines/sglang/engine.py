@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.aio import clean_up
+from harness.config.rules import check_server_flags
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, Listener, WeightSource
 from harness.engines.sglang.fleet import Fleet
@@ -63,6 +64,8 @@ class SGLangEngine(Router):
                 logs = folder / "logs"
                 processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training, gpu_share)
                 servers = await engine._launch(processes)
+                if training:  # Other flags may imply one that is refused.
+                    check_server_flags(servers[0].info, "the server that engine.args start")
             engine.fleet = Fleet(args, servers, folder, labels, training=training)
             engine._cleanup.push_async_callback(engine.fleet.close)
             engine.dtype = engine.fleet.dtype
@@ -84,6 +87,7 @@ class SGLangEngine(Router):
         return servers
 
     async def _claim(self, server: Server, labels: Labels) -> None:
+        check_server_flags(server.info, server.url)
         check_flags(self._args, server.url, server.info)
         try:
             await labels.claim(server)

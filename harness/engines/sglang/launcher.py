@@ -17,10 +17,11 @@ from harness.config.schema import Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.install import cuda_report_of, find_python
 from harness.models.cuda_report import CudaReport
+from harness.models.files import name_and_revision
 from harness.models.hardware import Hardware
 from harness.models.vision.families import family_of
 
-_CPU_FLAGS = {
+CPU_FLAGS = {
     "attention_backend": "torch_native",
     "mm_attention_backend": "sdpa",
     "sampling_backend": "pytorch",
@@ -30,6 +31,7 @@ _CPU_FLAGS = {
     "max_total_tokens": 16384,
     "sleep_on_idle": True,  # Otherwise it spins a core.
 }
+CPU_VARIABLES = {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
 _VISION_FLAGS = {"mm_preprocess_cache_size_mb": 4096}
 """Otherwise an image is processed anew for each request that holds it."""
 
@@ -74,14 +76,17 @@ class LocalProcess:
         args = self._args
         device = self._hardware.device
         python = await in_thread(find_python, args.engine.python, device)
+        model, revision = name_and_revision(args.model)
         flags: dict[str, Any] = {
-            "model_path": args.model,
+            "model_path": model,
+            "revision": revision or False,
             "host": self._host,
             "device": device,
             "dtype": self._hardware.dtype,
+            "enable_fp32_lm_head": args.float32_logits,
             "weight_version": "0",
             "log_level_http": "warning",
-            **(_CPU_FLAGS if device == "cpu" else {}),
+            **(CPU_FLAGS if device == "cpu" else {}),
             **(_VISION_FLAGS if family_of(args.model, args.vision) else {}),
             **self._flags,
             **args.engine.args,
@@ -92,7 +97,7 @@ class LocalProcess:
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [str(python), "-P", str(Path(__file__).with_name("boot.py")), *_command_line(flags)],
+                [str(python), "-P", str(Path(__file__).with_name("boot.py")), *command_line(flags)],
                 env=self._environment(python, device, flags["host"]),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -117,7 +122,7 @@ class LocalProcess:
         if self._flags.get("enable_memory_saver"):
             env["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         if device == "cpu":
-            env |= {"SGLANG_USE_CPU_ENGINE": "1", "TORCH_COMPILE_DISABLE": "1"}
+            env |= CPU_VARIABLES
             # Threads that spin while they wait make it 30 times slower once an environment computes on its cores.
             env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         return env
@@ -144,7 +149,7 @@ class LocalProcess:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _command_line(flags: dict[str, Any]) -> list[str]:
+def command_line(flags: dict[str, Any]) -> list[str]:
     words = []
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")

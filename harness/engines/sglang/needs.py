@@ -42,8 +42,6 @@ def _targets(args: Config) -> set[str]:
 def _why_no_adapter(args: Config) -> str | None:
     if not args.trainer.lora.rank:
         return "trainer.lora.rank is 0"
-    if args.engine.args.get("dp_size", 1) > 1:
-        return "SGLang loads adapters only with a dp_size of 1"
     config = model_config(args.model)
     if "text_config" in config or config["model_type"] not in _ADAPTER_FAMILIES:
         return "SGLang is not known to apply this family's adapters"
@@ -85,7 +83,7 @@ def training_flags(args: Config, device: str) -> dict[str, Any]:
 
 def check_flags(args: Config, url: str, info: Mapping[str, Any]) -> None:
     """For a server that the harness did not start. Without these, it would answer as if all were well."""
-    for name in training_flags(args, info["device"]):
+    for name in (*training_flags(args, info["device"]), *["enable_fp32_lm_head"] * args.float32_logits):
         if name.startswith("enable_") and not info.get(name):
             raise UsageError(f"for this recipe, {url} must be started with --{name.replace('_', '-')}")
 
@@ -94,5 +92,8 @@ def nccl_variables(flags: Mapping[str, Any]) -> dict[str, str]:
     """What a server with `flags` runs NCCL with. Both ends of a broadcast must agree on them before NCCL starts."""
     variables = {name: os.environ.get(name, "0") for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE")}
     if flags.get("enable_symm_mem"):
-        return dict.fromkeys(variables, "1")
-    return variables | {"NCCL_NVLS_ENABLE": "1"} if flags.get("enable_nccl_nvls") else variables
+        variables = dict.fromkeys(variables, "1")
+    elif flags.get("enable_nccl_nvls"):
+        variables["NCCL_NVLS_ENABLE"] = "1"
+    # torch's newer back end meets under other keys than our end of a broadcast does, whatever the shell asks for.
+    return variables | {"TORCH_DIST_USE_NCCL2": "0"}

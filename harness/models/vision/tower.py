@@ -36,13 +36,27 @@ def tower_of(model: PreTrainedModel, name: str, config: VisionConfig) -> "Tower 
     return Tower(model, name, family, config) if family else None
 
 
+def _leaves(tensors: list[Tensor]) -> set[Tensor]:
+    """The parameters that a backward pass from `tensors` would reach."""
+    visited: set[Any] = set()
+    nodes = [tensor.grad_fn for tensor in tensors]
+    while nodes:
+        if (node := nodes.pop()) and node not in visited:
+            visited.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in visited if hasattr(node, "variable")}
+
+
 class Tower:
     def __init__(self, model: PreTrainedModel, name: str, family: Family, config: VisionConfig) -> None:
         self.modules = [getattr(model.base_model, part) for part in family.tower]
+        self._names = [f"{model.base_model_prefix}.{part}" for part in family.tower]
         self._model = model
         self._has_grid = not family.is_tiled
         self._sight = sight_of(name, config)
         self._kept: MutableMapping[str, _Encoded] | None = None
+        self.cut_off: set[str] = set()
+        """The names of its trained parameters to which the last images sent no gradient. They get one of zeros."""
 
     def forget(self) -> None:
         """After its weights have changed."""
@@ -53,7 +67,12 @@ class Tower:
         inputs = dict(inputs)
         embeddings = self._model.get_input_embeddings()(inputs.pop("input_ids"))[0]  # [tokens, hidden]
         device = embeddings.device
-        trained = [p for module in self.modules for p in module.parameters() if p.requires_grad]
+        trained = {
+            f"{prefix}.{name}": parameter
+            for prefix, module in zip(self._names, self.modules, strict=True)
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad
+        }
         where, seen = self._embeddings_in(tokens, places, is_trained=bool(trained))
         if seen:
             index = torch.from_numpy(where).to(device)
@@ -63,7 +82,10 @@ class Tower:
                 mask = torch.zeros(len(embeddings), dtype=torch.bool, device=device).index_fill(0, index, True)
                 inputs |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": deeper}
         if trained and torch.is_grad_enabled():  # Ranks must have gradients for the same weights, images or none.
-            embeddings = embeddings + 0 * sum(parameter.flatten()[0] for parameter in trained)
+            embeddings = embeddings + 0 * sum(parameter.flatten()[0] for parameter in trained.values())
+            if seen:
+                reached = _leaves(seen)
+                self.cut_off = {name for name, parameter in trained.items() if parameter not in reached}
         if self._has_grid:
             positions = torch.from_numpy(places.grid_positions()).to(device)
             inputs["position_ids"] = pad(positions, (0, len(embeddings) - len(tokens)))[:, None]

@@ -1,0 +1,67 @@
+"""One rank of each recipe takes a step at full size. Its peers are torch's fake process group.
+
+On simulated cards nothing is computed, but torch's allocator, FSDP and Inductor's buffers are real.
+"""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from e2e.gpu.support import WeightlessTrainer, group, on_ranks
+from harness.jobs.memory import HEADROOM, plan_memory
+from harness.models.files import model_config
+from harness.models.hardware import Hardware
+from harness.state import ROUTED_EXPERTS
+from harness.train.checkpoint import training_state
+from tests.shapes import H100, H200, RECIPES, recipe_with_shapes
+
+pytestmark = pytest.mark.gpus(1)
+
+CUDA = Hardware("cuda", "bfloat16")
+
+
+def batches(args, tokens, ranks):
+    """Each gives every rank one pass, and their sizes differ, so that freed blocks do not simply fit again."""
+    context = min(tokens, args.engine.context_length)
+    model = model_config(args.model)
+    for shared, own, size in (
+        (1, context * 3 // 4, 1),
+        (1, context, tokens // context),
+        (tokens // 20, tokens // 9, 8),
+    ):
+        rows = [row for seed in range(ranks) for row in group(shared, own, size, seed)]
+        for row in rows if args.trainer.routing_replay else ():
+            shape = (len(row.branch.tokens), model["num_hidden_layers"], model["num_experts_per_tok"])
+            row.streams[ROUTED_EXPERTS] = np.zeros(shape, np.uint8)
+        yield rows
+
+
+def memory_of_a_step(args):
+    """The most bytes allocated, and the most reserved."""
+    ranks = args.cluster.trainer_ranks if args.cluster else 1
+    if ranks > 1:
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    trainer = WeightlessTrainer(args, CUDA)
+    training_state(trainer)  # As in any step but the first.
+    with mock.patch("harness.train.tally.Tally.over_ranks", lambda tally, _: tally):
+        for rows in batches(args, trainer.budget, ranks):
+            trainer.backward(rows, 0)
+    trainer.clip_gradient()
+    trainer.update()
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_a_step_stays_within_its_plan(recipe, tmp_path, record_property):
+    args = recipe_with_shapes(recipe, tmp_path)
+    plan = plan_memory(args, CUDA, H200 if args.cluster else H100)
+    if plan.reserved > (1 - HEADROOM) * torch.cuda.mem_get_info()[1]:
+        pytest.skip(f"{recipe.name} needs a card with room for {plan.reserved / 1e9:.0f} GB")
+    [(allocated, reserved)] = on_ranks(1, memory_of_a_step, args, kernels="shapes")
+    record_property("GB planned, allocated, reserved", [round(n / 1e9, 1) for n in (plan.peak, allocated, reserved)])
+    assert allocated == pytest.approx(plan.peak, rel=0.05)
+    assert reserved <= plan.reserved <= plan.room
