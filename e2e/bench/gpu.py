@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from e2e.bench.common import apart
+from e2e.simulated import is_simulated
 from harness.jobs.memory import plan_memory
 from harness.models.hardware import Hardware
 from harness.models.loading import load_model
@@ -100,8 +101,8 @@ def plain(folder, size):
 
 
 def compare(tiny):
-    if not tiny and not torch.cuda.device_count():
-        raise SystemExit("this benchmark needs a GPU with 80 GB")
+    if not tiny and (is_simulated() or not torch.cuda.device_count()):
+        raise SystemExit("this benchmark needs a real GPU with 80 GB")
     size = TINY if tiny else FULL
     with tempfile.TemporaryDirectory() as folder:
         shape = transformers.AutoConfig.from_pretrained(shape_of("Qwen/Qwen3-8B", folder, **size["shape"]))

@@ -1,6 +1,6 @@
 """Teaches a tiny model to solve about half of a recipe's rollouts, so that its groups have something to train on."""
 
-from pathlib import Path
+import shutil
 
 import numpy as np
 from code_repair.programs import PROGRAMS
@@ -63,8 +63,8 @@ async def _rollouts(args):
     return samples
 
 
-async def teach(args):
-    """Changes the weights in `args.model`, until the choice among the solutions is nearly all that is left open."""
+async def teach(args, folder):
+    """Saves `args.model` in `folder`, trained until the choice among the solutions is nearly all that is open."""
     ones = dict.fromkeys(("advantages", "temperatures"), np.ones((), np.float32))
     samples = await _rollouts(args)
     rows = [Row(branch, ones, sequence=number) for number, sample in enumerate(samples) for branch in sample.branches]
@@ -74,7 +74,8 @@ async def teach(args):
     for _ in range(MAX_UPDATES):
         report = trainer.backward(rows, 0)
         if report["train/loss"] * report["train/tokens"] / len(samples) < np.log(TASKS) + 0.1:
-            return Exporter(trainer).save_model(Path(args.model), "bfloat16")
+            shutil.copytree(args.model, folder, dirs_exist_ok=True)
+            return Exporter(trainer).save_model(folder, "bfloat16")
         trainer.clip_gradient()
         trainer.update()
     raise AssertionError(f"the model has not learned its replies: {report}")

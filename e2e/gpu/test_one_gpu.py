@@ -51,16 +51,17 @@ def test_check_passes_on_this_node(model, tmp_path, capsys):
     assert torch.cuda.get_device_name() in capsys.readouterr().out
 
 
+OVERLAPPED_LORA = {"max_staleness": 1, "trainer": {"lr": 1e-3, "lora": {"rank": 4}, "activation_checkpointing": True}}
+
+
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 1e-3), pytest.param("bfloat16", 5e-2, marks=pytest.mark.quick)]
-)
-@pytest.mark.parametrize(
-    "settings",
+    ("dtype", "tolerance", "settings"),
     [
-        {},
-        {"max_staleness": 1, "trainer": {"lr": 1e-3, "lora": {"rank": 4}, "activation_checkpointing": True}},
+        pytest.param("float32", 1e-3, {}, id="float32"),
+        pytest.param("bfloat16", 5e-2, {}, id="bfloat16", marks=pytest.mark.quick),
+        pytest.param("float32", 1e-3, OVERLAPPED_LORA, id="float32, overlapped LoRA"),
+        pytest.param("bfloat16", 5e-2, OVERLAPPED_LORA, id="bfloat16, overlapped LoRA"),
     ],
-    ids=["plain", "overlapped LoRA"],
 )
 def test_the_embedded_engine_trains_and_resumes(model, tmp_path, dtype, tolerance, settings):
     base = {

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 import tomllib
 from pathlib import Path
 
@@ -106,8 +105,8 @@ def prepared(tmp_path_factory):
             TaskReader(args.seed).read(env, args.eval.n_tasks)
         lesson = (load_config(recipe).model, args.env[0].name)
         if lesson not in taught:
-            asyncio.run(teach(args))
-            taught[lesson] = shutil.copytree(args.model, tmp_path_factory.mktemp("taught"), dirs_exist_ok=True)
+            asyncio.run(teach(args, model := tmp_path_factory.mktemp("taught")))
+            taught[lesson] = model
         return settings | {"model": taught[lesson]}
 
     with engine_python() as python:

@@ -74,13 +74,14 @@ class TreeBlocks(NamedTuple):
         def sees(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
             return (j <= i) & (i < ends[j]) & (positions[i] < reach[j])
 
-        lists: Any = listed
-        return BlockMask((len(ends), len(ends)), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+        arguments: Any = ((len(ends), len(ends)), *listed, (BLOCK, BLOCK), sees)
+        return BlockMask(*arguments)
 
 
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, blocks: TreeBlocks, scale: float | None, sinks: Tensor | None
 ) -> Tensor:
+    options: Any = {"IS_DIVISIBLE": True}  # Inductor cannot see this in a dynamic size, and would check bounds.
     output, extras = flex_attention(
         query,
         key,
@@ -88,10 +89,10 @@ def _flex(
         block_mask=blocks.block_mask(),
         scale=scale,
         enable_gqa=True,
-        kernel_options={"IS_DIVISIBLE": True},  # Inductor cannot see this in a dynamic size, and would check bounds.
+        kernel_options=options,
         return_aux=AuxRequest(lse=sinks is not None),
     )
-    if sinks is None:
+    if sinks is None or extras.lse is None:
         return output
     kept = torch.sigmoid(extras.lse - sinks[:, None])  # [1, heads, tokens]: what the sink leaves to the keys
     return output * kept[..., None].to(output.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -51,7 +52,7 @@ class SpareChannel:
 
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._on_gpu = device.type == "cuda"
-        self._channel = Channel(dist.new_group(backend="gloo")) if ranks > 1 else MAIN
+        self._channel = Channel(cast(dist.ProcessGroup, dist.new_group(backend="gloo"))) if ranks > 1 else MAIN
 
     @contextmanager
     def open(self) -> Iterator[Channel]:
