@@ -59,7 +59,7 @@ def table():
 
 
 def packing_of(family):
-    return "rows" if family == "Qwen3.5" else "trees"
+    return "rows" if family in ("Qwen3.5", "qwen3_5_moe") else "trees"
 
 
 @dataclass(frozen=True)

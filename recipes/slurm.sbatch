@@ -34,6 +34,8 @@ lookup=(getent ahostsv4 "$(hostname)")
 read -r address _ <<<"$("${lookup[@]}")"
 head=${address:?the nodes cannot resolve $(hostname)}:6379
 harness ray start --head --node-ip-address "$address" --port 6379 || exit
+# Slurm may lose track of Ray's daemons, and a requeued job would find their port taken. The node is this job's alone.
+trap 'ray stop --force >/dev/null 2>&1' EXIT
 if ((others)); then
     {
         srun --nodes $others --ntasks $others --exclude "$SLURMD_NODENAME" --cpu-bind none --kill-on-bad-exit \

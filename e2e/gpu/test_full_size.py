@@ -1,4 +1,4 @@
-"""One rank of each recipe takes a step at full size. Its peers are torch's fake process group.
+"""One rank of each recipe takes two steps at full size. Its peers are torch's fake process group.
 
 On simulated cards nothing is computed, but torch's allocator, FSDP and Inductor's buffers are real.
 """
@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from e2e.gpu.support import WeightlessTrainer, group, on_ranks
+from harness.engines.sglang.needs import takes_turns
 from harness.jobs.memory import HEADROOM, plan_memory
 from harness.models.files import model_config
 from harness.models.hardware import Hardware
 from harness.state import ROUTED_EXPERTS
-from harness.train.checkpoint import training_state
 from tests.shapes import H100, H200, RECIPES, recipe_with_shapes
 
 pytestmark = pytest.mark.gpus(1)
@@ -30,8 +30,8 @@ def batches(args, tokens, ranks):
     model = model_config(args.model)
     for shared, own, size in (
         (1, context * 3 // 4, 1),
-        (1, context, tokens // context),
         (tokens // 20, tokens // 9, 8),
+        (1, context, tokens // context),
     ):
         rows = [row for seed in range(ranks) for row in group(shared, own, size, seed)]
         for row in rows if args.trainer.routing_replay else ():
@@ -40,19 +40,21 @@ def batches(args, tokens, ranks):
         yield rows
 
 
-def memory_of_a_step(args):
-    """The most bytes allocated, and the most reserved."""
+def memory_of_two_steps(args):
+    """The most bytes allocated, the most reserved, and those that stay reserved between two steps."""
     ranks = args.cluster.trainer_ranks if args.cluster else 1
     if ranks > 1:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     trainer = WeightlessTrainer(args, CUDA)
-    training_state(trainer)  # As in any step but the first.
+    first, *later = batches(args, trainer.budget, ranks)
     with mock.patch("harness.train.tally.Tally.over_ranks", lambda tally, _: tally):
-        for rows in batches(args, trainer.budget, ranks):
-            trainer.backward(rows, 0)
-    trainer.clip_gradient()
-    trainer.update()
-    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        for step in ([first], later):
+            for rows in step:
+                trainer.backward(rows, 0)
+            trainer.clip_gradient()
+            trainer.update()
+    torch.cuda.empty_cache()
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved(), torch.cuda.memory_reserved()
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
@@ -61,7 +63,9 @@ def test_a_step_stays_within_its_plan(recipe, tmp_path, record_property):
     plan = plan_memory(args, CUDA, H200 if args.cluster else H100)
     if plan.reserved > (1 - HEADROOM) * torch.cuda.mem_get_info()[1]:
         pytest.skip(f"{recipe.name} needs a card with room for {plan.reserved / 1e9:.0f} GB")
-    [(allocated, reserved)] = on_ranks(1, memory_of_a_step, args, kernels="shapes")
-    record_property("GB planned, allocated, reserved", [round(n / 1e9, 1) for n in (plan.peak, allocated, reserved)])
-    assert allocated == pytest.approx(plan.peak, rel=0.05)
+    [(allocated, reserved, kept)] = on_ranks(1, memory_of_two_steps, args, kernels="shapes")
+    record_property("GB", [round(size / 1e9, 1) for size in (plan.peak, allocated, plan.reserved, reserved, kept)])
+    assert allocated == pytest.approx(plan.peak, rel=0.01)
     assert reserved <= plan.reserved <= plan.room
+    if takes_turns(args):  # The server must be able to take its memory back.
+        assert kept + 2 * HEADROOM * plan.gpu.total <= (1 - plan.server_share) * plan.gpu.free

@@ -12,13 +12,15 @@ from e2e.simulated import is_simulated
 from harness.state import ROUTED_EXPERTS
 from harness.train.packing import pack
 from tests.families import FAMILIES
+from tests.seeing import make_seeing
 
 pytestmark = pytest.mark.gpus(1)
 
 FLOAT32 = 1e-5 if is_simulated() else 1e-3
 """A card's kernels sum in another order, and some of them in TF32."""
 QUICK = ("Qwen3-MoE", "Gemma 3")
-EACH_FAMILY = [pytest.param(family, marks=[pytest.mark.quick] * (family in QUICK)) for family in FAMILIES]
+ALL = [*FAMILIES, "qwen3_5_moe", "qwen3_vl_moe", "qwen2_5_vl", "idefics3", "smolvlm"]
+EACH_FAMILY = [pytest.param(family, marks=[pytest.mark.quick] * (family in QUICK)) for family in ALL]
 LORA = {"lora": {"rank": 4}, "kl_coef": 0.1, "activation_checkpointing": True}
 
 
@@ -29,7 +31,11 @@ def batch():
 
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
-    return functools.cache(lambda family: make_gpu_family(tmp_path_factory.mktemp("model"), family))
+    @functools.cache
+    def make(family):
+        return (make_gpu_family if family in FAMILIES else make_seeing)(tmp_path_factory.mktemp("model"), family)
+
+    return make
 
 
 @functools.cache
@@ -56,7 +62,7 @@ def each_on_cuda(models, settings):
 
 @pytest.mark.gpus(2)
 @pytest.mark.parametrize(
-    "families", [pytest.param(QUICK, marks=pytest.mark.quick), sorted(FAMILIES.keys() - QUICK)], ids=["two", "the rest"]
+    "families", [pytest.param(QUICK, marks=pytest.mark.quick), sorted({*ALL} - {*QUICK})], ids=["two", "the rest"]
 )
 def test_two_ranks_give_the_cpus_gradient_offline(model_of, families, record_property):
     models = list(map(model_of, families))
@@ -101,7 +107,8 @@ def test_with_the_same_experts_a_mixture_rounds_as_a_dense_model_does(model_of, 
     rows = with_routes(model, group(200, 60))
     expected = gradient(make_trainer(model, "cpu", "float32"), rows)
     found = gradient(make_trainer(model, "cuda", "bfloat16", routing_replay=True), rows)
-    record_property("error", error(found, expected))
+    free = gradient(make_trainer(model, "cuda", "bfloat16"), group(200, 60))
+    record_property("error with the same experts, and with its own", [error(found, expected), error(free, expected)])
     assert error(found, expected) < 0.03
 
 

@@ -86,6 +86,7 @@ def use_local_harbor_tasks(settings, folder):
     """The published set and its images are on hosts that no test may reach."""
     for name in "abc":
         write_task(folder / "tasks" / name, grader=f"test -e {name}", solution=f"touch {name}")
+        (folder / "tasks" / name / "instruction.md").write_text(f"Make a file called {name}.")
     image = write_image(folder / "image", system_layer("bash"))
     settings["env"]["taskset"] = {"id": "harbor-folder-env", "folder": folder / "tasks", "image": f"oci:{image}"}
     settings["env"]["sandbox"] |= {"scratch": folder / "boxes", "image_cache": folder / "images"}

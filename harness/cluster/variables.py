@@ -7,8 +7,9 @@ import os
 import re
 from collections.abc import Mapping
 
-_OF_ONE_MACHINE = re.compile(r"CUDA_VISIBLE_DEVICES|HOSTNAME|TMPDIR|XDG_RUNTIME_DIR|(RAY|SLURM|SLURMD)_.*")
-_NODE_DECIDES = re.compile(r"(NCCL|GLOO)_SOCKET_IFNAME|NCCL_IB_HCA|HOME|PYTHONPATH")
+_OF_ONE_MACHINE = re.compile(r"CUDA_VISIBLE_DEVICES|HOSTNAME|TMPDIR|XDG_RUNTIME_DIR|(LD|RAY|SLURM|SLURMD)_.*")
+"""These stay behind. `LD_` ones would come too late for a rank, which would then load another NCCL than SGLang."""
+_NODE_DECIDES = re.compile(r"(NCCL|GLOO)_SOCKET_IFNAME|NCCL_IB_.*|HOME|PYTHONPATH")
 """The shell's value counts only where the node has none."""
 
 

@@ -13,12 +13,14 @@ from harness.models.hardware import Hardware
 from harness.train.memory import tracing
 from harness.train.trainer import MICRO_BATCH_TOKENS
 
+SMALLEST_MICRO_BATCH = 1024
 HEADROOM = 0.05
 """The share of a card for what torch does not allocate: CUDA's context, and NCCL's buffers."""
 _CACHED_SHARE = 2 / 3
 _CACHED_AT_MOST = 20e9
 """torch's allocator reserves blocks beyond those in use: this share of what a pass takes, and at most this much."""
-SMALLEST_MICRO_BATCH = 1024
+_HEADROOM_BETWEEN_STEPS = 0.1
+"""While a server has the card, the trainer also keeps each block that is partly in use."""
 _SERVER_OVERHEAD = 0.05
 """Of the card, for a server's activations and graphs, which its `mem_fraction_static` leaves out."""
 _RELEASED_SERVER = 3e9
@@ -140,7 +142,7 @@ def _server_share(args: Config, gpu: Gpu | None, between_steps: int, engine_weig
     """The `mem_fraction_static` of the server on the trainer's GPU."""
     if not gpu or not _shares_with_a_server(args):
         return SHARE_BESIDE_TRAINER
-    most = 1 - _SERVER_OVERHEAD - (between_steps + HEADROOM * gpu.total) / gpu.free
+    most = 1 - _SERVER_OVERHEAD - (between_steps + _HEADROOM_BETWEEN_STEPS * gpu.total) / gpu.free
     default = math.floor(100 * min(most, _LARGEST_SHARE)) / 100 if takes_turns(args) else SHARE_BESIDE_TRAINER
     share = args.engine.args.get("mem_fraction_static", default)
     if share > most:

@@ -1,5 +1,6 @@
 """Makes a causal LM: from its files, as one rank's shards, or from its config alone."""
 
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,7 +22,9 @@ from harness.models.vision.families import family_of
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
 
-warnings.filterwarnings("ignore", "DTensor random operators")  # Of values that loading replaces.
+# Both are about random values that loading replaces.
+warnings.filterwarnings("ignore", "DTensor random operators")
+logging.getLogger("torch.distributed.tensor._random").setLevel(logging.ERROR)
 
 
 def auto_class(name: str, vision: VisionConfig | None) -> Any:

@@ -15,23 +15,19 @@ from harness.errors import RunError, UsageError, describe
 from harness.models.files import load_tokenizer
 from harness.train.export import Exporter
 from harness.train.sharding import Channel
-from harness.train.trainer import Trainer
+from harness.train.trainer import ADAM_MOMENTS, Trainer
 
 FILE_BYTES = 2**27
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
 
 
 def training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """The live float32 weights and Adam's moments, which are made here if no step has made them."""
+    """The live float32 weights and Adam's moments."""
     state = {}
     for name, parameter in trainer.trainable.items():
-        if not trainer.optimizer.state[parameter]:
-            zeros = {moment: torch.zeros_like(parameter) for moment in _MOMENTS}
-            trainer.optimizer.state[parameter] = zeros | {"step": torch.zeros((), device=trainer.device)}
         state[name] = parameter.detach()
-        state |= {f"{name}.{moment}": trainer.optimizer.state[parameter][moment] for moment in _MOMENTS}
+        state |= {f"{name}.{moment}": trainer.optimizer.state[parameter][moment] for moment in ADAM_MOMENTS}
     return state
 
 

@@ -84,9 +84,10 @@ class Adapter:
         }
 
     def _check_reach(self, targets: list[str], experts: list[str]) -> None:
-        """peft is content if one target matches. It takes those that it translates out of its config."""
+        """peft is content if one target matches. Its config has the targets as it has translated them."""
         reached = {name for weight in self._layers_of for name in _names_of(weight)}
-        if idle := [target for target in targets if target in self._config.target_modules - reached]:
+        asked = {*self._config.target_modules, *(self._config.target_parameters or ())} if targets else ()
+        if idle := sorted(name for name in asked if name.removesuffix(".weight") not in reached):
             raise UsageError(f"trainer.lora.target_modules: the model has no layer to adapt called {', '.join(idle)}")
         if missed := [weight for weight in experts if weight not in self._layers_of]:
             raise UsageError(f"trainer.lora: peft cannot adapt the experts' {missed[0]}; name other target_modules")

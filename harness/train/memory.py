@@ -25,7 +25,6 @@ from harness.models.hardware import Hardware
 from harness.models.loading import empty_model, replace_parameters, shard_of
 from harness.models.trees import Layer, why_no_mask
 from harness.state import ADVANTAGES, Branch
-from harness.train.checkpoint import training_state
 from harness.train.packing import Packing, pack
 from harness.train.scorer import LOGITS_PER_CHUNK
 from harness.train.tally import Tally
@@ -121,7 +120,6 @@ class Tracer:
             scorer.logits_per_chunk = LOGITS_PER_CHUNK[hardware.device]
         self.packs_rows = config.prefix_tree and trainer.packing is not Packing.NONE
         self.parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
-        training_state(trainer)
         self.between_steps = allocations.now
         """Weights and Adam's state."""
         for parameter in trainer.trainable.values():  # As in any micro-batch but a step's first.

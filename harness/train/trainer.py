@@ -33,6 +33,7 @@ from harness.train.speed import FlopCounter, peak_flops
 from harness.train.tally import Tally
 
 MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 ENGINE_ROUNDING = 1e-4
 """An engine's last digits depend on which requests it happened to batch. Within this, a current token's ratio is 1,
@@ -69,6 +70,10 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(
             self.trainable.values(), config.lr, config.betas, config.eps, config.weight_decay, fused=True
         )
+        # Made by the first update, they would lie in a pass's freed blocks, which a server could then never have.
+        for parameter in self.trainable.values():
+            zeros = {moment: torch.zeros_like(parameter) for moment in ADAM_MOMENTS}
+            self.optimizer.state[parameter] = zeros | {"step": torch.zeros((), device=self.device)}
         self._gradient_check = GradientCheck(self.model, self.scorer.tower)
         self._step_tally = Tally()
         self._start_logprobs: deque[list[Tensor]] = deque()

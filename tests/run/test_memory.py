@@ -102,7 +102,7 @@ def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
         assert plan.peak < plan.reserved <= plan.room
         return trainer.activation_checkpointing, trainer.micro_batch_tokens, bool(plan.risk)
 
-    assert [fitted(mib) for mib in (16_000, 7000, 3200)] == [
+    assert [fitted(mib) for mib in (16_000, 7000, 4000)] == [
         (False, 16_384, False),
         (True, 16_384, False),
         (True, 8192, True),

@@ -44,10 +44,14 @@ def test_attention_alone_leaves_the_experts_out(tmp_path):
     assert all(".q_proj." in name for name in trainer.trainable)
 
 
-def test_a_target_that_reaches_nothing_is_refused(tmp_path):
-    """This family has its gate and up projections in one layer."""
-    with pytest.raises(UsageError, match=r"no layer to adapt called gate_proj, up_proj$"):
-        make_trainer(make_family(tmp_path, "GLM-4"), lora={"rank": 2, "target_modules": MLP})
+@pytest.mark.filterwarnings("ignore:target_parameters")
+@pytest.mark.parametrize(
+    ("family", "targets", "idle"),
+    [("GLM-4", MLP, "gate_proj, up_proj"), ("Qwen3-MoE", ["q_proj", "mlp.down_proj"], "mlp.down_proj")],
+)
+def test_a_target_that_reaches_nothing_is_refused(tmp_path, family, targets, idle):
+    with pytest.raises(UsageError, match=f"no layer to adapt called {idle}$"):
+        make_trainer(make_family(tmp_path, family), lora={"rank": 2, "target_modules": targets})
 
 
 async def test_a_checkpoint_whose_adapter_left_the_experts_out_goes_on(tmp_path, monkeypatch):
