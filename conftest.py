@@ -57,6 +57,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "silicon(why): skipped on simulated cards")
     config.addinivalue_line("markers", "simulation(why): skipped on real cards")
     config.addinivalue_line("markers", "quick: the share of `make e2e-gpu` that `make test` runs too")
+    config.addinivalue_line("markers", "spread: its module's tests may go to different processes")
     config.addinivalue_line("markers", "slow: in `make test`, but not in `make quick`")
     config.addinivalue_line("markers", "long: only in `make test-long`")
 
@@ -75,7 +76,7 @@ def pytest_collection_modifyitems(items):
         if "sglang_url" in item.fixturenames or parameters.get("kind") == "sglang":
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.xdist_group("sglang"))
-        else:
+        elif not item.get_closest_marker("spread"):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
     items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST])
 

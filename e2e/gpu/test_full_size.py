@@ -19,7 +19,7 @@ from harness.models.hardware import Hardware
 from harness.state import ROUTED_EXPERTS
 from tests.shapes import H100, H200, RECIPES, recipe_with_shapes
 
-pytestmark = pytest.mark.gpus(1)
+pytestmark = [pytest.mark.gpus(1), pytest.mark.spread]
 
 CUDA = Hardware("cuda", "bfloat16")
 

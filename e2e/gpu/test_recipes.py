@@ -21,7 +21,7 @@ from tests.images import needs_images, system_layer, write_image
 from tests.shapes import RECIPES
 from tests.support import HARNESS, metrics, write_recipe
 
-pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("bwrap")]
+pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("bwrap"), pytest.mark.spread]
 
 FAMILY_OF = {
     "Qwen/Qwen3-0.6B": ("Qwen3", {}),

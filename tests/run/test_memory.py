@@ -66,6 +66,7 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
     trainer = Trainer(args, hardware)
     trainer.scorer.attention = lambda *_: memory._fused_attention
     weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
+    weights += 2 * sum(parameter.nbytes for parameter in trainer.trainable.values())  # Adam's moments.
     gc.collect()  # An earlier test's tensors, freed during the profile, would be taken off the peak.
     with torch.profiler.profile(profile_memory=True) as profile:
         for _ in range(2):
