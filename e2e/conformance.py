@@ -182,7 +182,8 @@ async def check_routing_replay(bench, model, folder):
         agreeing = (await learner.measure(rows))["train/logprob_gap"]
         for row in rows:  # Each expert's neighbour: if the trainer chose for itself, nothing would change.
             row.streams[ROUTED_EXPERTS][:] = row.streams[ROUTED_EXPERTS] % 4 + 1
-        assert agreeing < bench.tolerance < (await learner.measure(rows))["train/logprob_gap"]
+        differing = (await learner.measure(rows))["train/logprob_gap"]
+        assert agreeing < bench.tolerance < differing, (agreeing, differing)
 
 
 async def check_turns(bench, model, folder, during_step):

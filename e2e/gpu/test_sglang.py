@@ -65,7 +65,9 @@ async def test_only_the_adapter_is_sent(bench, tmp_path, family):
 
 @pytest.mark.parametrize("family", MIXTURES)
 async def test_the_trainer_uses_the_experts_that_the_engine_chose(bench, tmp_path, family):
-    await conformance.check_routing_replay(bench, make_gpu_family(tmp_path / "model", family), tmp_path)
+    """The experts are wide, so that the wrong ones move a logprob by more than bfloat16 does."""
+    model = make_gpu_family(tmp_path / "model", family, moe_intermediate_size=256)
+    await conformance.check_routing_replay(bench, model, tmp_path)
 
 
 @pytest.mark.parametrize("train", [False, True], ids=["frozen", "tower"])

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import warnings
+from numbers import Number
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -108,8 +109,19 @@ def _kernel(name, operator, *args, **kwargs):
         return result
 
     compute = CUDA_ONLY.get(operator, operator) if computes else operator
+    if any(isinstance(value, Number) for value in _tensor_arguments(operator, args)):
+        compute = operator.overloadpacket  # torch has unwrapped a number, which only another overload takes.
     with torch.no_grad(), torch._C._DisableAutocast(), torch._C._DisableTorchDispatch():
         return tree_map(lift, compute(*tree_map(lower, args), **tree_map(lower, kwargs)))
+
+
+def _tensor_arguments(operator, args):
+    return [value for value, is_tensor in zip(args, _takes_tensors(operator), strict=False) if is_tensor]
+
+
+@functools.cache
+def _takes_tensors(operator):
+    return [isinstance(argument.type, torch.TensorType) for argument in operator._schema.arguments]
 
 
 def _has_to_resize(kwargs):
