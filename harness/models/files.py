@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from harness.config.schema import Config
@@ -110,6 +111,16 @@ def weight_files(model: str) -> list[Path]:
         if paths := sorted(model_folder(model, (*_SMALL_FILES, pattern)).glob(pattern)):
             return paths
     return []
+
+
+def stores_experts_apart(model: str) -> bool:
+    """Whether its files have tensors for each expert, and not one for all the experts of a layer."""
+    for path in weight_files(model):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "numpy") as file:
+                if any(".experts.0." in name for name in file.offset_keys()):
+                    return True
+    return False
 
 
 def eos_token_ids(model: str) -> set[int]:

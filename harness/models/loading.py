@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from harness.config.schema import VisionConfig
 from harness.errors import UsageError, describe
 from harness.models.cpu_linear import onednn_is_faster, use_onednn
-from harness.models.files import model_folder, name_and_revision
+from harness.models.files import model_folder, name_and_revision, stores_experts_apart
 from harness.models.vision.families import family_of
 
 _LOADING = threading.Lock()  # transformers changes torch's default dtype for the whole process.
@@ -42,7 +42,7 @@ def load_model(
             return parameter
         # transformers cannot stack no experts, so a rank that gets none reads a slice of each, and then drops it.
         gets_no_expert = parameter.ndim == 3 and mesh.get_local_rank() >= len(parameter.chunk(mesh.size()))
-        return shard_of(parameter, mesh, 2 if gets_no_expert else 0)
+        return shard_of(parameter, mesh, 2 if gets_no_expert and stores_experts_apart(name) else 0)
 
     def along_first_dimension(parameter: Any) -> torch.Tensor:
         if parameter.placements[0].dim == 0:

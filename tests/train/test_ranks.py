@@ -16,6 +16,7 @@ from harness.train.rank import Rank
 from harness.train.sharding import MAIN
 from tests.families import FAMILIES, make_family
 from tests.forking import Forked, finished
+from tests.seeing import make_seeing
 from tests.support import config, make_tiny_model, weights
 from tests.train.test_trainer import ROWS, row
 
@@ -73,6 +74,7 @@ def one_of_two(number, folder, model):
         rank.load(folder / f"{name}-1")
         step(rank)
         rank.save(folder / f"{name}-2", 2)
+    make_rank(f"{model}-one-fused-expert", "full")
     sharded = make_rank(f"{model}-one-expert", "full").trainer.model
     torch.save(
         {key: MAIN.whole(each) for key, each in sharded.state_dict().items()}, folder / f"one-expert-{number}.pt"
@@ -94,6 +96,7 @@ def two_ranks(tmp_path_factory):
     for name in SETTINGS.keys() & FAMILIES:
         make_family(f"{model}-{name}", name)
     make_family(f"{model}-one-expert", "Qwen3-MoE", num_experts=1, num_experts_per_tok=1)
+    make_seeing(f"{model}-one-fused-expert", "qwen3_vl_moe", num_experts=1, num_experts_per_tok=1)
     with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
         finished(first)
         finished(second)
