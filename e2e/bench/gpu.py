@@ -61,6 +61,11 @@ def measure(step, model, rows, device):
     return figures
 
 
+def planned(model, size):
+    """Planning runs autograd, which a process forked afterwards could not use."""
+    return plan_memory(make_args(model, size), size["hardware"], None).peak
+
+
 def ours(model, size, compiled):
     trainer = Trainer(make_args(model, size, compile=compiled), size["hardware"])
     rows = make_rows(size)
@@ -108,7 +113,7 @@ def compare(tiny):
         shape = transformers.AutoConfig.from_pretrained(shape_of("Qwen/Qwen3-8B", folder, **size["shape"]))
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
-        planned_gb = plan_memory(make_args(folder, size), size["hardware"], None).peak / 1e9
+        planned_gb = apart(planned, folder, size) / 1e9
         mine = apart(ours, folder, size, False) | {"planned_gb": planned_gb}
         baseline = apart(plain, folder, size)
         compiled = {} if tiny else {"ours_compiled": apart(ours, folder, size, True)}
