@@ -156,7 +156,10 @@ async def test_a_step_reports_its_speed(tiny_model, monkeypatch):
 
 
 def load_as_one_of_eight(model, small_model):
-    """Prints how far the process's own memory rose. The other ranks are only pretended: loading needs none of them."""
+    """Prints how far the process's own memory had risen before Adam's state was made, and after.
+
+    The other ranks are only pretended: loading needs none of them.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     def own_bytes():
@@ -168,8 +171,14 @@ def load_as_one_of_eight(model, small_model):
             seen.append(own_bytes())
             time.sleep(0.001)
 
+    class Reporting(torch.optim.AdamW):
+        def __init__(self, *args, **options):
+            print(max(seen) - seen[0])
+            super().__init__(*args, **options)
+
     dist.init_process_group("fake", rank=3, world_size=8, store=FakeStore())
     make_trainer(small_model)  # For the imports.
+    torch.optim.AdamW = Reporting
     seen = [own_bytes()]
     threading.Thread(target=watch, daemon=True).start()
     make_trainer(model)
@@ -179,5 +188,6 @@ def load_as_one_of_eight(model, small_model):
 @pytest.mark.slow
 def test_a_rank_never_holds_much_more_than_its_shard(tmp_path, tiny_model):
     model = make_tiny_model(tmp_path, hidden_size=512, intermediate_size=2048, num_hidden_layers=32, dtype="bfloat16")
-    in_float32 = 4 * sum(tensor.numel() for tensor in weights(model).values())
-    assert int(finished(Forked(load_as_one_of_eight, model, tiny_model)).stdout) < 2 * in_float32 / 8
+    shard = 4 * sum(tensor.numel() for tensor in weights(model).values()) / 8
+    loading, with_two_moments = map(int, finished(Forked(load_as_one_of_eight, model, tiny_model)).stdout.split())
+    assert loading < 2 * shard and with_two_moments < 4 * shard
