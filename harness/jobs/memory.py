@@ -17,8 +17,7 @@ SMALLEST_MICRO_BATCH = 1024
 HEADROOM = 0.05
 """The share of a card for what torch does not allocate: CUDA's context, and NCCL's buffers."""
 _CACHED_SHARE = 2 / 3
-_CACHED_AT_MOST = 20e9
-"""torch's allocator reserves blocks beyond those in use: this share of what a pass takes, and at most this much."""
+"""torch's allocator reserves blocks beyond those in use: this share of what a pass takes."""
 _HEADROOM_BETWEEN_STEPS = 0.1
 """While a server has the card, the trainer also keeps each block that is partly in use."""
 _SERVER_OVERHEAD = 0.05
@@ -84,7 +83,7 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
         room = _room(args, gpu, engine_weights) if gpu else math.inf
 
         def reserved(peak: int) -> float:
-            return peak + min(_CACHED_SHARE * (peak - tracer.with_gradients), _CACHED_AT_MOST)
+            return peak + _CACHED_SHARE * (peak - tracer.with_gradients)
 
         tokens, recompute = asked
         while True:
