@@ -356,6 +356,23 @@ async def test_a_running_server_with_such_a_flag_serves_only_evals(pool, tiny_mo
             await open_engine(args, tmp_path, training=True).__aenter__()
 
 
+@pytest.mark.parametrize(
+    ("flags", "gpus"),
+    [
+        ({}, 1),
+        ({"tp_size": 2, "ep_size": 2, "attn_dp_size": 2}, 2),
+        ({"tensor-parallel-size": 2}, 2),
+        ({"tp_size": 2, "dp_size": 3, "pipeline_parallel_size": 2}, 12),
+    ],
+)
+async def test_local_servers_share_no_gpu(tiny_model, tmp_path, flags, gpus):
+    args = config(model=tiny_model, device="cuda", engine={"type": "sglang", "servers": 3, "args": flags})
+    engine = SGLangEngine(args)
+    processes = engine._local(tmp_path, training=False, gpu_share=1)
+    await engine.close()
+    assert [process._flags["base_gpu_id"] for process in processes] == [0, gpus, 2 * gpus]
+
+
 async def test_a_running_server_must_have_float32_logits_too(admin_key, tiny_model, tmp_path):
     with Recording(tiny_model) as server, pytest.raises(UsageError, match="started with --enable-fp32-lm-head"):
         args = config(model=tiny_model, float32_logits=True, engine={"urls": [server.url]})

@@ -17,7 +17,7 @@ from harness.engines.protocol import Engine, Listener, WeightSource
 from harness.engines.sglang.fleet import Fleet
 from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.labels import Labels
-from harness.engines.sglang.launcher import LocalProcess, Process
+from harness.engines.sglang.launcher import LocalProcess, Process, gpus_per_server
 from harness.engines.sglang.needs import SHARE_BESIDE_TRAINER, check_flags, takes_turns, training_flags
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
@@ -105,7 +105,7 @@ class SGLangEngine(Router):
         for i in range(args.engine.servers):
             flags: dict[str, Any] = training_flags(args, hardware.device) if training else {}
             if hardware.device == "cuda":
-                flags["base_gpu_id"] = i * args.engine.args.get("tp_size", 1)
+                flags["base_gpu_id"] = i * gpus_per_server(args.engine.args)
                 if training and i == 0:  # The trainer shares the first GPU.
                     flags["mem_fraction_static"] = gpu_share
             processes.append(LocalProcess(args, hardware, logs / f"sglang-{i}.log", self.keys, flags=flags))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -147,6 +148,14 @@ class LocalProcess:
             process.stdin.close()
             await asyncio.to_thread(process.wait, 60)
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def gpus_per_server(flags: dict[str, Any]) -> int:
+    """Expert parallelism and data-parallel attention divide the tensor-parallel GPUs, so they add none."""
+    kinds = {"tp": "tensor", "pp": "pipeline", "dp": "data"}
+    return math.prod(
+        int(flags.get(f"{short}_size", flags.get(f"{long}_parallel_size", 1))) for short, long in kinds.items()
+    )
 
 
 def command_line(flags: dict[str, Any]) -> list[str]:
