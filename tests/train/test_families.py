@@ -47,6 +47,12 @@ def test_a_model_is_packed_as_densely_as_is_exact(tmp_path, caplog, kind, option
     assert trainer.backward(ROWS, 0)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
 
 
+def test_the_kernels_of_linear_attention_replace_no_model(tmp_path):
+    pytest.importorskip("fla.ops.gated_delta_rule")  # transformers imports it with any hybrid.
+    model = load_model(make_tiny_model(tmp_path, "mamba"), torch.float32)
+    assert type(model).__module__ == "transformers.models.mamba.modeling_mamba"
+
+
 def test_a_hybrid_trains_many_rows_in_one_pass(tmp_path):
     trainer = make_trainer(make_family(tmp_path, "Qwen3.5"))
     passes = []
