@@ -8,10 +8,12 @@ from harness.jobs.api import evaluate, evaluate_async, open_job, train, train_as
 from harness.rollout.passk import pass_at_k
 from harness.rollout.request import RolloutRequest
 from harness.state import Branch, RolloutGroup, RolloutState, Status, drop_failed_for_training
+from harness.state.conversations import Conversation
 from harness.store.reading import read_rollouts
 
 __all__ = [
     "Branch",
+    "Conversation",
     "ModelMistake",
     "RolloutGroup",
     "RolloutRequest",

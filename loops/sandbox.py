@@ -9,10 +9,10 @@ from typing import Any
 import verifiers.v1 as vf
 from verifiers.v1.utils.compile import resolve_runtime_config
 
-from harness.adapter.client import Fault
 from harness.adapter.env_config import blaming
 from harness.adapter.episode import Episode
 from harness.adapter.loop import AgentLoop, Images, as_group
+from harness.adapter.rejections import Fault
 from harness.adapter.seats import RuntimeConfig
 from harness.state import Mode, RolloutGroup, RolloutState, drop_failed_for_training
 from loops.agents.choose import check_sandbox_keys, make_agent

@@ -1,6 +1,7 @@
 """Takes one run's turns on the engine: messages in, a message out, and every token kept."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,7 +10,9 @@ from renderers.base import ToolCallParseStatus
 from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.graph import PendingTurn
 
+from harness.adapter.bad_replies import follows_a_bad_reply
 from harness.adapter.prompts import Anchor, Prompts
+from harness.adapter.rejections import AGENT_CRASH, CONTEXT_FULL, MAX_IMAGES, ContextOverflow, Fault, PromptTooLong
 from harness.adapter.replies import Replies, urls_in
 from harness.adapter.token_log import Span, TokenLog
 from harness.chat.format import ChatFormat
@@ -19,16 +22,6 @@ from harness.errors import BadImage, EngineError
 from harness.models.vision.encoder import TooManyImages
 from harness.runtime.error_text import describe
 from harness.runtime.seeds import derive_seed
-
-CONTEXT_FULL = "context_length"
-MAX_IMAGES = "max_images"
-
-
-class Fault(NamedTuple):
-    """A fault says why a run's reward cannot be trusted."""
-
-    cause: str
-    message: str
 
 
 @dataclass(kw_only=True)
@@ -42,6 +35,8 @@ class TurnOptions:
     parallel_calls: bool = True
     chat: ChatFormat | None = None
     """In place of the run's."""
+    max_prompt_tokens: int | None = None
+    """A longer prompt counts as an overflow, as one that fills the context does."""
 
 
 class TurnResult(NamedTuple):
@@ -50,6 +45,10 @@ class TurnResult(NamedTuple):
     response: vf.Response
     generated: Generation
     stop_string: str | None
+    as_sampled: vf.AssistantMessage
+    """The response's message, unless that lacks some of the calls."""
+    log: Callable[[], None]
+    """Adds the reply to the run's tokens. Only one that reaches the agent is trained."""
 
 
 class EngineClient:
@@ -62,8 +61,8 @@ class EngineClient:
         self.replies = Replies(chat.image_encoder, restores_reasoning=chat.config.thinking_retention is not None)
         self.fault: Fault | None = None
         """It fails the run even if the agent swallows the error."""
-        self.refusal: str | None = None
-        """Why the agent's latest request was refused, if it was."""
+        self.rejection: Fault | None = None
+        """Why the agent's latest request got no reply, if another request might."""
         self.queued_s = 0.0
         self._engine = engine
         self._seed = seed
@@ -71,22 +70,50 @@ class EngineClient:
         self._prompts = Prompts(self.replies)
         self._calls = 0
 
+    @property
+    def context_length(self) -> int:
+        return self._engine.context_length
+
     async def reply(self, turn: PendingTurn, options: TurnOptions) -> TurnResult:
+        self.rejection = None
         try:
             return await self._reply(turn, options)
+        except TooManyImages as error:
+            self.rejection = Fault(MAX_IMAGES, str(error))
+            raise PromptTooLong(str(error)) from None
+        except ContextOverflow as error:
+            self.rejection = Fault(CONTEXT_FULL, str(error))
+            raise
         except vf.ProviderError:
             raise
         except BadImage as error:
-            if isinstance(error, TooManyImages) and self.token_log.branches:
-                turn.trace.stop(MAX_IMAGES)
-                raise vf.ProviderError(str(error), status_code=400) from None
             raise self._fail("bad_image", str(error)) from None
+        except EngineError as error:
+            raise self._fail("engine", describe(error)) from None
         except Exception as error:
-            raise self._fail("engine" if isinstance(error, EngineError) else "template", describe(error)) from None
+            if not (follows_a_bad_reply(turn.trace) or await self._has_a_reply_broken_the_template(turn)):
+                raise self._fail("template", describe(error)) from None
+            self.rejection = Fault(AGENT_CRASH, f"the chat template cannot show the model's reply: {describe(error)}")
+            raise vf.ProviderError(self.rejection.message, status_code=400) from None
+
+    async def _has_a_reply_broken_the_template(self, turn: PendingTurn) -> bool:
+        """Says whether the prompt renders only with plain words in the place of the model's."""
+
+        async def renders(messages: vf.Messages) -> bool:
+            try:
+                return bool(await self._render(messages, turn.tools))
+            except Exception:
+                return False
+
+        plain = [_in_plain_words(each) if isinstance(each, vf.AssistantMessage) else each for each in turn.prompt]
+        return bool(self.token_log.turns) and await renders(plain) and not await renders(turn.prompt)
 
     async def count_tokens(self, request: vf.Request) -> int:
-        ids = await self.chat.render(list(map(self.replies.wire, request.messages)), self._wire_tools(request.tools))
+        ids = await self._render(request.messages, request.tools)
         return len((await self.chat.image_encoder.expand(ids, urls_in(request.messages))).ids)
+
+    async def _render(self, messages: vf.Messages, tools: list[vf.Tool] | None) -> list[int]:
+        return await self.chat.render(list(map(self.replies.wire, messages)), self._wire_tools(tools))
 
     async def _reply(self, turn: PendingTurn, options: TurnOptions) -> TurnResult:
         sampling = self._sampling(options)
@@ -98,7 +125,8 @@ class EngineClient:
         (prompt, sampling.pictures), reasoned_before = await self._prompts.make(chat, turn, tools)
         ending = chat.ending_of(prompt)
         forced = chat.call_opening(ending, options.required_tool) if options.calls == "required" else []
-        generated, span = await self._sample(turn, prompt + array("i", forced) if forced else prompt, sampling)
+        sent = prompt + array("i", forced) if forced else prompt
+        generated = await self._sample(sent, sampling, options)
         shown, stop_string = _as_shown(chat, generated.tokens, sampling.stop)
         reply = forced + shown
         parsed = await chat.parse(reply, ending, tools)
@@ -109,9 +137,14 @@ class EngineClient:
         if calls and (options.calls == "none" or not tools):  # To Llama's reader, any JSON with a name is a call.
             parsed.content = chat.spoken(reply, reasoned=reasoned)
             calls = []
-        is_whole = options.parallel_calls or len(calls) < 2
-        message = self.replies.make(parsed, calls if is_whole else calls[:1])
-        if is_whole:  # Otherwise its ids hold calls that the agent never saw.
+        message = as_sampled = self.replies.make(parsed, calls)
+        if not options.parallel_calls and as_sampled.tool_calls and len(calls) > 1:
+            message = as_sampled.model_copy(update={"tool_calls": as_sampled.tool_calls[:1]})
+
+        def log() -> None:
+            span = self.token_log.record(sent, generated, sampling.pictures)
+            if message is not as_sampled:  # Its ids hold calls that the agent never saw.
+                return
             self.replies.remember(message, len(turn.prompt), lambda: chat.spoken(reply, reasoned=reasoned))
             anchor = Anchor(
                 message=message,
@@ -122,27 +155,24 @@ class EngineClient:
                 any_reasoned=reasoned or reasoned_before,
             )
             self._prompts.add(anchor)
+
         response = vf.Response(
             id=f"chatcmpl-{response_id}",
             created=0,
             model=turn.trace.agent.config.model or "",
             message=message,
             finish_reason="length" if not finished else "tool_calls" if calls else "stop",
-            usage=vf.Usage(prompt_tokens=span.start, completion_tokens=len(generated.tokens)),
+            usage=vf.Usage(prompt_tokens=len(sent), completion_tokens=len(generated.tokens)),
         )
-        return TurnResult(response, generated, stop_string)
+        return TurnResult(response, generated, stop_string, as_sampled, log)
 
-    async def _sample(self, turn: PendingTurn, prompt: array, sampling: Sampling) -> tuple[Generation, Span]:
-        if len(prompt) >= self._engine.context_length:
-            text = f"{len(prompt)} prompt tokens fill the maximum context length, {self._engine.context_length}"
-            if not self.token_log.branches:
-                raise self._fail("prompt_too_long", text)
-            turn.trace.stop(CONTEXT_FULL)
-            raise vf.ProviderError(text, status_code=400)
+    async def _sample(self, prompt: array, sampling: Sampling, options: TurnOptions) -> Generation:
+        if len(prompt) >= self.context_length or len(prompt) > (options.max_prompt_tokens or len(prompt)):
+            raise ContextOverflow(len(prompt), self.context_length)
         sampling.streams_from = self.token_log.streams_known(prompt, sampling.pictures)
         generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
         self.queued_s += generated.queued_s
-        return generated, self.token_log.record(prompt, generated, sampling.pictures)
+        return generated
 
     def _wire_tools(self, tools: list[vf.Tool] | None) -> Tools:
         return self.chat.image_encoder.as_text(list(map(tool_to_wire, tools))) if tools else None
@@ -159,6 +189,11 @@ class EngineClient:
     def _fail(self, cause: str, message: str) -> vf.ProviderError:
         self.fault = self.fault or Fault(cause, message)
         return vf.ProviderError(message, status_code=400)  # No SDK retries a 400, and the engine has already.
+
+
+def _in_plain_words(reply: vf.AssistantMessage) -> vf.AssistantMessage:
+    calls = [call.model_copy(update={"arguments": "{}"}) for call in reply.tool_calls or ()]
+    return vf.AssistantMessage(content=None if calls else "Yes.", tool_calls=calls or None)
 
 
 def _as_shown(chat: ChatFormat, sampled: list[int], stops: list[str]) -> tuple[list[int], str | None]:

@@ -10,6 +10,7 @@ import verifiers.v1 as vf
 from pydantic import BaseModel
 from verifiers.v1.dialects import Dialect
 
+from harness.adapter.rejections import CONTEXT_FULL, Fault, PromptTooLong, tells_of_an_overflow
 from harness.engines.protocol import Engine
 from harness.errors import UsageError
 from harness.runtime.outages import waiting_out
@@ -72,6 +73,8 @@ class RetryingClient(vf.Client):
         self._may_name = may_name
         self.queued_s = 0.0
         """The time that it has waited for the endpoint to come back."""
+        self.rejection: Fault | None = None
+        """It is set while the agent's latest request is one that overflowed."""
 
     def _check(self, body: dict[str, Any]) -> None:
         if self._may_name is None:
@@ -95,7 +98,14 @@ class RetryingClient(vf.Client):
             sent_at.append(now())
             return send(dialect, body, *args, **kwargs)
 
-        answer = await waiting_out(f"the endpoint of {body.get('model')}", attempt)
+        self.rejection = None
+        try:
+            answer = await waiting_out(f"the endpoint of {body.get('model')}", attempt)
+        except vf.ProviderError as error:
+            if error.status_code not in (400, 413) or not tells_of_an_overflow(error):
+                raise
+            self.rejection = Fault(CONTEXT_FULL, str(error))
+            raise PromptTooLong(str(error)) from None
         self.queued_s += sent_at[-1] - sent_at[0]
         return answer
 

@@ -90,8 +90,8 @@ class Episode:
         self.activity.set("agent")
         return HttpAgentClient(client) if isinstance(client, EngineClient) else client
 
-    def timer_of(self, trace: vf.Trace) -> RunTimer:
-        return self.runs[trace.id].timer
+    def run_of(self, trace: vf.Trace) -> AgentRun:
+        return self.runs[trace.id]
 
     def note_dialogue(self, trace: vf.Trace) -> None:
         self.runs[trace.id].may_go_on = True
@@ -100,11 +100,13 @@ class Episode:
         """Waits until the agent yields, or crashes, or the deadline cuts it off."""
         with acting_in(session.runtime):
             try:
-                async with self.timer_of(session.trace).acting():
+                async with self.runs[session.trace.id].timer.acting():
                     await turn()
             except vf.HarnessError as error:
                 if not self.failures.excuses_crash(session, error):
                     raise
+            finally:
+                self.failures.settle_rejection(session.trace)
 
     def close_run(self, trace: vf.Trace) -> None:
         self.runs[trace.id].is_open = False
@@ -177,4 +179,4 @@ def current_episode() -> Episode:
 
 def run_of(trace: vf.Trace) -> AgentRun:
     """Returns the run through which an in-process agent takes its turns."""
-    return current_episode().runs[trace.id]
+    return current_episode().run_of(trace)

@@ -5,7 +5,6 @@ What an episode cannot tell alone, `harness.rollout.scoring.settle_group` conclu
 """
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 
 import openai
@@ -13,10 +12,19 @@ import verifiers.v1 as vf
 from verifiers.v1.env import RunSlot
 
 from harness.adapter.agent_run import AgentRun, InProcessAgent
+from harness.adapter.bad_replies import follows_a_bad_reply, is_bad, latest_answered
 from harness.adapter.box_use import BoxUse, noting
-from harness.adapter.client import EngineClient, Fault
+from harness.adapter.client import EngineClient
 from harness.adapter.overtime import DEADLINE, Overtime, is_most_of
-from harness.adapter.replies import is_malformed, prompt_urls
+from harness.adapter.rejections import (
+    AGENT_CRASH,
+    CONTEXT_FULL,
+    MAX_IMAGES,
+    REFUSED,
+    Fault,
+    tells_of_an_overflow,
+)
+from harness.adapter.replies import prompt_urls
 from harness.config.schema import EnvConfig
 from harness.errors import ModelMistake, UsageError, causes_of
 from harness.rollout.scoring import UNGRADABLE
@@ -24,12 +32,13 @@ from harness.runtime.error_text import describe
 from harness.runtime.outages import is_outage
 from harness.runtime.scope import DeadlineExceeded, FatalExit
 
-AGENT_CRASH = "agent_crash"
 SANDBOX_LIMIT = "sandbox_limit"
 GRADER_ERROR = "grader_error"
 
 _NEVER_ENDED = "a command of the grader did not end in time"
 _IMAGES_LEFT_OUT = "the task's prompt has images, and the agent showed the model none: it must pass on whole messages"
+_BEFORE_ANY_TURN = {CONTEXT_FULL: "prompt_too_long", MAX_IMAGES: "bad_image"}
+"""A limit that the task's own prompt meets is not the model's doing."""
 _CAUSES = {
     "SandboxError": "sandbox",
     "ToolsetError": "tool",
@@ -74,17 +83,36 @@ class Failures:
         if getattr(session.runtime, "killed_its_agent", False):  # Only a loop's own runtime can tell.
             trace.stop(SANDBOX_LIMIT)
             return True
-        latest = trace.calls[-1] if trace.calls else None
-        was_refused = isinstance(run.client, EngineClient) and run.client.refusal is not None
-        if latest is None or latest.error or was_refused:  # The agent was not looking at a reply.
-            return False
-        if latest.finish_reason == "length":  # It broke on half a reply, and the run is truncated already.
+        has_overflowed = any(call.error and tells_of_an_overflow(call.error.message) for call in trace.calls)
+        if has_overflowed and trace.num_turns and any(map(tells_of_an_overflow, causes_of(error))):
+            trace.stop(CONTEXT_FULL)  # It may have sent other requests beside that one.
             return True
-        if not (self._env.on_agent_crash == "score" or _is_mistake(error) or _has_bad_call(trace, latest)):
+        latest = latest_answered(trace.calls)
+        if not latest or run.client.rejection:  # The agent was not looking at a reply.
+            return False
+        if any(call.finish_reason == "length" for call in latest):  # The run is truncated already.
+            return True
+        is_provoked = _is_mistake(error) or any(is_bad(trace, call) for call in latest)
+        if not (is_provoked or self._env.on_agent_crash == "score"):
             return False
         trace.info[AGENT_CRASH] = describe(error)
         trace.stop(AGENT_CRASH)
         return True
+
+    def settle_rejection(self, trace: vf.Trace) -> None:
+        """If an agent has stopped at a request that the model's turns made unservable, its run is graded as it is."""
+        run = self._runs[trace.id]
+        rejection = run.client.rejection
+        if rejection is None or not trace.num_turns:
+            return
+        if rejection.cause in (CONTEXT_FULL, MAX_IMAGES):
+            trace.stop(rejection.cause)
+        elif run.is_policy and (rejection.cause == AGENT_CRASH or follows_a_bad_reply(trace)):
+            trace.info[AGENT_CRASH] = rejection.message
+            trace.stop(AGENT_CRASH)
+        else:
+            return
+        run.client.rejection = None
 
     async def grade(self, trace: vf.Trace, reward: Callable[[], Awaitable[object]]) -> object:
         """Calls one reward, metric or judge, and notes what it meets in boxes."""
@@ -184,11 +212,13 @@ class Failures:
         if run and isinstance(client := run.client, EngineClient):
             if client.fault:
                 return client.fault
-            if client.refusal:  # Even if the agent swallowed it, the model never got its turn.
-                return Fault("agent", client.refusal)
+            if rejection := client.rejection:  # Even if the agent swallowed it, the model never got its turn.
+                return Fault(_BEFORE_ANY_TURN.get(rejection.cause, REFUSED), rejection.message)
             branches = client.token_log.branches
             if branches and prompt_urls(trace.task.data) and not any(branch.pictures for branch in branches):
                 return Fault("bad_image", _IMAGES_LEFT_OUT)
+        elif run and run.is_policy and (rejection := run.client.rejection):
+            return Fault(_BEFORE_ANY_TURN[rejection.cause], rejection.message)
         if trace.stop_condition == "finalize_timeout" and self.box_use.never_ended and self._is_policy(trace):
             self.ungraded[trace.id] = Fault(UNGRADABLE, _NEVER_ENDED)
         if trace.id in self.ungraded:
@@ -214,17 +244,6 @@ class Failures:
 def _is_mistake(error: BaseException) -> bool:
     """Verifiers, and many an agent framework, raise errors of their own from the one that they caught."""
     return any(isinstance(cause, ModelMistake) for cause in causes_of(error))
-
-
-def _has_bad_call(trace: vf.Trace, latest: vf.ModelCall) -> bool:
-    """A call is bad if it is malformed, names a tool that was not offered, or lacks a required argument."""
-    reply = None if latest.node is None else trace.nodes[latest.node].message
-    required = {tool.name: (tool.parameters or {}).get("required") or () for tool in trace.tools or ()}
-    calls = reply.tool_calls or () if isinstance(reply, vf.AssistantMessage) else ()
-    return any(
-        is_malformed(call) or call.name not in required or {*required[call.name]} - json.loads(call.arguments).keys()
-        for call in calls
-    )
 
 
 def _stage_reached(slot: RunSlot) -> str:

@@ -11,12 +11,14 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import verifiers.v1 as vf
 from aiohttp import web
 from openai import AsyncOpenAI
 from verifiers.v1.dialects import AnthropicDialect, Dialect
+from verifiers.v1.graph import PendingTurn
 from verifiers.v1.interception import InterceptionServer
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.rollout import Rollout
@@ -25,7 +27,10 @@ from verifiers.v1.utils.decorators import invoke
 
 from harness.adapter import harbor
 from harness.adapter.box_use import forget_box_use, watched
+from harness.adapter.client import TurnResult
 from harness.adapter.dialects import HttpAgentClient
+from harness.adapter.dialects.exchange import Exchange
+from harness.adapter.dialects.models import model_card, model_list
 from harness.adapter.dialects.parse_cache import ParseCache
 from harness.adapter.run_timer import RunTimer
 from harness.config.schema import EnvConfig
@@ -37,8 +42,18 @@ ToolServers = AbstractAsyncContextManager[dict[str, str]]
 """Running tool servers, whose URLs it gives by name."""
 ServeTools = Callable[..., ToolServers]
 
+_MODEL_ROUTE = "/v1/models/"
 IN_PROCESS = "<in process>"
 """The name under which our shared tools stand among Verifiers' tool servers."""
+
+
+class RunCalls(Protocol):
+    """The gateway asks these of the run whose request it answers."""
+
+    session: RolloutSession
+    timer: RunTimer
+
+    def note_reply(self, node: int, answer: TurnResult | None, original: vf.AssistantMessage | None) -> None: ...
 
 
 class EpisodeCalls(Protocol):
@@ -49,7 +64,7 @@ class EpisodeCalls(Protocol):
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
 
-    def timer_of(self, trace: vf.Trace) -> RunTimer: ...
+    def run_of(self, trace: vf.Trace) -> RunCalls: ...
 
     def note_dialogue(self, trace: vf.Trace) -> None: ...
 
@@ -68,9 +83,25 @@ class EpisodeCalls(Protocol):
     def check_judge(self, config: vf.BaseClientConfig) -> None: ...
 
 
+@dataclass
+class _ModelRequest:
+    """This is a request for a turn, which the gateway is answering."""
+
+    run: RunCalls
+    exchange: Exchange | None
+    """It is None if the request is passed on to an endpoint."""
+    original: vf.AssistantMessage | None = None
+    """The reply before the environment's hooks saw it."""
+
+
 current_episode: ContextVar[EpisodeCalls | None] = ContextVar("episode", default=None)
-_parse_cache: ContextVar[ParseCache | None] = ContextVar("parse_cache", default=None)
-"""Set while the gateway answers a request from our engine."""
+_request: ContextVar[_ModelRequest | None] = ContextVar("model_request", default=None)
+
+
+def _parse_cache() -> ParseCache | None:
+    """There is one while the gateway answers a request from our engine."""
+    request = _request.get()
+    return request.exchange.parse_cache if request and request.exchange else None
 
 
 def _wrap(owner_name: str, name: str, wrapper: Callable[..., Any]) -> None:
@@ -161,22 +192,38 @@ def _harbor_variables(stock: Callable[[dict[str, str]], dict[str, str]], values:
 
 
 def _message_hash(stock: Callable[[vf.Message], str], message: vf.Message) -> str:
-    parse_cache = _parse_cache.get()
+    parse_cache = _parse_cache()
     return parse_cache.digest(message, stock) if parse_cache else stock(message)
 
 
 def _tool_result_keys(stock: Callable[..., object], session: RolloutSession, request: vf.Request) -> object:
     """They hash the whole conversation twice a request, and only hooks have a use for them."""
-    is_unused = _parse_cache.get() and not (session.request_interceptors or session.request_stops)
+    is_unused = _parse_cache() and not (session.request_interceptors or session.request_stops)
     return {} if is_unused else stock(session, request)
 
 
 def _new_node(stock: Callable[..., vf.MessageNode], *args: Any, **fields: Any) -> vf.MessageNode:
     """For each default that is left to it, pydantic would inspect the factory's signature anew."""
-    defaults = {"semantic_parents": [], "timestamp": time.time(), "logprobs": []} if _parse_cache.get() else {}
+    defaults = {"semantic_parents": [], "timestamp": time.time(), "logprobs": []} if _parse_cache() else {}
     return stock(*args, **defaults | fields)
 
 
+def _rewrite_response(stock: Callable[..., Awaitable[object]], session: RolloutSession, response: vf.Response) -> Any:
+    if (request := _request.get()) and request.run.session is session:
+        request.original = response.message
+    return stock(session, response)
+
+
+def _commit(stock: Callable[..., int], turn: PendingTurn, response: vf.Response) -> int:
+    """A reply's tokens are logged as it enters the trace, so what is trained is what is graded."""
+    node = stock(turn, response)
+    if (request := _request.get()) and request.run.session.trace is turn.trace:
+        request.run.note_reply(node, request.exchange.answer if request.exchange else None, request.original)
+    return node
+
+
+_wrap("verifiers.v1.session:RolloutSession", "rewrite_response", _rewrite_response)
+_wrap("verifiers.v1.graph:PendingTurn", "commit", _commit)
 _wrap("verifiers.v1.graph", "message_hash", _message_hash)
 _wrap("verifiers.v1.session:RolloutSession", "tool_result_keys", _tool_result_keys)
 _wrap("verifiers.v1.graph:MessageNode", "model_construct", _new_node)
@@ -199,9 +246,18 @@ class Gateway(InterceptionServer):
     """This is Verifiers' loopback server for agents that speak HTTP, with our client behind each session."""
 
     @functools.cached_property
-    def _timers(self) -> dict[str, RunTimer]:
+    def _runs(self) -> dict[str, RunCalls]:
         """These are by the secret of each session."""
         return {}
+
+    async def start(self) -> None:
+        await super().start()
+        assert self.runner and self.runner.server
+        server = self.runner.server
+        # A client that hangs up has given up. Its request is cancelled, which aborts it in the engine.
+        server.handler_cancellation = True
+        routed = server.request_handler
+        server.request_handler = lambda asked: (self.handle_models if _names_a_model(asked) else routed)(asked)
 
     def register(self, session: RolloutSession) -> tuple[str, str]:
         episode = current_episode.get()
@@ -209,7 +265,7 @@ class Gateway(InterceptionServer):
         client = episode.open_run(session, lambda: InterceptionServer._client(self, session.ctx.client))
         secrets = super().register(session)
         session.client = client
-        self._timers[secrets[0]] = episode.timer_of(session.trace)
+        self._runs[secrets[0]] = episode.run_of(session.trace)
         return secrets
 
     def _client(self, config: vf.BaseClientConfig) -> Any:
@@ -218,30 +274,36 @@ class Gateway(InterceptionServer):
     def unregister(self, model_secret: str, state_secret: str) -> None:
         session = self.sessions.get(model_secret)
         super().unregister(model_secret, state_secret)
-        self._timers.pop(model_secret, None)
+        self._runs.pop(model_secret, None)
         if session and (episode := current_episode.get()):
             episode.close_run(session.trace)
 
     async def handle_request(self, request: web.Request, dialect: Dialect) -> web.StreamResponse:
-        secret = dialect.secret(request.headers)
-        session = self.sessions.get(secret)
-        exchange = session.client.exchange(dialect) if session and isinstance(session.client, HttpAgentClient) else None
-        _parse_cache.set(exchange.parse_cache if exchange else None)
+        run = self._runs.get(dialect.secret(request.headers))
+        client = run.session.client if run else None
+        exchange = client.exchange(dialect) if isinstance(client, HttpAgentClient) else None
+        _request.set(_ModelRequest(run, exchange) if run else None)
         try:
-            with self._timers[secret].waiting() if session else nullcontext():
+            with run.timer.waiting() if run else nullcontext():
                 return await super().handle_request(request, exchange or dialect)
         except ValueError as error:  # The body is no JSON object.
             return web.json_response(dialect.error_body(str(error)), status=400)
 
-    async def handle_models(self, request: web.Request) -> web.Response:
+    async def handle_models(self, request: Any) -> web.Response:
         """An engine has no list of models to relay, so the run's model is the list, in both makers' forms."""
         session = self.sessions.get(AnthropicDialect().secret(request.headers))  # It also takes a bearer token.
         if session is None or not isinstance(session.client, HttpAgentClient):
+            if session and _names_a_model(request):
+                raise web.HTTPNotFound
             return await super().handle_models(request)
-        name = session.ctx.model
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "harness"}
-        model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        return web.json_response({"object": "list", "data": [model], "has_more": False})
+        if _names_a_model(request):  # Any name stands for the run's model, as it does in a request.
+            return web.json_response(model_card(request.path.removeprefix(_MODEL_ROUTE), session.client.client))
+        return web.json_response(model_list(session.ctx.model, session.client.client))
+
+
+def _names_a_model(request: web.BaseRequest) -> bool:
+    """Verifiers' server has no such route."""
+    return request.method == "GET" and request.path.startswith(_MODEL_ROUTE)
 
 
 @asynccontextmanager

@@ -5,21 +5,23 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import verifiers.v1 as vf
 from verifiers.v1.acp import ACPHarness
 from verifiers.v1.clients.train import tool_to_wire
+from verifiers.v1.configs.harness import SkillSource
 from verifiers.v1.env import RunSlot
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
 
 from harness.adapter import harbor, patches, toolsets
 from harness.adapter.agent_run import InProcessAgent, opening_messages
 from harness.adapter.box_use import noting
-from harness.adapter.client import Fault
 from harness.adapter.endpoints import clients_in
 from harness.adapter.env_config import blaming, resolve
 from harness.adapter.episode import Episode, current_episode
+from harness.adapter.rejections import Fault
 from harness.adapter.replies import prompt_urls
 from harness.adapter.samples import to_samples
 from harness.adapter.seats import MakeAgent, RuntimeConfig, arrange, check_needs_no_shell, needs_a_shell
@@ -74,6 +76,7 @@ class EpisodeRunner:
                 raise UsageError(f"{type(toolset).__name__} needs an MCP server, so move it to a module of its own")
         for seat in self.seats.values():
             agent = seat.agent
+            self._check_skills(agent.config.skills)
             if len(self.seats) == 1:  # With several, which of them gets the taskset's tasks shows only in play.
                 runtime: Any = seat.runtime
                 validate_pairing(agent, self._env.taskset.task_type(), runtime, tools=self._toolsets)
@@ -109,6 +112,7 @@ class EpisodeRunner:
     def check_task(self, task: vf.Task) -> None:
         """Refuse a task whose container image or shell some seat could not provide, or that the model cannot see."""
         self.check_images(task)
+        self._check_skills(task.data.skills)
         harbor.check_variables(task.data, self._config)
         if self._shell_less and not self._toolsets and (task.data.workdir or task.data.artifacts):
             raise UsageError(needs_a_shell(self._config, self._shell_less[0], "its tasks work on files"))
@@ -116,6 +120,14 @@ class EpisodeRunner:
             for seat in self.seats.values() if task.data.image is not None else ():
                 runtime: Any = seat.runtime
                 resolve_runtime_config(runtime, task)
+
+    def _check_skills(self, skills: list[SkillSource]) -> None:
+        where = f"environment {self._config.name!r}"
+        for folder in (skill for skill in skills if isinstance(skill, Path)):
+            if not (folder / "SKILL.md").is_file():
+                raise UsageError(f"{where}: the skill {folder} is not a folder with a SKILL.md")
+        if skills and not any(seat.agent.SUPPORTS_SKILLS for seat in self.seats.values()):
+            raise UsageError(f"{where} has skills, which its agent cannot take: use 'shell', or one that can")
 
     def check_images(self, task: vf.Task) -> None:
         if prompt_urls(task.data) and self._why_no_images:

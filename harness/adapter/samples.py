@@ -3,27 +3,28 @@
 from typing import Any
 
 import verifiers.v1 as vf
-from verifiers.v1 import graph
-from verifiers.v1.clients.train import tool_to_wire
-from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.env import RunSlot
 
 from harness.adapter.agent_run import AgentRun
-from harness.adapter.client import CONTEXT_FULL, MAX_IMAGES, EngineClient, Fault
+from harness.adapter.client import EngineClient
+from harness.adapter.conversations import conversations_in
 from harness.adapter.episode import Episode
-from harness.adapter.failures import AGENT_CRASH, SANDBOX_LIMIT
+from harness.adapter.failures import SANDBOX_LIMIT
 from harness.adapter.overtime import DEADLINE
+from harness.adapter.rejections import AGENT_CRASH, COMPACTION_FAILED, CONTEXT_FULL, MAX_IMAGES, Fault
 from harness.algorithms.advantages import TOKEN_BUDGET
 from harness.rollout.scoring import GRADER_LACKS, check_rewards, leave_ungraded, tidy_errors
-from harness.runtime.redaction import scrub, without_secrets
+from harness.runtime.redaction import scrub
 from harness.state import SKIPPED, RolloutState, Status, fail
+from harness.state.conversations import unmarked
 from harness.state.rewards import PROBLEM
+from harness.store.json_text import plain
 
 PEER_KEY = "peer_key"
 """A key of `trace.info`, by which an environment says which runs of a seat are to be compared."""
 _LIMITS = (
-    *(SANDBOX_LIMIT, AGENT_CRASH, DEADLINE, CONTEXT_FULL, MAX_IMAGES),
-    *("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "compaction_failed"),
+    *(SANDBOX_LIMIT, AGENT_CRASH, DEADLINE, CONTEXT_FULL, MAX_IMAGES, COMPACTION_FAILED),
+    *("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"),
 )
 _NOT_THE_TASKS = (*_LIMITS, "agent_completed", "user_closed", None)
 """Stop conditions."""
@@ -55,7 +56,11 @@ def _graded(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[Rollou
     if not samples:
         samples = [RolloutState()]
         fault = fault or Fault("environment", "the episode ran no trainable agent")
+    others = (trace for trace in slot.traces if all(trace is not each for each in traces))
+    others_notes = [{"agent": trace.agent.name} | notes for trace in others if (notes := _notes(trace, episode))]
     for sample in samples:
+        if others_notes:  # A judge that is an agent has its verdict on a trace of its own.
+            sample.metadata["other_seats"] = others_notes
         if fault:
             fail(sample, fault.cause, fault.message)
         if failures.grader_lacks:
@@ -81,17 +86,18 @@ def _sample(trace: vf.Trace, episode: Episode) -> RolloutState:
     run = episode.runs.get(trace.id)
     client = run.client if run and isinstance(run.client, EngineClient) else None
     rewards = {name: None if reward is None else reward.score for name, reward in trace.rewards.items()}
-    conversation = graph.path(trace, len(trace.nodes) - 1) if trace.nodes else []
+    conversations = conversations_in(trace, run.originals if run else {})
     sample = RolloutState(
         agent=trace.agent.name,
         reward=trace.reward if rewards and None not in rewards.values() else None,
         rewards=rewards,
         metrics=dict(trace.metrics),
         branches=client.token_log.branches if client else [],
-        messages=without_secrets([message_to_wire(each) for each in conversation]),
-        metadata={"turns": trace.num_turns, "stop": trace.stop_condition},
+        messages=list(map(unmarked, conversations[-1])) if conversations else [],
+        metadata={"turns": trace.num_turns, "stop": trace.stop_condition} | _notes(trace, episode),
         turns=client.token_log.turns if client else [],
-        tools=list(map(_schema, trace.tools or ())),
+        tools=conversations[-1].tools if conversations else [],
+        conversations=conversations,
     )
     if len(rewards) > 1 and sample.reward is not None:  # So that 0.2 + 0.7 + 0.1 is 1 to a user's hook too.
         sample.reward = float(f"{sample.reward:.15g}")
@@ -117,12 +123,22 @@ def _token_budget(run: AgentRun, client: EngineClient, context_length: int) -> i
     turns = limits.max_turns or 1 if run.may_go_on or run.session.trace.tools else 1
     prompt = client.token_log.turns[0].start if client.token_log.turns else 0
     room = min(context_length, limits.max_total_tokens or context_length) - prompt
+    if run.outlives_its_context:
+        room = (limits.max_total_tokens or turns * context_length) - prompt
     return max(1, min(turns * client.sampling.max_tokens, limits.max_output_tokens or room, room))
 
 
-def _schema(tool: vf.Tool) -> dict[str, Any]:
-    """Only with a chat endpoint can it be another than a plain function."""
-    return tool_to_wire(tool) if tool.type == "function" and not tool.namespace else tool.model_dump(exclude_none=True)
+def _notes(trace: vf.Trace, episode: Episode) -> dict[str, Any]:
+    """Returns what the environment noted of a run, and the tokens that endpoints counted for it."""
+    run = episode.runs.get(trace.id)
+    usages = {
+        "usage": trace.usage if run and not isinstance(run.client, EngineClient) else None,
+        "judge_usage": vf.Usage.aggregate(trace.extra_usage),
+    }
+    notes = {name: usage.model_dump(exclude_none=True) for name, usage in usages.items() if usage}
+    if info := {key: value for key, value in trace.info.items() if key != AGENT_CRASH}:
+        notes["info"] = plain(info)
+    return notes
 
 
 def _limit_met(trace: vf.Trace) -> str | None:
@@ -130,4 +146,5 @@ def _limit_met(trace: vf.Trace) -> str | None:
         return trace.stop_condition
     if trace.stop_condition == "agent_timeout":
         return DEADLINE
-    return "max_tokens" if any(call.finish_reason == "length" for call in trace.calls) else None
+    is_cut = any(call.finish_reason == "length" and call.node is not None for call in trace.calls)
+    return "max_tokens" if is_cut else None

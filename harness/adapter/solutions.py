@@ -26,16 +26,16 @@ def _harbor_solution(task: vf.Task) -> Path | None:
     return None
 
 
+class _SolutionConfig(vf.HarnessConfig):
+    to_solve: dict[str | None, Any]
+    """The tasks that it solves, by key. With any other, it does nothing."""
+
+
 class _SolutionAgent(InProcessAgent):
     EXECUTES_CODE = True
 
-    def __init__(self) -> None:
-        super().__init__(vf.HarnessConfig(id="solution"))
-        self.to_solve: dict[str | None, vf.Task] = {}
-        """By key. With any other task, it does nothing."""
-
     async def launch(self, ctx: vf.ModelContext, trace: vf.Trace, runtime: vf.Runtime, *_: Any, **__: Any) -> Any:
-        task = self.to_solve.get(trace.task.key)
+        task = self.config.to_solve.get(trace.task.key)
         if task and (folder := _harbor_solution(task)):
             await runtime.write("/tmp/solution.tgz", make_tar(folder))
             await runtime.run(["sh", "-c", _SOLVE], {})
@@ -48,7 +48,7 @@ class SolutionRunner:
     """Everything but the agent is as in a run: the box, its network, the deadline and the grader."""
 
     def __init__(self, args: Config, env: EnvConfig) -> None:
-        self._agent = _SolutionAgent()
+        self._agent = _SolutionAgent(_SolutionConfig(id="solution", to_solve={}))
         self._loop = find_loop(env.loop)(args, env, engine=NoEngine())
         self._loop.runner.replace_agent(self._agent)
         self.aclose = self._loop.runner.close
@@ -65,9 +65,9 @@ class SolutionRunner:
         return None if verdict is None else bool(verdict)
 
     async def _solve(self, task: vf.Task) -> RolloutState:
-        self._agent.to_solve[task.key] = task
+        self._agent.config.to_solve[task.key] = task
         solved = await self.with_nothing(task)
-        del self._agent.to_solve[task.key]
+        del self._agent.config.to_solve[task.key]
         return solved
 
     async def with_nothing(self, task: vf.Task) -> RolloutState:

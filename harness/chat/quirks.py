@@ -30,6 +30,7 @@ class TemplateQuirks:
     folds_system: bool = False
     lacks_later_system: bool = False
     joins_users: bool = False
+    joins_user_to_result: bool = False
     arguments_as_text: bool = False
     calls_in_content: bool = False
     takes_calls_as_text: bool = False
@@ -64,6 +65,8 @@ class TemplateQuirks:
                 found = replace(found, arguments_as_text=True)
             elif shows("<tool_call>", [USER], TOOLS):  # It tells the model how to call, and leaves the rest to us.
                 found = replace(found, calls_in_content=True)
+        if shows(MARK, called, TOOLS) and not shows(AGAIN["content"], [*called, AGAIN], TOOLS):
+            found = replace(found, joins_user_to_result=True)
         real = probes.attempt(write, found.apply(called), TOOLS)
         plain = probes.attempt(write, found.apply([USER, probes.reply_before([]), probes.result()]), TOOLS)
         before, _, after = plain.partition(MARK)
@@ -82,6 +85,7 @@ class TemplateQuirks:
                 self.lacks_later_system and not self.folds_system
             ),
             "it wants turns to alternate, so the user's messages in a row are joined": self.joins_users,
+            "it takes no user's turn after a tool's result, so that is joined to it": self.joins_user_to_result,
             "it does not print tool calls, so they are written into the content": self.calls_in_content,
         }
         return [note for note, applies in notes.items() if applies]
@@ -97,6 +101,8 @@ class TemplateQuirks:
             joins = self.lacks_later_system if role == "system" else role == "user" and self.joins_users
             if fitted and fitted[-1]["role"] == role and (joins or (after_system and role == "user")):
                 fitted[-1] = {"role": role, "content": f"{fitted[-1]['content']}\n\n{message['content']}"}
+            elif fitted and self.joins_user_to_result and (fitted[-1]["role"], role) == ("tool", "user"):
+                fitted[-1] = fitted[-1] | {"content": f"{fitted[-1]['content']}\n\n{message['content']}"}
             else:
                 fitted.append(self._reply(message) if role == "assistant" else message | {"role": role})
             after_system = was == "system"

@@ -37,6 +37,7 @@ from harness.state import (
     RolloutState,
     Status,
     all_samples,
+    conversations_of,
     drop_failed_for_training,
     has_run,
     is_skipped,
@@ -205,6 +206,7 @@ class RolloutManager:
             sample.task = task_key
             sample.task_data = sample.task_data or task_data
             sample.turns = sample.turns or turns_by_mask(sample.branches)
+            sample.conversations = conversations_of(sample)
             sample.env = started.draw.env or sample.env or "custom"
             sample.fate = "skipped" if is_skipped(sample) else _FATES_BY_STATUS.get(sample.status)
             if sample.index is None:

@@ -10,7 +10,7 @@ from harness.chat.protocol import Tools, Wire
 from harness.errors import UsageError
 from harness.sft import keys
 from harness.sft.nulls import unpadded_arguments, unpadded_tools
-from harness.state import sampled_replies
+from harness.state.conversations import SAMPLED, sampled_replies
 
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _REASONING_BLOCKS = ("reasoning_details", "thinking_blocks")
@@ -107,6 +107,8 @@ class _Message(_Table):
         if keys.is_trained(self.others, where) and not is_reply:
             mark = next(filter(keys.MARKS.__contains__, self.others))
             raise UsageError(f"{where}{mark} asks to train a {self.role} message, and only an assistant's can be")
+        if self.others.get(SAMPLED) is True and not is_reply:
+            raise UsageError(f"{where}{SAMPLED} is true of a {self.role} message, and only an assistant's can be")
         if self.tool_calls and not is_reply:
             raise UsageError(f"{where}tool_calls are in a {self.role} message, and only an assistant can call")
         has_words_elsewhere = not self.content and not self.others.keys().isdisjoint(("text", "value"))
@@ -118,8 +120,8 @@ class _TemplateOptions(_Table):
     enable_thinking: bool | None = None
 
 
-class Conversation(_Table):
-    """This is one row of the data. Validation refuses whatever in it would change its meaning and is not read."""
+class Row(_Table):
+    """A row is one conversation of the data. Validation refuses whatever would change its meaning and is not read."""
 
     messages: list[_Message] | Json[list[_Message]]
     tools: list[dict[str, Any] | Json[dict[str, Any]]] | Json[list[dict[str, Any]]] | None = None
@@ -141,7 +143,8 @@ class Conversation(_Table):
         for number, message in enumerate(self.messages):
             message.check(f"messages.{number}.")
             if number not in replies and keys.is_trained(message.others, ""):
-                raise UsageError(f"messages.{number} is marked to be trained, and sampled_turns makes it an example")
+                by = SAMPLED if message.others.get(SAMPLED) is False else "sampled_turns"
+                raise UsageError(f"messages.{number} is marked to be trained, and {by} makes it an example")
         self._check_columns()
         self._read_thinking()
         self._unpad_arguments()
@@ -193,13 +196,10 @@ class Conversation(_Table):
     @property
     def replies(self) -> list[int]:
         """The positions of the assistant's messages, less the examples in its prompt."""
-        replies = sampled_replies((message.role for message in self.messages), self.sampled_turns)
-        # An agent that dropped some of its turns leaves fewer than were sampled, so the count may reach the examples.
-        prompt = task.get("prompt") if isinstance(task := self.others.get("task_data"), dict) else None
-        examples = [each.get("content") for each in prompt if _is_reply(each)] if isinstance(prompt, list) else []
-        said = sampled_replies((message.role for message in self.messages), None)
-        given = [at for at, text in zip(said, examples, strict=False) if self.messages[at].text == (text or "")]
-        return [position for position in replies if position not in given]
+        if any(isinstance(message.others.get(SAMPLED), bool) for message in self.messages):
+            return [at for at, message in enumerate(self.messages) if message.others.get(SAMPLED) is True]
+        said = [{"role": message.role, "content": message.text} for message in self.messages]
+        return sampled_replies(said, self.sampled_turns, self.others.get("task_data"))
 
     @property
     def trained(self) -> list[int]:
@@ -236,10 +236,6 @@ class Conversation(_Table):
                 wire["name"] = message.name or calls.get(call_id, "tool")
             wires.append(wire)
         return wires
-
-
-def _is_reply(message: object) -> bool:
-    return isinstance(message, dict) and message.get("role") == "assistant"
 
 
 def _wire_call(call_id: str, function: _Function) -> Wire:

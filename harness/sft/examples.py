@@ -10,18 +10,21 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from harness.adapter.token_log import TokenLog
 from harness.chat.format import ChatFormat, chat_format
 from harness.config.schema import Config
 from harness.errors import BadImage, UsageError
 from harness.models.files import context_limit, has_vocabulary_of
 from harness.runtime.error_text import describe
-from harness.sft.conversation import Conversation
+from harness.sft.conversation import Row
+from harness.sft.exported import as_trained, rows_of
 from harness.sft.tokens import LeftOut, play_back
-from harness.state import FATES, RolloutState, Status
+from harness.state import FATES, RolloutState, Status, conversations_of
 from harness.state.compact import token_count, token_ids, trained_count
+from harness.state.conversations import TURN, Conversation, marked
 from harness.state.rewards import least_to_reach
 from harness.store import layout, parquet
-from harness.store.export import as_conversation, flags_samples, is_trainable
+from harness.store.export import flags_samples, is_trainable
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,7 @@ def _from_line(args: Config, chat: ChatFormat, line: str) -> RolloutState:
         _screen_exported(args, row)
     if row.get("messages") is None:
         raise UsageError(f"messages: Field required. Put the conversation there; {', '.join(row):.200} cannot serve")
-    return _rendered(chat, Conversation.model_validate(row))
+    return _rendered(chat, rows_of(row))
 
 
 def _screen_exported(args: Config, row: dict[str, Any]) -> None:
@@ -107,7 +110,7 @@ def _screen_exported(args: Config, row: dict[str, Any]) -> None:
         raise LeftOut(f"its fate is {fate!r}, and it is not marked trainable; `harness export --fate {fate}` does so")
     if reward is not None and not row.get("selected_by_reward") and not _passes(args, reward):
         raise LeftOut(f"its reward is below the pass_threshold, {args.pass_threshold:g}")
-    if not row.get("messages"):
+    if not (row.get("messages") or row.get("conversations")):
         raise LeftOut(_PRUNED)
 
 
@@ -115,27 +118,35 @@ def _passes(args: Config, reward: float | None) -> bool:
     return reward is not None and reward >= least_to_reach(args.pass_threshold)
 
 
-def _rendered(chat: ChatFormat, conversation: Conversation) -> RolloutState:
-    status = conversation.others.get("status")
+def _rendered(chat: ChatFormat, rows: list[Row]) -> RolloutState:
+    """Makes one example of a rollout's conversations."""
+    status = rows[-1].others.get("status")
     if status in (Status.FAILED, Status.ABORTED):
         raise LeftOut(f"its status is '{status}'")
-    if not conversation.replies:
-        if conversation.sampled_turns == 0:
+    if not any(row.replies for row in rows):
+        if rows[-1].sampled_turns == 0:
             raise LeftOut("the model took no turn in it")
         raise UsageError("it has no assistant message to train")
-    if not (trained := conversation.trained):
+    if not (rows := [row for row in rows if row.trained]):
         raise LeftOut("its marks say that none of it is trained")
-    ends = [each.others.get("finish_reason") for each in (conversation, *(conversation.messages[at] for at in trained))]
+    ends = [
+        each.others.get("finish_reason") for row in rows for each in (row, *(row.messages[at] for at in row.trained))
+    ]
     if status == Status.TRUNCATED or "length" in ends:
         raise LeftOut("it was truncated, and a reply that was cut short would be trained as a whole one")
-    if trained[0] == 0:
-        raise UsageError("it begins with an assistant message, which has no prompt")
-    messages = conversation.wire_messages()
-    if chat.config.enable_thinking is False:
-        messages = [{key: value for key, value in each.items() if key != "reasoning_content"} for each in messages]
-    tools = conversation.wire_tools()
-    tokens = play_back(_thinking_as(chat, conversation.enable_thinking), messages, tools, trained)
-    return RolloutState(branches=tokens.branches, turns=tokens.turns, messages=messages, tools=tools or [])
+    tokens = TokenLog()
+    example = RolloutState(branches=tokens.branches, turns=tokens.turns)
+    for row in rows:
+        if (trained := row.trained)[0] == 0:
+            raise UsageError("it begins with an assistant message, which has no prompt")
+        messages = row.wire_messages()
+        if chat.config.enable_thinking is False:
+            messages = [{key: value for key, value in each.items() if key != "reasoning_content"} for each in messages]
+        example.messages = messages
+        example.tools = row.wire_tools() or []
+        example.conversations.append(Conversation(marked(messages, trained, len(tokens.turns)), example.tools))
+        play_back(_thinking_as(chat, row.enable_thinking), messages, row.wire_tools(), trained, tokens)
+    return example
 
 
 def _thinking_as(chat: ChatFormat, wanted: bool | None) -> ChatFormat:
@@ -168,17 +179,16 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
     if not (sample.branches or sample.messages):
         raise LeftOut(_PRUNED)
     try:
-        stored = as_conversation(sample) | {"status": sample.status, "task_data": sample.task_data}
-        conversation = Conversation.model_validate(stored)
+        rows = [as_trained(each, {"status": sample.status}) for each in conversations_of(sample)]
     except ValidationError:  # A rollout function may store anything, and its tokens may still serve.
-        conversation = Conversation(messages=[])
-    lacks_schemas = not sample.tools and any(message.tool_calls for message in conversation.messages)
-    can_render = bool(conversation.trained) and not lacks_schemas
+        rows = []
+    rows = [row for row in rows if row.trained]
+    lacks_schemas = not any(row.tools for row in rows) and any(each.tool_calls for row in rows for each in row.messages)
+    can_render = bool(rows) and not lacks_schemas
     has_tokens = same_ids and any(map(trained_count, sample.branches))
-    if has_tokens and _sees_alike(chat, sample) and (not can_render or _opens_alike(chat, conversation, sample)):
-        example = RolloutState(
-            branches=sample.branches, turns=sample.turns, messages=sample.messages, tools=sample.tools
-        )
+    if has_tokens and _sees_alike(chat, sample) and (not can_render or _opens_alike(chat, rows, sample)):
+        kept = ("branches", "turns", "messages", "tools", "conversations")
+        example = RolloutState(**{name: getattr(sample, name) for name in kept})
         for branch in example.branches:
             branch.streams = {}
     elif lacks_schemas:
@@ -186,7 +196,7 @@ def _from_rollout(chat: ChatFormat, sample: RolloutState, same_ids: bool) -> Rol
     elif not can_render:
         raise LeftOut("it has neither a reply nor tokens of this tokenizer")
     else:
-        example = _rendered(chat, conversation)
+        example = _rendered(chat, rows)
     example.env = sample.env
     example.task = sample.task
     return example
@@ -201,8 +211,8 @@ def _sees_alike(chat: ChatFormat, sample: RolloutState) -> bool:
     return True
 
 
-def _opens_alike(chat: ChatFormat, conversation: Conversation, sample: RolloutState) -> bool:
+def _opens_alike(chat: ChatFormat, rows: list[Row], sample: RolloutState) -> bool:
     """Models with one vocabulary may still differ in their templates."""
-    opening = conversation.wire_messages()[: conversation.trained[0]]
-    prompt = chat.prompt_now(opening, conversation.wire_tools()).ids.tolist()
+    first = min(rows, key=lambda row: row.messages[row.trained[0]].others.get(TURN) or 0)
+    prompt = chat.prompt_now(first.wire_messages()[: first.trained[0]], first.wire_tools()).ids.tolist()
     return any(token_ids(branch)[: len(prompt)].tolist() == prompt for branch in sample.branches)

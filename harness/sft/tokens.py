@@ -19,15 +19,14 @@ class LeftOut(Exception):
     """A conversation is not to be trained, or the model could not have sampled one of its replies."""
 
 
-def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: list[int]) -> TokenLog:
-    """`trained` are the positions of the replies. Where the template rewrites history, there are several branches."""
+def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: list[int], log: TokenLog) -> None:
+    """Adds the replies at the positions `trained` to `log`. Where the template rewrites history, it gains branches."""
     if (tools or any("tool_calls" in message for message in messages)) and not chat.shows_tools:
         raise UsageError("it uses tools, which the chat template drops or writes in an unknown form")
     given = messages
     messages = list(map(chat.image_encoder.marked, given))
     tools = chat.image_encoder.as_text(tools)
     pictures: tuple[Picture, ...] = ()
-    log = TokenLog()
     prompt: list[int] = []
     reply: list[int] = []
     reply_reasoned = any_reasoned = False
@@ -62,7 +61,6 @@ def play_back(chat: ChatFormat, messages: list[Wire], tools: Tools, trained: lis
             }
         any_reasoned |= reply_reasoned
         log.record(prompt, Generation(reply, [0.0] * len(reply), [0] * len(reply)), pictures)
-    return log
 
 
 def _reply_ids(chat: ChatFormat, message: Wire, prompt: list[int], tools: Tools) -> list[int]:

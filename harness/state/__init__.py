@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from harness.state.conversations import Conversation, marked, sampled_replies
+
 Mode = Literal["train", "eval"]
 Metrics = dict[str, float]
 
@@ -209,6 +211,8 @@ class RolloutState:
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas that go with `messages`."""
     task_data: dict[str, Any] = field(default_factory=dict)
+    conversations: list[Conversation] = field(default_factory=list, repr=False)
+    """These are all that its agent held, in the order in which they ended. `messages` is the last, without marks."""
 
 
 class RolloutGroup(list[RolloutState]):
@@ -258,10 +262,15 @@ def turn_count(sample: RolloutState) -> Any:
     return sample.metadata.get("turns", len(sample.turns) or None)
 
 
-def sampled_replies(roles: Iterable[object], turns: object) -> list[int]:
-    """Returns the positions of the model's last `turns` messages. Any before those are examples in its prompt."""
-    replies = [position for position, role in enumerate(roles) if role == "assistant"]
-    return replies[max(0, len(replies) - turns) :] if isinstance(turns, int) else replies
+def conversations_of(sample: RolloutState) -> list[Conversation]:
+    """Returns its conversations. A sample that has only `messages` has one, and a plain list gets its `tools`."""
+    if sample.conversations or not sample.messages:
+        held = sample.conversations
+        return [each if isinstance(each, Conversation) else Conversation(each, sample.tools) for each in held]
+    count = turn_count(sample)
+    replies = sampled_replies(sample.messages, count, sample.task_data)
+    first_turn = count - len(replies) if isinstance(count, int) else 0
+    return [Conversation(marked(sample.messages, replies, first_turn), sample.tools)]
 
 
 def is_skipped(sample: RolloutState) -> bool:

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
-from harness.state import RolloutState, turn_count
+from harness.state import RolloutState, conversations_of
+from harness.state.conversations import sampled_at_the_end
 from harness.state.rewards import UNGRADED, is_scored, least_to_reach
 from harness.store import layout, parquet
+from harness.store.conversations import for_export
 from harness.store.json_text import to_json
 
 log = logging.getLogger(__name__)
@@ -61,12 +63,14 @@ def is_trainable(sample: RolloutState, run_flags_samples: bool, asked_fates: Seq
     return sample.fate not in ("evaluated", "masked") and not sample.remove_sample
 
 
-def as_conversation(sample: RolloutState) -> dict[str, Any]:
-    turns = turn_count(sample)
+def as_row(sample: RolloutState) -> dict[str, Any]:
+    """Returns its text, in the keys that `harness sft` reads."""
+    held = conversations_of(sample)
     return {
         "messages": sample.messages,
         "tools": sample.tools,
-        "sampled_turns": turns if isinstance(turns, int) else None,
+        "sampled_turns": sampled_at_the_end(held[-1]) if held else 0,
+        "conversations": for_export(held, sample.tools),
     }
 
 
@@ -88,7 +92,7 @@ def export(run: Path, selection: Selection) -> Iterator[bytes]:
                 "trainable": is_trainable(sample, run_flags_samples, selection.fates),
                 "selected_by_reward": by_reward,
             }
-            yield _line({name: getattr(sample, name) for name in _FIELDS} | marks | as_conversation(sample))
+            yield _line({name: getattr(sample, name) for name in _FIELDS} | marks | as_row(sample))
     if parts and (unknown := set(selection.envs) - envs):
         raise UsageError(f"those steps of {run} have no environment {min(unknown)!r}, only {sorted(map(str, envs))}")
     if without_messages:

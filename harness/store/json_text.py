@@ -8,6 +8,8 @@ from harness.runtime.redaction import scrub
 
 
 def _odd(value: Any) -> object:
+    if hasattr(value, "model_dump"):  # Such as a judge's verdict.
+        return value.model_dump(mode="json")
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.errors import UsageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 POSITION_FILE = "run_state.json"
 
 

@@ -86,14 +86,15 @@ def read(part: Part, only_group: int | None = None, *, with_images: bool = True)
 
 
 def read_one_of_each(part: Part, summary: list[RolloutState], groups: Collection[int | None]) -> Iterator[RolloutState]:
-    """Yields each group's first sample that has messages, with those and no tokens."""
+    """Yields each group's first sample that has messages, with its text and no tokens."""
     if (file := _open(part.tokens)) is None:
         return
+    names = [name for name in token_file.TEXT_COLUMNS if name in file.schema_arrow.names]
     for number, (group_index, members) in enumerate(itertools.groupby(summary, lambda s: s.group_index)):
         if group_index in groups:
-            cells = file.read_row_group(number, ["messages"], use_threads=False)["messages"]
-            for sample, cell in zip(members, cells, strict=True):
-                sample.messages = json.loads(cell.as_py())
-                if sample.messages:
+            rows = file.read_row_group(number, names, use_threads=False).to_pylist()
+            for sample, row in zip(members, rows, strict=True):
+                token_file.fill_in_text(sample, row, ImageReader(None))
+                if sample.conversations:
                     yield sample
                     break

@@ -1,25 +1,29 @@
 """A step's tokens and messages, as Parquet with one row group per group. What branches share stands once.
 
-Format 1 lacks `turns`, `tools`, `task_data`, `padding`, and a stream's `base` and `shared`. A resumed run may hold
-files of both formats.
+Format 2 lacks `conversations`. Format 1 also lacks `turns`, `tools`, `task_data`, `padding`, and a stream's `base` and
+`shared`. A resumed run may hold files of several formats.
 """
 
 import itertools
 import json
 from array import array
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness.state import Branch, Picture, RolloutState, Turn
+from harness.state import Branch, Picture, RolloutState, Turn, conversations_of
 from harness.state.compact import CompactBranch, Tail, compact_branch, shortest_tail, tail, token_ids, turns_by_mask
 from harness.state.prefixes import NO_BASE, CompactArray, Piece, PrefixTree
+from harness.store import conversations
 from harness.store.files import atomically
 from harness.store.image_file import REFERENCE, ImageReader, ImageWriter
 from harness.store.json_text import scrubbed, to_json
 from harness.store.layout import Part
+
+TEXT_COLUMNS = ("messages", "tools", "task_data", "conversations")
 
 _ARRAYS = {"tokens": pa.int32(), "loss_mask": pa.uint8(), "logprobs": pa.float32(), "versions": pa.int32()}
 _BRANCH = pa.struct(
@@ -30,7 +34,7 @@ _BRANCH = pa.struct(
 _TURN = pa.struct(dict.fromkeys(Turn._fields, pa.int32()))
 _TOKENS = pa.schema(
     {"index": pa.int64(), "messages": pa.string(), "branches": pa.list_(_BRANCH)}
-    | {"turns": pa.list_(_TURN), "tools": pa.string(), "task_data": pa.string()}
+    | {"turns": pa.list_(_TURN), "tools": pa.string(), "task_data": pa.string(), "conversations": pa.string()}
 )
 _STREAM = pa.struct(
     {"branch": pa.int32(), "name": pa.string(), "dtype": pa.string(), "shape": pa.list_(pa.int64())}
@@ -58,11 +62,12 @@ def write(part: Part, samples: list[RolloutState]) -> None:
             task_texts = {key: to_json(scrubbed(images.take_from(data))) for key, data in distinct_tasks.items()}
             columns = {
                 "index": [sample.index for sample in group],
-                "messages": [_messages_cell(sample, images) for sample in group],
+                "messages": [_json_cell(sample.messages, images) for sample in group],
                 "branches": _branches_column(group),
                 "turns": [sample.turns for sample in group],
                 "tools": [to_json(sample.tools) for sample in group],
                 "task_data": [task_texts[id(sample.task_data)] for sample in group],
+                "conversations": [_json_cell(conversations.pack(sample), images) for sample in group],
                 "streams": [_streams_cell(sample) for sample in group],
                 "pictures": [_pictures_cell(sample, images) for sample in group],
             }
@@ -70,9 +75,9 @@ def write(part: Part, samples: list[RolloutState]) -> None:
         images.write(part.images)
 
 
-def _messages_cell(sample: RolloutState, images: ImageWriter) -> str:
-    text = to_json(sample.messages)
-    return to_json(images.take_from(sample.messages)) if '"data:' in text else text
+def _json_cell(value: object, images: ImageWriter) -> str:
+    text = to_json(value, depth=5)
+    return to_json(images.take_from(value), depth=5) if '"data:' in text else text
 
 
 def _pictures_cell(sample: RolloutState, images: ImageWriter) -> list[tuple[int, int, int, int, str]]:
@@ -131,18 +136,12 @@ def fill_in(group: list[RolloutState], table: pa.Table, images: ImageReader) -> 
     column = table["branches"].combine_chunks()
     branches = _read_branches(list(column.flatten()))
     bounds = itertools.pairwise(column.offsets.to_pylist())
-    for sample, messages, (start, end) in zip(group, table["messages"], bounds, strict=True):
-        sample.messages = images.put_back(json.loads(messages.as_py()))
+    rows = table.select([name for name in ("turns", *TEXT_COLUMNS) if name in table.column_names]).to_pylist()
+    for sample, row, (start, end) in zip(group, rows, bounds, strict=True):
         sample.branches = branches[start:end]
         sample.branches[-1:] = [Branch(b.tokens, b.loss_mask, b.logprobs, b.versions) for b in sample.branches[-1:]]
-    if "turns" in table.column_names:
-        for sample, row in zip(group, table.select(["turns", "tools", "task_data"]).to_pylist(), strict=True):
-            sample.turns = [Turn(**turn) for turn in row["turns"]]
-            sample.tools = json.loads(row["tools"])
-            sample.task_data = images.put_back(json.loads(row["task_data"]))
-    else:
-        for sample in group:
-            sample.turns = turns_by_mask(sample.branches)
+        sample.turns = [Turn(**turn) for turn in row["turns"]] if "turns" in row else turns_by_mask(sample.branches)
+        fill_in_text(sample, row, images)
     if "pictures" in table.column_names:
         for sample, pictures in zip(group, table["pictures"].to_pylist(), strict=True):
             for stored in pictures:
@@ -156,6 +155,17 @@ def fill_in(group: list[RolloutState], table: pa.Table, images: ImageReader) -> 
                 branch = sample.branches[stream["branch"]]
                 is_last = branch is sample.branches[-1]
                 branch.streams = {**branch.streams, stream["name"]: np.array(values) if is_last else values}
+
+
+def fill_in_text(sample: RolloutState, row: dict[str, Any], images: ImageReader) -> None:
+    """`row` has those of `TEXT_COLUMNS` that its format knows."""
+    sample.messages = images.put_back(json.loads(row["messages"]))
+    sample.tools = json.loads(row.get("tools", "[]"))
+    sample.task_data = images.put_back(json.loads(row.get("task_data", "{}")))
+    if "conversations" in row:
+        sample.conversations = conversations.unpack(images.put_back(json.loads(row["conversations"])), sample)
+    else:
+        sample.conversations = conversations_of(sample)
 
 
 def _read_branches(stored: list[pa.StructScalar]) -> list[Branch]:

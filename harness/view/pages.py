@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.rollout.scoring import has_finite_logprobs
-from harness.state import Metrics, RolloutState
+from harness.state import Metrics, RolloutState, conversations_of
 from harness.store import layout, parquet
 from harness.view import charts, configs
 from harness.view.evals import EnvResult, results_of
@@ -17,8 +17,8 @@ from harness.view.index import RolloutTable
 from harness.view.query import BadRequest, Query
 from harness.view.run import Run
 from harness.view.search import SearchResult, search
-from harness.view.text import opening_of, prompt_of
 from harness.view.tokens import Token, pieces_of
+from harness.view.transcript import opening_of, prompt_of
 
 PAGE_ROWS = 100
 TASK_PAGE_GROUPS = 25
@@ -166,22 +166,33 @@ def _shared_opening(prompts: list[list[Any]]) -> list[Any]:
 
 
 def rollout(runs: Sequence[Run], query: Query) -> Shown:
-    """It shows one branch: by default the first with a broken logprob, or else the last."""
+    """It shows one branch: that of the chosen turn, or the first with a broken logprob, or else the first."""
     shown = group(runs, query)
     sample = next((sample for sample in shown["samples"] if sample.index == query.index), None)
     if sample is None:
         raise BadRequest(404, f"Group {query.group} has no rollout {query.index}.")
+    conversations = conversations_of(sample)
+    if query.conversation is not None and query.conversation >= len(conversations):
+        raise BadRequest(404, f"Rollout {query.index} has no conversation {query.conversation}.")
+    shown |= {"sample": sample, "conversations": conversations, "pieces": []}
     if not sample.branches:
-        return shown | {"sample": sample, "pieces": []}
+        return shown
     number = query.branch
+    if query.turn is not None:
+        if not 0 < query.turn <= len(sample.turns):
+            raise BadRequest(404, f"Rollout {query.index} has no turn {query.turn}.")
+        number = sample.turns[query.turn - 1].branch
     if number is None:
-        broken = (i for i, branch in enumerate(sample.branches) if not has_finite_logprobs(branch))
-        number = next(broken, len(sample.branches) - 1)
+        number = next((i for i, branch in enumerate(sample.branches) if not has_finite_logprobs(branch)), 0)
     if number >= len(sample.branches):
         raise BadRequest(404, f"Rollout {query.index} has no branch {number}.")
     pieces = list(pieces_of(runs[query.run].tokenizer(), sample, number))
-    broken_tokens = [piece for piece in pieces if isinstance(piece, Token) and piece.is_broken]
-    return shown | {"sample": sample, "branch": number, "pieces": pieces, "broken": broken_tokens}
+    return shown | {
+        "branch": number,
+        "pieces": pieces,
+        "broken": [piece for piece in pieces if isinstance(piece, Token) and piece.is_broken],
+        "turn_at": {turn.start: at for at, turn in enumerate(sample.turns, 1) if turn.branch == number},
+    }
 
 
 def _stored_part(run: Run, step: int, mode: str) -> layout.Part:

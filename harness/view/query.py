@@ -39,6 +39,9 @@ class Query(BaseModel):
     group: int | None = None
     index: int | None = None
     branch: Count | None = None
+    turn: Count | None = None
+    """It counts from 1, as the pages do."""
+    conversation: Count | None = None
     digest: str | None = None
 
     @classmethod

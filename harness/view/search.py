@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from harness.store import layout
 from harness.view.index import RolloutTable, first_key
-from harness.view.text import readable, texts_of
+from harness.view.text import flattened, readable, texts_of
 
 SECONDS_PER_REQUEST = 0.3
 _CONTEXT = 60
@@ -47,7 +47,7 @@ def search(run: Path, table: RolloutTable, rows: np.ndarray, text: str, limit: i
         rows_here, rows = np.split(rows, [rows.searchsorted(keys.searchsorted(start + 2**31))])
         places = keys[rows_here] - start
         stored = _read(part.summary, ["error", "metadata"], places)
-        stored |= _read(part.tokens, ["messages", "task_data"], places)
+        stored |= _read(part.tokens, ["messages", "conversations", "task_data"], places)
         found.lacks_messages |= "messages" not in stored or pc.all(pc.equal(stored["messages"], "[]")).as_py()
         for position, excerpt in _matches(stored, text):
             if len(found.excerpts) == limit:
@@ -76,7 +76,8 @@ def _matches(stored: dict[str, Any], text: str) -> Iterator[tuple[int, Excerpt]]
 
 def _read(path: Path, names: list[str], places: np.ndarray) -> dict[str, Any]:
     try:
-        table = pq.ParquetFile(path).read(names, use_threads=False).take(places)
+        file = pq.ParquetFile(path)
+        table = file.read([name for name in names if name in file.schema_arrow.names], use_threads=False).take(places)
     except FileNotFoundError:  # Older steps lose their tokens.
         return {}
     return dict(zip(table.column_names, table.columns, strict=True))
@@ -84,7 +85,8 @@ def _read(path: Path, names: list[str], places: np.ndarray) -> dict[str, Any]:
 
 def _texts(cells: dict[str, str | None]) -> Iterator[str]:
     yield cells.get("error") or ""
-    for message in json.loads(cells.get("messages") or "[]"):
+    others = json.loads(cells.get("conversations") or "{}").get("messages", [])  # Those that the last one lacks.
+    for message in (*others, *json.loads(cells.get("messages") or "[]")):
         yield from texts_of(message)
     for name in ("task_data", "metadata"):
-        yield from map(readable, json.loads(cells.get(name) or "{}").values())
+        yield from map(readable, flattened(json.loads(cells.get(name) or "{}")).values())

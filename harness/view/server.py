@@ -17,7 +17,7 @@ import jinja2
 from harness.errors import UsageError
 from harness.runtime.error_text import describe
 from harness.state.compact import token_count, trained_count
-from harness.view import pages, text
+from harness.view import pages, text, transcript
 from harness.view.images import image_of
 from harness.view.query import BadRequest, Query, link
 from harness.view.run import Run, open_runs
@@ -48,8 +48,9 @@ _TEMPLATES.globals["link"] = link
 _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
-        *(text.exact, text.rounded, text.readable, text.gist, text.shown_parts, text.calls_of, text.opening_of),
-        *(text.prompt_of, text.short_key, text.own_fields_first, text.prompt_images, token_count, trained_count),
+        *(text.exact, text.rounded, text.readable, text.gist, text.shown_parts, text.calls_of, text.short_key),
+        *(text.own_fields_first, text.flattened, token_count, trained_count),
+        *(transcript.opening_of, transcript.prompt_images, transcript.transcript_of),
     )
 }
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from harness.state import RolloutState, sampled_replies
 from harness.store.image_file import REFERENCE
 
 _GIST_LENGTH = 160
@@ -47,6 +46,16 @@ def own_fields_first(task_data: dict[str, Any]) -> dict[str, Any]:
     fields = list(task_data.items())
     start = list(task_data).index("resources") + 1 if "resources" in task_data else 0
     return dict(fields[start:] + fields[:start])
+
+
+def flattened(value: Any, name: str = "") -> dict[str, Any]:
+    """Gives each value inside tables, and inside lists of tables, a dotted name of its own."""
+    is_nested = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    if name and not (value and (is_nested or isinstance(value, dict))):
+        return {name: value}
+    items: Any = enumerate(value) if is_nested else value.items()
+    parts = (flattened(item, f"{name}.{at}" if name else at or " ") for at, item in items)
+    return {key: leaf for part in parts for key, leaf in part.items()}
 
 
 class ImageRef(NamedTuple):
@@ -101,20 +110,3 @@ def texts_of(message: Any) -> Iterator[str]:
         yield name
         for argument in arguments:
             yield from argument
-
-
-def prompt_of(sample: RolloutState) -> list[Any]:
-    """Returns the messages before the model's first."""
-    messages = sample.messages
-    roles = (isinstance(message, dict) and message.get("role") for message in messages)
-    replies = sampled_replies(roles, sample.metadata.get("turns"))
-    return messages[: replies[0]] if replies else messages
-
-
-def opening_of(sample: RolloutState) -> str:
-    """What tells a task from others: the last words of its prompt."""
-    return "".join(map(content_of, prompt_of(sample)[-1:]))
-
-
-def prompt_images(sample: RolloutState) -> list[ImageRef]:
-    return [part for message in prompt_of(sample) for part in shown_parts(message) if isinstance(part, ImageRef)]

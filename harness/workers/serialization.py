@@ -14,7 +14,8 @@ from harness.errors import RunError
 from harness.rollout.tasks import Task
 from harness.rollout.workers import Assignment
 from harness.runtime.error_text import describe
-from harness.state import RolloutGroup, RolloutState
+from harness.state import RolloutGroup, RolloutState, conversations_of
+from harness.state.conversations import Conversation
 from harness.store.json_text import plain
 
 _FREE_FORM = ("episode", "rewards", "metrics", "messages", "metadata", "tools", "task_data")
@@ -91,4 +92,5 @@ def pack_group(group: RolloutGroup) -> bytes:
 
 def _plain(sample: RolloutState) -> RolloutState:
     changes = {name: plain(getattr(sample, name)) for name in _FREE_FORM}
+    changes["conversations"] = [Conversation(plain(each), plain(each.tools)) for each in conversations_of(sample)]
     return replace(sample, error=sample.error and plain(sample.error), **changes)

@@ -3,27 +3,39 @@
 It is an in-process version of Verifiers' `null` agent, down to the words of its error messages.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import verifiers.v1 as vf
+from pydantic import Field, StrictBool
 from verifiers.v1.dialects.chat import parse_message
 
 from harness.adapter.agent_run import InProcessAgent
 from harness.adapter.episode import run_of
 from harness.adapter.toolsets import Tool
+from loops.agents.compaction import Compactor
+from loops.agents.skills import with_skills
 from loops.agents.toolbox import Toolbox
 
 DONE = vf.ProgramResult(exit_code=0, stdout="", stderr="")
 
 
+class ChatConfig(vf.HarnessConfig):
+    compact: StrictBool | Annotated[int, Field(gt=1)] = False
+    """Whether the model sums up its history when the context fills. A number also sets the most tokens of a prompt."""
+
+
 class ChatSession(vf.HarnessSession):
     """A session plays one rollout. An environment that plays the user calls `_run` again for each of its turns."""
+
+    data: vf.TaskData
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._agent_run = run_of(self.trace)
         self._toolbox = Toolbox(self.trace, self.harness.config)
         self._has_begun = False
+        compact = self.harness.config.compact
+        self._compactor = Compactor(self._agent_run, None if compact is True else compact) if compact else None
 
     def system_prompt(self) -> str | None:
         return self.data.system_prompt
@@ -41,12 +53,19 @@ class ChatSession(vf.HarnessSession):
         new: vf.Messages = [vf.UserMessage(content=prompt)] if isinstance(prompt, str) else list(prompt or ())
         if not self._has_begun:
             self._has_begun = True
+            self.data = await with_skills(self.harness, self.runtime, self.data)
             await self._toolbox.fill(self.own_tools(), self.mcp_urls)
             if system := self.system_prompt():
                 new.insert(0, vf.SystemMessage(content=system))
         specs = self._toolbox.specs()
-        while new and (reply := await self._agent_run.take_turn(new, specs)):
-            new = await self.respond(reply)
+        is_from_the_user = True
+        while new:
+            if self._compactor:
+                reply = await self._compactor.take_turn(new, specs, is_from_the_user=is_from_the_user)
+            else:
+                reply = await self._agent_run.take_turn(new, specs)
+            new = await self.respond(reply) if reply else []
+            is_from_the_user = False
         return DONE
 
     async def _answer(self, call: vf.ToolCall) -> vf.Message:

@@ -12,10 +12,10 @@ from harness.config.keys import validate
 from harness.config.rules import changed_keys
 from harness.config.schema import Config, EnvConfig, SandboxConfig
 from harness.errors import UsageError
-from loops.agents.chat import ChatAgent
+from loops.agents.chat import ChatAgent, ChatConfig
 from loops.agents.command import CommandAgent, CommandConfig
 from loops.agents.function import FunctionAgent, FunctionConfig
-from loops.agents.shell.agent import ShellAgent, ShellConfig
+from loops.agents.shell.agent import BoundShellConfig, ShellAgent, ShellConfig
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,15 @@ def make_agent(table: dict[str, Any], seat: str, args: Config, limits: SandboxCo
     prefix = f"env.{seat}.harness."
     match table["id"]:
         case "chat":
-            return ChatAgent(validate(vf.HarnessConfig, table, prefix))
+            return ChatAgent(validate(ChatConfig, table, prefix))
         case "shell":
             config = validate(ShellConfig, table, prefix)
-            shows_tools = bool(args.client.base_url) or chat_format(args).shows_tools
-            fenced = config.format == "fenced" or (config.format == "auto" and not shows_tools)
-            return ShellAgent(config, limits, fenced=fenced)
+            if config.format == "auto":
+                config.format = "tool" if args.client.base_url or chat_format(args).shows_tools else "fenced"
+            return ShellAgent(BoundShellConfig(**dict(config), limits=limits))
         case "function":
-            return FunctionAgent(validate(FunctionConfig, table, prefix), table["path"])
+            # The recipe's own `path` may carry the function, which validation would lose.
+            return FunctionAgent(validate(FunctionConfig, table, prefix).model_copy(update={"path": table["path"]}))
         case "command":
             return CommandAgent(validate(CommandConfig, table, prefix))
     raise KeyError(table["id"])

@@ -6,8 +6,11 @@ from typing import Any
 import verifiers.v1 as vf
 
 from harness.adapter.agent_run import opening_messages
+from harness.adapter.client import EngineClient
+from harness.adapter.episode import run_of
 from harness.errors import ModelMistake
 from harness.runtime.logs import warn_once
+from loops.agents.skills import scratch_path, with_skills
 
 MAX_VARIABLE_BYTES = 100_000
 MODEL_MISTAKE_EXIT_CODE = 65
@@ -22,7 +25,7 @@ class CommandConfig(vf.HarnessConfig):
 class CommandAgent(vf.Harness[Any]):
     """This agent runs the user's command, which calls the model over HTTP."""
 
-    APPENDS_SYSTEM_PROMPT = SUPPORTS_RESUME = SUPPORTS_MCP = True
+    APPENDS_SYSTEM_PROMPT = SUPPORTS_RESUME = SUPPORTS_MCP = SUPPORTS_SKILLS = True
     NEEDS_CONTAINER = False
 
     async def launch(
@@ -36,10 +39,11 @@ class CommandAgent(vf.Harness[Any]):
         data: vf.TaskData,
     ) -> vf.ProgramResult:
         async def saved(name: str, value: object) -> str:
-            path = f".{name}" if runtime.type == "subprocess" else f"/tmp/{name}"
+            path = scratch_path(runtime, name)
             await runtime.write(path, json.dumps(value).encode())
             return path
 
+        data = await with_skills(self, runtime, data)
         servers = {name: {"type": "http", "url": url} for name, url in mcp_urls.items()}
         env = self.config.resolved_env | {
             "OPENAI_BASE_URL": endpoint,
@@ -48,6 +52,10 @@ class CommandAgent(vf.Harness[Any]):
             "TASK_MESSAGES_FILE": await saved("task-messages.json", opening_messages(data)),
             "MCP_CONFIG_FILE": await saved("task-mcp.json", {"mcpServers": servers}),
         }
+        if self.config.skills:
+            env["SKILLS_DIR"] = scratch_path(runtime, "skills")
+        if isinstance(client := run_of(trace).client, EngineClient):
+            env["MODEL_CONTEXT_LENGTH"] = str(client.context_length)
         # Not beside a user's own, which are for another service.
         if not env.keys() & {"ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}:
             anthropic = {"BASE_URL": endpoint.removesuffix("/v1"), "API_KEY": secret, "MODEL": ctx.model}

@@ -16,6 +16,7 @@ from harness.config.functions import import_function
 from harness.errors import UsageError
 from harness.runtime.aio import is_async
 from loops.agents.chat import DONE
+from loops.agents.skills import with_skills
 from loops.agents.toolbox import Toolbox
 
 _OFFERED = ("messages", "task", "model")
@@ -34,10 +35,9 @@ class FunctionAgent(InProcessAgent):
     SUPPORTS_TOOL_INTERCEPTION = False
     is_built_in = False
 
-    def __init__(self, config: FunctionConfig, path: str) -> None:
-        """`path` is as the recipe has it, where it may carry the function."""
+    def __init__(self, config: FunctionConfig) -> None:
         super().__init__(config)
-        self._fn = import_function(path, "harness.path")
+        self._fn = import_function(config.path, "harness.path")
         signature = inspect.signature(self._fn)
         self._wants = [
             each.name
@@ -81,7 +81,7 @@ class FunctionAgent(InProcessAgent):
             if toolbox.specs() and not self.takes_toolsets:
                 raise vf.ToolsetError("the task has toolsets, and the agent takes no `call_tool`")
             offered = {
-                "messages": opening_messages(data),
+                "messages": opening_messages(await with_skills(self, runtime, data)),
                 "task": data,
                 "model": ctx.model,
                 "tools": list(map(tool_to_wire, toolbox.specs())),

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from hypothesis import strategies as st
 
 from harness import Status
+from harness.adapter.token_log import TokenLog
 from harness.chat.format import chat_format
 from harness.models.files import load_tokenizer
-from harness.sft.conversation import Conversation as Stored
+from harness.sft.exported import rows_of
 from harness.sft.tokens import play_back
-from harness.store.export import as_conversation
+from harness.store.export import as_row
 from harness.testing import ScriptedPolicy
 from loops import LocalhostLoop
 from tests.helpers.speakers import SPEAKERS
@@ -121,8 +122,9 @@ class Stage:
         always_reasoned = all(turn.reasoning for turn in self._conversation.turns[: len(self._replies)])
         if not self._replies or (self._template.omits_empty_thoughts and not always_reasoned):
             return
-        stored = Stored.model_validate(as_conversation(sample))
-        tokens = play_back(chat_format(self._args), stored.wire_messages(), stored.wire_tools(), stored.trained)
+        tokens = TokenLog()
+        for row in rows_of(as_row(sample)):
+            play_back(chat_format(self._args), row.wire_messages(), row.wire_tools(), row.trained, tokens)
         turns = [(tokens.branches[turn.branch].tokens, turn) for turn in tokens.turns]
         assert [list(ids[turn.start : turn.end]) for ids, turn in turns] == self._replies
         assert [list(ids[: turn.start]) for ids, turn in turns] == self._policy.prompts[-len(turns) :]

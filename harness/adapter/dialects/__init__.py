@@ -25,12 +25,12 @@ class HttpAgentClient(vf.Client):
     """Verifiers' server takes this for a run's model client."""
 
     def __init__(self, client: EngineClient) -> None:
-        self._client = client
+        self.client = client
         self._parse_cache = {routes: ParseCache() for routes in _BY_ROUTES}
 
     def exchange(self, stock: Dialect) -> Exchange:
         """Returns what stands for Verifiers' dialect during one request."""
-        return _BY_ROUTES[stock.routes](self._client, self._parse_cache[stock.routes])
+        return _BY_ROUTES[stock.routes](self.client, self._parse_cache[stock.routes])
 
     async def get_response(
         self,
@@ -42,15 +42,13 @@ class HttpAgentClient(vf.Client):
         headers: Mapping[str, str] | None = None,
     ) -> vf.Response:
         assert isinstance(dialect, Exchange) and turn
-        answer = await self._client.reply(turn, dialect.options)
-        answer.response.raw = dialect.write(answer, body)
-        return answer.response
+        return await dialect.respond(turn, body)
 
     async def relay_aux(
         self, dialect: Dialect, route: str, body: dict[str, Any], headers: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
         """Anthropic's `count_tokens`, the only such route."""
         try:
-            return {"input_tokens": await self._client.count_tokens(self.exchange(dialect).parse(body))}
+            return {"input_tokens": await self.client.count_tokens(self.exchange(dialect).parse(body))}
         except ValueError as error:
             raise vf.ProviderError(str(error), status_code=400) from None

@@ -22,7 +22,7 @@ class ChatCompletions(Exchange, ChatDialect):
     fields = Fields(
         honoured=(
             *("messages", "tools", "tool_choice", "parallel_tool_calls", "stream", "stop"),
-            *("max_tokens", "max_completion_tokens", "logprobs", THINKING_FIELD),
+            *("max_tokens", "max_completion_tokens", "logprobs", "response_format", THINKING_FIELD),
         ),
         overruled=(
             *(*SAMPLING_FIELDS, "min_p", "seed", "logit_bias", "reasoning_effort", "verbosity"),
@@ -32,7 +32,7 @@ class ChatCompletions(Exchange, ChatDialect):
             *("model", "user", "metadata", "store", "stream_options", "service_tier", "safety_identifier"),
             *("prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         ),
-        only={"n": 1, "response_format": {"type": "text"}, "top_logprobs": 0, "modalities": ["text"]},
+        only={"n": 1, "top_logprobs": 0, "modalities": ["text"]},
     )
 
     def read(self, body: Json) -> tuple[vf.Request, TurnOptions]:

@@ -6,11 +6,14 @@ from typing import Any, ClassVar
 
 import verifiers.v1 as vf
 from verifiers.v1.dialects import Dialect
+from verifiers.v1.graph import PendingTurn
 from verifiers.v1.types import content_text
 
 from harness.adapter.client import EngineClient, TurnOptions, TurnResult
 from harness.adapter.dialects.fields import Fields, Json, Refusal
 from harness.adapter.dialects.parse_cache import ParseCache
+from harness.adapter.output_format import OutputFormat, format_in, read_format
+from harness.adapter.rejections import REFUSED, ContextOverflow, Fault
 from harness.adapter.replies import urls_in
 from harness.errors import UsageError
 from harness.runtime.error_text import describe
@@ -25,12 +28,15 @@ class Exchange(Dialect[Any]):
 
     title: ClassVar[str]
     fields: ClassVar[Fields]
+    prompt_field = "messages"
     continues_a_last_reply = False
     """Whether, by the API, an assistant message at the end is the start of the reply. Otherwise it is a whole turn."""
 
     def __init__(self, client: EngineClient, parse_cache: ParseCache) -> None:
         self.parse_cache = parse_cache
         self.options = TurnOptions()
+        self.answer: TurnResult | None = None
+        self._overflow: ContextOverflow | None = None
         self._client = client
         self._rewritten: vf.Request | None = None
 
@@ -41,16 +47,33 @@ class Exchange(Dialect[Any]):
     @abstractmethod
     def write(self, answer: TurnResult, body: Json) -> Json: ...
 
+    async def respond(self, turn: PendingTurn, body: Json) -> vf.Response:
+        try:
+            self.answer = await self._client.reply(turn, self.options)
+        except ContextOverflow as overflow:
+            self._overflow = overflow
+            raise
+        self.answer.response.raw = self.write(self.answer, body)
+        return self.answer.response
+
+    def error_body(self, message: str) -> Json:
+        return self.write_overflow(self._overflow) if self._overflow else super().error_body(message)
+
+    def write_overflow(self, overflow: ContextOverflow) -> Json:
+        """Returns the error by which the dialect's clients know a full context. This one is OpenAI's."""
+        known_by = {"param": self.prompt_field, "code": "context_length_exceeded"}
+        return {"error": super().error_body(str(overflow))["error"] | known_by}
+
     def parse_request(self, body: Json) -> vf.Request:
         """Verifiers' server answers a `ValueError` with a 400."""
-        self._client.refusal = None
+        self._client.rejection = None
         try:
             request = self._rewritten or self.parse(body)
             if request.messages[-1].role == "assistant" and self.continues_a_last_reply:
                 raise Refusal("messages", "ends with the start of the assistant's reply, which is not supported")
         except ValueError as error:
-            self._client.refusal = f"a request in {self.title} was refused: {error}"
-            warn_once(self._client.refusal)
+            self._client.rejection = Fault(REFUSED, f"a request in {self.title} was refused: {error}")
+            warn_once(self._client.rejection.message)
             raise
         return request
 
@@ -66,13 +89,15 @@ class Exchange(Dialect[Any]):
         self.fields.check(body, self._client.sampling)
         request, self.options = self.read(body)
         if not request.messages:
-            raise Refusal("input" if "input" in self.fields.honoured else "messages", "is empty")
+            raise Refusal(self.prompt_field, "is empty")
         self._choose_thinking((body.get("chat_template_kwargs") or {}).get("enable_thinking"))
         request.tools = [_plain_tool(tool) for tool in request.tools] if request.tools else None
         offered = [tool.name for tool in request.tools or ()]
         if self.options.calls == "required" and not (offered and self.options.required_tool in ("", *offered)):
             raise Refusal("tool_choice", "requires a tool that is not among `tools`")
         self._make_plain(request.messages)
+        if output_format := _output_format(body):
+            request.messages = output_format.shown_in(request.messages)
         return request
 
     def _choose_thinking(self, wanted: object) -> None:
@@ -113,6 +138,14 @@ class Exchange(Dialect[Any]):
     def mediate_external_capabilities(self, body: Json, policy: object) -> tuple[Json, list[str]]:
         """An engine fetches nothing, so a task's network rules have nothing to take out."""
         return body, []
+
+
+def _output_format(body: Json) -> OutputFormat | None:
+    field, asked = format_in(body)
+    try:
+        return read_format(asked)
+    except ValueError as error:
+        raise Refusal(field, str(error)) from None
 
 
 def _plain_tool(tool: vf.Tool) -> vf.Tool:

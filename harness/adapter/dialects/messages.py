@@ -10,6 +10,7 @@ from verifiers.v1.dialects.anthropic import parse_content, parse_messages
 from harness.adapter.client import TurnOptions, TurnResult
 from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, Exchange, event
 from harness.adapter.dialects.fields import Fields, Json, check_kind, check_parts, objects, stop_strings, typed
+from harness.adapter.rejections import ContextOverflow
 from harness.adapter.replies import json_text
 from harness.chat.quirks import is_object
 
@@ -26,14 +27,8 @@ class Messages(Exchange, AnthropicDialect):
     continues_a_last_reply = True
     fields = Fields(
         honoured=(
-            "system",
-            "messages",
-            "tools",
-            "tool_choice",
-            "stream",
-            "stop_sequences",
-            "max_tokens",
-            THINKING_FIELD,
+            *("system", "messages", "tools", "tool_choice", "stream", "stop_sequences", "max_tokens"),
+            *("output_config.format", THINKING_FIELD),
         ),
         overruled=(*SAMPLING_FIELDS, "thinking", "output_config.effort"),
         harmless=("model", "metadata", "service_tier", "cache_control", "inference_geo", "speed"),
@@ -71,16 +66,24 @@ class Messages(Exchange, AnthropicDialect):
             arguments = json.loads(call.arguments) if is_object(call.arguments) else {"malformed": call.arguments}
             blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
         stopped = answer.stop_string if response.finish_reason == "stop" else None
+        reason = "stop_sequence" if stopped else _STOP_REASONS[response.finish_reason]
+        if response.finish_reason == "length" and response.usage.total_tokens >= self._client.context_length:
+            reason = "model_context_window_exceeded"
         return {
             "id": response.id.replace("chatcmpl-", "msg_"),
             "type": "message",
             "role": "assistant",
             "model": response.model,
             "content": blocks,
-            "stop_reason": "stop_sequence" if stopped else _STOP_REASONS[response.finish_reason],
+            "stop_reason": reason,
             "stop_sequence": stopped,
             "usage": {"input_tokens": response.usage.prompt_tokens, "output_tokens": response.usage.completion_tokens},
         }
+
+    def write_overflow(self, overflow: ContextOverflow) -> Json:
+        """Claude Code reads both numbers, to know how much it must shed."""
+        message = f"prompt is too long: {overflow.tokens} tokens > {overflow.limit - 1} maximum"
+        return AnthropicDialect().error_body(message)
 
     def error_body(self, message: str) -> Json:
         body = super().error_body(message)

@@ -30,10 +30,11 @@ class Responses(Exchange, ResponsesDialect):
     """This reads a request of the Responses API, and writes the reply in that form."""
 
     title = "Responses"
+    prompt_field = "input"
     fields = Fields(
         honoured=(
             *("instructions", "input", "tools", "tool_choice", "parallel_tool_calls", "stream"),
-            *("max_output_tokens", "include", THINKING_FIELD),
+            *("max_output_tokens", "include", "text.format", THINKING_FIELD),
         ),
         overruled=(*SAMPLING_FIELDS, "reasoning", "text.verbosity"),
         harmless=(
@@ -41,7 +42,7 @@ class Responses(Exchange, ResponsesDialect):
             *("safety_identifier", "max_tool_calls"),
             *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
         ),
-        only={"text.format": {"type": "text"}, "top_logprobs": 0, "truncation": "disabled", "background": False},
+        only={"top_logprobs": 0, "truncation": "disabled", "background": False},
     )
     _native_tools: dict[str, vf.Tool]
     """By the name that the model sees."""

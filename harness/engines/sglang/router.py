@@ -4,6 +4,7 @@ A request outlives a server: it moves to another, and goes on after an abort wit
 """
 
 import asyncio
+import bisect
 import contextlib
 import math
 import time
@@ -21,6 +22,7 @@ from harness.engines.sampling_mask import sampling_mask_streams
 from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.engines.sglang.routed_experts import RoutedExperts
 from harness.errors import EngineError
+from harness.models.files import load_tokenizer
 from harness.state import ROUTED_EXPERTS, equally_wide
 
 _AFFINITIES_KEPT = 65_536
@@ -46,6 +48,7 @@ class Router(Engine):
     def __init__(self, args: Config, keys: Keys) -> None:
         super().__init__(args)
         self._config = args.engine
+        self._model = args.model
         self._routed_experts = RoutedExperts(args.model) if args.trainer.routing_replay else None
         self._http = Http(keys)
         self._routes = Routes()
@@ -73,6 +76,7 @@ class Router(Engine):
         """Waits for a server, which the fleet names when an update ends, and then for its answer or the timeout."""
         reply = Generation()
         failures = 0
+        was_resumed = False
         while len(reply.tokens) < sampling.max_tokens:
             prompt = tokens + array("i", reply.tokens) if reply.tokens else tokens
             seen = await self._image_encoder.for_server(prompt, sampling.pictures) if sampling.pictures else {}
@@ -81,6 +85,7 @@ class Router(Engine):
             placed_at = self.clock.now()
             reply.queued_s += placed_at - asked_at
             sampled = len(reply.tokens)
+            was_resumed |= sampled > 0
             version = self.version
             try:
                 if await self._request(url, prompt, seen, sampling, reply):
@@ -94,6 +99,8 @@ class Router(Engine):
                 self._suspect_until[url] = time.monotonic() + _SUSPECT_S
                 await asyncio.sleep(min(0.05 * 2**failures, 5))
                 reply.queued_s += self.clock.now() - placed_at
+        if was_resumed and sampling.stop:
+            _end_at_stop(reply, sampling.stop, await asyncio.to_thread(load_tokenizer, self._model))
         return reply
 
     async def _place(self, affinity: int | None) -> str:
@@ -225,6 +232,21 @@ class Router(Engine):
     async def close(self) -> None:
         await asyncio.gather(*self._aborts, return_exceptions=True)
         await self._http.close()
+
+
+def _end_at_stop(reply: Generation, stops: list[str], tokenizer: Any) -> None:
+    """A server looks for stop strings only in its own part of a reply, so it misses one that straddles an abort."""
+
+    def has_a_stop(count: int) -> bool:
+        text = tokenizer.decode(reply.tokens[:count], clean_up_tokenization_spaces=False)
+        return any(stop in text for stop in stops)
+
+    total = len(reply.tokens)
+    if has_a_stop(total):
+        kept = bisect.bisect_left(range(total), True, key=has_a_stop)
+        del reply.tokens[kept:], reply.logprobs[kept:], reply.versions[kept:]
+        reply.streams = {name: values[: len(values) - (total - kept)] for name, values in reply.streams.items()}
+        reply.finish_reason = "stop"
 
 
 def _wire(sampling: Sampling, budget: int) -> dict[str, Any]:

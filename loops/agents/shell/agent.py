@@ -8,7 +8,7 @@ import verifiers.v1 as vf
 from harness.adapter.toolsets import Tool
 from harness.config.schema import SandboxConfig
 from harness.runtime.activity import waiting_for
-from loops.agents.chat import ChatAgent, ChatSession
+from loops.agents.chat import ChatAgent, ChatConfig, ChatSession
 from loops.agents.shell.commands import Shell
 
 BASH = vf.Tool(
@@ -20,9 +20,15 @@ FENCED_PROMPT = "To run a shell command, reply with it in a ```bash block. To fi
 _FENCE = re.compile(r"```(?:bash|sh|shell)[ \t]*\n(.*?)\n?```", re.DOTALL)
 
 
-class ShellConfig(vf.HarnessConfig):
+class ShellConfig(ChatConfig):
     format: Literal["auto", "tool", "fenced"] = "auto"
     """A native `bash` tool, or fenced blocks in plain text. `auto` is `tool` if the template shows tools."""
+
+
+class BoundShellConfig(ShellConfig):
+    """This adds what the agent needs of its environment's table."""
+
+    limits: SandboxConfig
 
 
 class ShellSession(ChatSession):
@@ -31,7 +37,7 @@ class ShellSession(ChatSession):
     def __init__(self, agent: "ShellAgent", *args: Any) -> None:
         super().__init__(agent, *args)
         self._fenced = agent.fenced
-        self._shell = Shell(self.runtime, agent.config.resolved_env, agent.limits)
+        self._shell = Shell(self.runtime, agent.config.resolved_env, agent.config.limits)
 
     def system_prompt(self) -> str | None:
         parts = [FENCED_PROMPT if self._fenced else None, self.data.system_prompt]
@@ -58,10 +64,9 @@ class ShellAgent(ChatAgent):
     EXECUTES_CODE = True
     session_class = ShellSession
 
-    def __init__(self, config: ShellConfig, limits: SandboxConfig, *, fenced: bool) -> None:
-        super().__init__(config)
-        self.limits = limits
-        self.fenced = fenced
+    @property
+    def fenced(self) -> bool:
+        return self.config.format == "fenced"
 
     def own_tools(self) -> list[vf.Tool]:
         return [] if self.fenced else [BASH]

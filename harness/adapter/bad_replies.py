@@ -1,0 +1,37 @@
+"""Tells whether an agent that crashed, or sent a request that cannot be served, was looking at a bad reply."""
+
+import contextlib
+
+import verifiers.v1 as vf
+
+from harness.adapter.output_format import fits, format_in, read_format
+from harness.adapter.replies import is_malformed
+
+
+def latest_answered(calls: list[vf.ModelCall]) -> list[vf.ModelCall]:
+    """Returns the answered calls that no other was started after. An agent may have had several at once."""
+    last_start = max((call.time.start for call in calls), default=0)
+    return [call for call in calls if call.node is not None and call.time.end >= last_start]
+
+
+def follows_a_bad_reply(trace: vf.Trace) -> bool:
+    answered = [call for call in trace.calls if call.node is not None]
+    return any(call.finish_reason == "length" or is_bad(trace, call) for call in latest_answered(answered))
+
+
+def is_bad(trace: vf.Trace, call: vf.ModelCall) -> bool:
+    """A reply is bad if it is empty, misses the format that was asked for, or has a call that fits no offered tool."""
+    assert call.node is not None
+    reply = trace.nodes[call.node].message
+    assert isinstance(reply, vf.AssistantMessage)
+    if reply.tool_calls:
+        schemas = {tool.name: tool.parameters or {} for tool in trace.tools}
+        return any(
+            is_malformed(each) or each.name not in schemas or not fits(each.arguments, schemas[each.name])
+            for each in reply.tool_calls
+        )
+    text = (reply.content or "").strip()
+    with contextlib.suppress(ValueError):  # An endpoint may know formats that we do not.
+        if call.sampling and (asked := read_format(format_in(call.sampling.model_dump())[1])):
+            return not asked.is_met_by(text)
+    return not text
