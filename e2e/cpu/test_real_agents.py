@@ -1,53 +1,13 @@
 """Unmodified agents, set up as docs/loops.md says, each in a box with no network."""
 
-import os
-import re
-import sys
-import tomllib
-from pathlib import Path
-
 import pytest
 
 from harness import read_rollouts
 from harness.testing import ScriptedServer, tool_call, trained_text
+from tests.helpers.real_agents import as_documented
 from tests.helpers.support import ANY_GAP, make_tiny_model, metrics, probe, run_command
-from tests.helpers.venvs import cached, run
 
 pytestmark = [pytest.mark.long, pytest.mark.needs("bwrap"), pytest.mark.needs("micromamba")]
-
-MANUAL = (Path(__file__).parents[2] / "docs/loops.md").read_text()
-HOME = "/opt/agents"
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```$", MANUAL, re.M | re.S)
-
-
-@pytest.fixture(scope="module")
-def agents():
-    """The folder that stands for `/opt/agents`."""
-    script = "\n".join(block for block in blocks("sh") if HOME in block)
-
-    def install(folder):
-        run("micromamba", "create", "-y", "-p", folder / "node", "-c", "conda-forge", "nodejs=22.19.0")
-        path = os.pathsep.join([str(folder / "node/bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-        run("bash", "-ec", script.replace(HOME, str(folder)), env=os.environ | {"PATH": path})
-
-    folder = cached(script, install)
-    for code in blocks("python"):
-        if name := re.match(r"# (with_\w+\.py)\n", code):
-            (folder / "venv" / name[1]).write_text(code)
-    return folder
-
-
-def as_documented(agents, word, *changes):
-    [recipe] = [block for block in blocks("toml") if word in block]
-    for old, new in ((HOME, str(agents)), *changes):
-        assert old in recipe
-        recipe = recipe.replace(old, new)
-    env = tomllib.loads(recipe)["env"]
-    env["sandbox"]["mounts"].append(sys.base_prefix)
-    return {key: value for key, value in env.items() if key != "taskset"}
 
 
 def assert_it_trains(folder, admin_key, env, script, **extra):
@@ -116,18 +76,18 @@ def with_the_toolset(tool):
         ),
     ],
 )
-def test_an_agent_trains_in_one_branch(agents, tmp_path, admin_key, word, changes, script):
-    env = probe({"reward": "grep -q 42 answer"}, **as_documented(agents, word, *changes))
+def test_an_agent_trains_in_one_branch(tmp_path, admin_key, word, changes, script):
+    env = probe({"reward": "grep -q 42 answer"}, **as_documented(word, *changes))
     assert_it_trains(tmp_path, admin_key, env, script)
 
 
-def test_an_agent_that_sends_no_reasoning_back_is_one_branch_if_the_run_keeps_it(agents, tmp_path, admin_key):
-    documented = as_documented(agents, "with_agents_sdk", (" responses", " chat_completions"))
+def test_an_agent_that_sends_no_reasoning_back_is_one_branch_if_the_run_keeps_it(tmp_path, admin_key):
+    documented = as_documented("with_agents_sdk", (" responses", " chat_completions"))
     env = probe({"reward": "grep -q 42 answer"}, **documented)
     assert_it_trains(tmp_path, admin_key, env, in_a_shell("bash"), renderer={"thinking_retention": "tool_cycle"})
 
 
 @pytest.mark.parametrize("word", [".bin/claude", "vf-node"], ids=["Claude Code", "Codex over ACP"])
-def test_an_agent_uses_the_tasks_toolset(agents, tmp_path, admin_key, word):
-    env = probe({"reward": "total is 42", "tools": {}}, **as_documented(agents, word))
+def test_an_agent_uses_the_tasks_toolset(tmp_path, admin_key, word):
+    env = probe({"reward": "total is 42", "tools": {}}, **as_documented(word))
     assert_it_trains(tmp_path, admin_key, env, with_the_toolset("mcp__calc__add"))

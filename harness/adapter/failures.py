@@ -83,9 +83,9 @@ class Failures:
         if getattr(session.runtime, "killed_its_agent", False):  # Only a loop's own runtime can tell.
             trace.stop(SANDBOX_LIMIT)
             return True
-        has_overflowed = any(call.error and tells_of_an_overflow(call.error.message) for call in trace.calls)
-        if has_overflowed and trace.num_turns and any(map(tells_of_an_overflow, causes_of(error))):
-            trace.stop(CONTEXT_FULL)  # It may have sent other requests beside that one.
+        if trace.num_turns and _died_of_an_overflow(trace, error):
+            trace.info[AGENT_CRASH] = describe(error)
+            trace.stop(CONTEXT_FULL)
             return True
         latest = latest_answered(trace.calls)
         if not latest or run.client.rejection:  # The agent was not looking at a reply.
@@ -244,6 +244,16 @@ class Failures:
 def _is_mistake(error: BaseException) -> bool:
     """Verifiers, and many an agent framework, raise errors of their own from the one that they caught."""
     return any(isinstance(cause, ModelMistake) for cause in causes_of(error))
+
+
+def _died_of_an_overflow(trace: vf.Trace, error: BaseException) -> bool:
+    """Its error says so, or it got no further than one reply, such as a summary that it could not use."""
+    replies_since = 0
+    for call in reversed(trace.calls):
+        if call.error and tells_of_an_overflow(call.error.message):
+            return replies_since <= 1 or any(map(tells_of_an_overflow, causes_of(error)))
+        replies_since += call.node is not None
+    return False
 
 
 def _stage_reached(slot: RunSlot) -> str:

@@ -17,6 +17,7 @@ from typing import Any, Protocol, cast
 import verifiers.v1 as vf
 from aiohttp import web
 from openai import AsyncOpenAI
+from verifiers.v1.acp import ACPConfig
 from verifiers.v1.dialects import AnthropicDialect, Dialect
 from verifiers.v1.graph import PendingTurn
 from verifiers.v1.interception import InterceptionServer
@@ -28,6 +29,7 @@ from verifiers.v1.utils.decorators import invoke
 from harness.adapter import harbor
 from harness.adapter.box_use import forget_box_use, watched
 from harness.adapter.client import TurnResult
+from harness.adapter.context_size import with_context_size
 from harness.adapter.dialects import HttpAgentClient
 from harness.adapter.dialects.exchange import Exchange
 from harness.adapter.dialects.models import model_card, model_list
@@ -52,6 +54,7 @@ class RunCalls(Protocol):
 
     session: RolloutSession
     timer: RunTimer
+    client: Any
 
     def note_reply(self, node: int, answer: TurnResult | None, original: vf.AssistantMessage | None) -> None: ...
 
@@ -191,6 +194,14 @@ def _harbor_variables(stock: Callable[[dict[str, str]], dict[str, str]], values:
     return harbor.resolve_variables(values, episode.env) if episode else stock(values)
 
 
+async def _prepare_acp(stock: Callable[..., Awaitable[ACPConfig]], *args: Any) -> ACPConfig:
+    config = await stock(*args)
+    if episode := current_episode.get():
+        trace = next(each for each in args if isinstance(each, vf.Trace))
+        config.env = with_context_size(config.env, episode.run_of(trace).client)
+    return config
+
+
 def _message_hash(stock: Callable[[vf.Message], str], message: vf.Message) -> str:
     parse_cache = _parse_cache()
     return parse_cache.digest(message, stock) if parse_cache else stock(message)
@@ -233,6 +244,8 @@ _wrap("verifiers.v1.rollout:Rollout", "fail", _fail)
 _wrap("verifiers.v1.env", "_as_error", _episode_error)
 _wrap("verifiers.v1.tasksets.harbor.taskset", "resolve_env", _harbor_variables)
 _wrap("verifiers.v1.tasksets.harbor.env:HarborEnv", "verify", _harbor_verify)
+_wrap("verifiers.v1.harnesses.claude_code.harness:ClaudeCodeHarness", "prepare_acp", _prepare_acp)
+_wrap("verifiers.v1.harnesses.codex.harness:CodexHarness", "prepare_acp", _prepare_acp)
 _wrap("verifiers.v1.judge:Judge", "complete", _judge)
 _wrap("verifiers.v1.rollout", "invoke", _invoke)
 _wrap("verifiers.v1.task", "invoke_all", _invoke_all)
@@ -285,9 +298,12 @@ class Gateway(InterceptionServer):
         _request.set(_ModelRequest(run, exchange) if run else None)
         try:
             with run.timer.waiting() if run else nullcontext():
-                return await super().handle_request(request, exchange or dialect)
+                response = await super().handle_request(request, exchange or dialect)
         except ValueError as error:  # The body is no JSON object.
             return web.json_response(dialect.error_body(str(error)), status=400)
+        if exchange and not response.prepared and (failed := exchange.overflow_as_event(request.headers)):
+            return web.Response(body=failed, content_type="text/event-stream")
+        return response
 
     async def handle_models(self, request: Any) -> web.Response:
         """An engine has no list of models to relay, so the run's model is the list, in both makers' forms."""

@@ -28,12 +28,12 @@ class PromptTooLong(vf.ProviderError):
 
 
 class ContextOverflow(PromptTooLong):
-    """A prompt leaves no room for a reply. Clients know this by the words of OpenAI's message."""
+    """A prompt leaves no room for a reply. Each client knows this by other words, so the message has them all."""
 
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(
             f"This model's maximum context length is {limit} tokens, and the prompt has {tokens}. With a reply, that "
-            "exceeds the context window. Please reduce the length of the messages."
+            "exceeds the context window (context_length_exceeded). Please reduce the length of the messages."
         )
         self.tokens = tokens
         self.limit = limit

@@ -95,6 +95,6 @@ def read_one_of_each(part: Part, summary: list[RolloutState], groups: Collection
             rows = file.read_row_group(number, names, use_threads=False).to_pylist()
             for sample, row in zip(members, rows, strict=True):
                 token_file.fill_in_text(sample, row, ImageReader(None))
-                if sample.conversations:
+                if sample.messages or sample.conversations:
                     yield sample
                     break

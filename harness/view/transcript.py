@@ -125,6 +125,7 @@ class Transcript:
                 entry.change = None if follows is previous else "back"
             elif _replies_before(entry) <= _replies_before(follows):
                 entry.change = "compacted"
+                previous.is_helper = False  # It wrote the summary, perhaps of less than the whole history.
             elif follows is not previous:
                 entry.change = "back"
             elif self._prompt(entry)[: follows.position] != self._prompt(follows):

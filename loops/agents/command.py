@@ -6,7 +6,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from harness.adapter.agent_run import opening_messages
-from harness.adapter.client import EngineClient
+from harness.adapter.context_size import context_variables
 from harness.adapter.episode import run_of
 from harness.errors import ModelMistake
 from harness.runtime.logs import warn_once
@@ -54,8 +54,7 @@ class CommandAgent(vf.Harness[Any]):
         }
         if self.config.skills:
             env["SKILLS_DIR"] = scratch_path(runtime, "skills")
-        if isinstance(client := run_of(trace).client, EngineClient):
-            env["MODEL_CONTEXT_LENGTH"] = str(client.context_length)
+        env = context_variables(run_of(trace).client) | env
         # Not beside a user's own, which are for another service.
         if not env.keys() & {"ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}:
             anthropic = {"BASE_URL": endpoint.removesuffix("/v1"), "API_KEY": secret, "MODEL": ctx.model}

@@ -14,7 +14,7 @@ from tests.helpers.speakers import Chat, Messages, Responses
 from tests.helpers.support import decode
 from tests.helpers.templates import like_qwen3
 
-SCHEMA = {"type": "json_schema", "name": "a", "schema": {}}
+SCHEMA = {"type": "json_schema", "name": "a", "schema": "none"}
 DOCUMENT = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": ""}}
 
 
@@ -37,7 +37,7 @@ def sending(body):
     ("kind", "body", "named"),
     [
         (Chat, {"n": 2}, "n"),
-        (Chat, {"response_format": {"type": "json_object"}}, "response_format"),
+        (Chat, {"response_format": {"type": "regex"}}, "response_format"),
         (Chat, {"top_logprobs": 3}, "top_logprobs"),
         (Chat, {"guided_regex": "a"}, "guided_regex"),
         (Chat, {"chat_template_kwargs": {"style": "x"}}, "chat_template_kwargs.style"),

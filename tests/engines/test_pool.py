@@ -28,6 +28,15 @@ async def test_an_abort_goes_on_within_the_budget(pool, tiny_model):
     assert (decode(reply.tokens), len(reply.logprobs), len(reply.versions)) == ("abcdefgh", 8, 8)
 
 
+@pytest.mark.parametrize(("rest", "whole"), [("Dcd END", "abEND"), ("x END y", "abENx END"), ("x", "abENx<|im_end|>")])
+async def test_a_stop_string_that_straddles_an_abort_ends_the_turn(pool, tiny_model, rest, whole):
+    server = Server(tiny_model, ["abENxxx", rest], faults=["abort"])
+    async with pool(server) as engine:
+        reply = await engine.generate([1, 2], {"max_tokens": 50, "stop": ["END"]})
+    assert decode(reply.tokens) == whole and reply.finish_reason == "stop"
+    assert len(reply.logprobs) == len(reply.versions) == len(reply.tokens) and len(server.requests) == 2
+
+
 async def test_half_a_tool_call_is_never_a_finished_turn(pool, tiny_model):
     call = tool_call("calc_add", amount=4)
     server = Server(

@@ -12,6 +12,7 @@ class HarborFolderConfig(HarborConfig):
     folder: Path = Path()
     image: str | None = None
     variables: dict[str, str] = {}  # noqa: RUF012
+    skills_dir: str | None = None
 
 
 class HarborFolderTaskset(vf.Taskset[HarborTask, HarborFolderConfig]):
@@ -26,5 +27,6 @@ class HarborFolderTaskset(vf.Taskset[HarborTask, HarborFolderConfig]):
                     workdir="/app",
                     task_dir=str(task),
                     env=self.config.variables,
+                    skills=[{"runtime": self.config.skills_dir}] if self.config.skills_dir else [],
                 )
             )

@@ -137,7 +137,7 @@ def wait_until(condition, seconds=120, interval=0.005):
 
 @contextlib.contextmanager
 def chat_endpoint(answer):
-    """An OpenAI-compatible server. `answer(body)` gives text, or an HTTP status. Yields its URL and requests."""
+    """An OpenAI server. `answer(body)` gives text, an HTTP status, or both. Yields its URL and requests."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -145,13 +145,18 @@ def chat_endpoint(answer):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append(body | {"key": self.headers["Authorization"]})
             reply = answer(body)
-            content = reply if isinstance(reply, str) else f"refused {self.headers['Authorization']}"
+            if isinstance(reply, tuple):
+                reply, content = reply
+            else:
+                content = reply if isinstance(reply, str) else f"refused {self.headers['Authorization']}"
             choice = {
                 "index": 0,
                 "finish_reason": "stop",
                 "message": {"role": "assistant", "content": content},
             }
-            data = json.dumps({"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
+            head = {"id": "1", "object": "chat.completion", "created": 0, "model": "m"}
+            usage = {"prompt_tokens": 10, "completion_tokens": 3, "total_tokens": 13}
+            data = json.dumps(head | {"choices": [choice], "usage": usage})
             self.send_response(reply if isinstance(reply, int) else 200)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(data)))

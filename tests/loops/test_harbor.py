@@ -69,6 +69,13 @@ def test_a_plain_check_finds_a_grader_that_lacks_a_program(tmp_path, tiny_model,
     assert "no task has a reference solution" in capsys.readouterr().out
 
 
+def test_a_task_with_skills_in_its_image_is_checked(tmp_path, settings, capsys):
+    write_task(tmp_path / "tasks/skilled", grader="test -e done", solution="touch done")
+    settings["env"]["taskset"]["skills_dir"] = "/skills"
+    assert run_command("check", tmp_path, settings, "--solutions") == 0
+    assert "1 tasks score 1" in capsys.readouterr().out
+
+
 def test_a_task_that_needs_compose_is_refused(tmp_path, settings, capsys):
     write_task(tmp_path / "tasks/two-services", grader="true", solution="true")
     (tmp_path / "tasks/two-services/environment/docker-compose.yaml").touch()

@@ -52,7 +52,7 @@ def test_a_half_written_line_of_metrics_is_not_read(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format_version": 3}')
+    (tmp_path / "run.json").write_text(f'{{"format_version": {layout.FORMAT_VERSION + 1}}}')
     with pytest.raises(ValueError, match="upgrade"):
         read_rollouts(tmp_path)
 
@@ -84,3 +84,19 @@ def test_format_1_resumes(tmp_path, monkeypatch):
     assert {v for s in read_rollouts("run") if s.step == 3 and s.fate == "trained" for v in s.branches[0].versions} == {
         2
     }
+
+
+@pytest.mark.parametrize(("version", "held"), [(2, [[2]]), (3, [[0, 1], [2]])])
+def test_a_run_that_compacted_opens_and_resumes_in_each_format(tmp_path, monkeypatch, version, held):
+    """`format-2` was written by b513e96, which kept only the last conversation."""
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), tmp_path / "run")
+    shutil.copytree(Path(__file__).with_name("format-1-resume") / "model", tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    before = list(read_rollouts("run"))
+    assert main(["train", "run/config.toml", "--output-dir", "run", "--steps", "2", "--resume"]) == 0
+    samples = list(read_rollouts("run"))
+    assert samples[:4] == before and [sample.step for sample in samples[3:5]] == [1, 2]
+    for sample in samples:
+        turns = [[each["turn"] for each in conversation if each["sampled"]] for conversation in sample.conversations]
+        assert turns == (held if sample.step == 1 else [[0, 1], [2]])
+        assert sample.messages[0]["content"].startswith("So far") and len(sample.turns) == 3

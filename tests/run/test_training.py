@@ -44,7 +44,7 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     assert {s.step for s in samples if s.branches} == {4, 5} and all(s.reward is not None for s in samples)
     assert {v for s in samples if s.step == 4 and s.fate == "evaluated" for v in s.branches[0].versions} == {4}
     assert saved(tmp_path) == ["step-4", "step-5"]
-    assert json.loads((run / "run.json").read_text())["format_version"] == 2
+    assert json.loads((run / "run.json").read_text())["format_version"] == 3
     assert not any(ADMIN_KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
     said = capsys.readouterr().out
     first, last = (line["eval/probe-env/pass@1"] for line in (lines[0], lines[-1]))

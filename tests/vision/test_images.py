@@ -10,7 +10,7 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from harness.chat.format import ChatFormat
 from harness.config.schema import RendererConfig, VisionConfig
@@ -66,6 +66,23 @@ SAVED = {
 def test_a_file_as_people_save_it_gives_the_pixels_that_they_see(name):
     url, seen = SAVED[name]
     assert np.array_equal(decode(url, LIMITS), seen.convert("RGB"))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("odd", ["XResolution as text", "Make as a number", "Orientation as text"])
+def test_a_jpeg_with_a_tag_of_the_wrong_type_is_turned_upright(orientation, odd):
+    def jpeg(*tags):
+        entries = b"".join(struct.pack("<HHI4s", *tag) for tag in sorted(tags))
+        head = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags))
+        return as_url(CLEAN, "JPEG", exif=head + entries + bytes(4))
+
+    sound = (0x0112, 3, 1, bytes([orientation]))
+    tags = {
+        "XResolution as text": [sound, (0x011A, 2, 3, b"72")],
+        "Make as a number": [sound, (0x010F, 11, 1, struct.pack("<f", 1.5))],
+        "Orientation as text": [(0x0112, 2, 2, str(orientation).encode())],
+    }
+    assert np.array_equal(decode(jpeg(*tags[odd]), LIMITS), ImageOps.exif_transpose(opened(jpeg(sound))))
 
 
 @pytest.mark.parametrize(

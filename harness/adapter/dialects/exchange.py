@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import verifiers.v1 as vf
@@ -36,7 +37,7 @@ class Exchange(Dialect[Any]):
         self.parse_cache = parse_cache
         self.options = TurnOptions()
         self.answer: TurnResult | None = None
-        self._overflow: ContextOverflow | None = None
+        self.overflow: ContextOverflow | None = None
         self._client = client
         self._rewritten: vf.Request | None = None
 
@@ -51,18 +52,22 @@ class Exchange(Dialect[Any]):
         try:
             self.answer = await self._client.reply(turn, self.options)
         except ContextOverflow as overflow:
-            self._overflow = overflow
+            self.overflow = overflow
             raise
         self.answer.response.raw = self.write(self.answer, body)
         return self.answer.response
 
     def error_body(self, message: str) -> Json:
-        return self.write_overflow(self._overflow) if self._overflow else super().error_body(message)
+        return self.write_overflow(self.overflow) if self.overflow else super().error_body(message)
 
     def write_overflow(self, overflow: ContextOverflow) -> Json:
         """Returns the error by which the dialect's clients know a full context. This one is OpenAI's."""
         known_by = {"param": self.prompt_field, "code": "context_length_exceeded"}
         return {"error": super().error_body(str(overflow))["error"] | known_by}
+
+    def overflow_as_event(self, headers: Mapping[str, str]) -> bytes | None:
+        """Returns the request's overflow as a stream, if its client would not know it by a 400."""
+        return None
 
     def parse_request(self, body: Json) -> vf.Request:
         """Verifiers' server answers a `ValueError` with a 400."""

@@ -4,13 +4,13 @@ import base64
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import verifiers.v1 as vf
 from verifiers.v1.dialects import ResponsesDialect
 
 from harness.adapter.client import TurnOptions, TurnResult
-from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, Exchange
+from harness.adapter.dialects.exchange import SAMPLING_FIELDS, THINKING_FIELD, Exchange, event
 from harness.adapter.dialects.fields import Fields, Json, Refusal, check_kind, check_parts, objects, typed
 from harness.adapter.dialects.responses_stream import stream_events
 from harness.adapter.replies import json_text
@@ -121,6 +121,13 @@ class Responses(Exchange, ResponsesDialect):
                 case {"input": str(text), **others} if not others:
                     return item | {"type": "custom_tool_call", "input": text}
         return item | {"type": "function_call", "arguments": call.arguments}
+
+    def overflow_as_event(self, headers: Mapping[str, str]) -> bytes | None:
+        """Codex sheds history, to ask for a summary again, only on this event. SDKs' users catch a 400."""
+        if not (self.overflow and any(name.lower().startswith("x-codex-") for name in headers)):
+            return None
+        failed = {"object": "response", "status": "failed"} | self.write_overflow(self.overflow)
+        return event("response.failed", sequence_number=0, response=failed)
 
     def stream_events(self, raw: Json) -> list[bytes]:
         return stream_events(raw)
