@@ -44,7 +44,7 @@ def test_the_python_examples_run(folder):
     (folder / "runs/demo").symlink_to(ROOT / "tests/run/format-1")
     # Those that train have tests of their own.
     scripts = [code for code in blocks("python") if not re.match("# |import harness", code)]
-    assert len(scripts) == 2
+    assert len(scripts) == 3
     finished(Forked(pytest.main, ["test_addition.py"]))
     for code in scripts:
         finished(Forked(run_script, code))
