@@ -9,7 +9,7 @@ from typing import Any
 import verifiers.v1 as vf
 from verifiers.v1.session import RolloutSession
 
-from harness.adapter import harbor, patches, toolsets
+from harness.adapter import gateway, harbor, patches, toolsets
 from harness.adapter.agent_run import AgentRun, InProcessAgent
 from harness.adapter.box_use import acting_in
 from harness.adapter.client import EngineClient
@@ -137,7 +137,7 @@ class Episode:
         async with AsyncExitStack() as stack:
             remote = own
             if run and isinstance(self.seats[run.session.trace.agent.name].agent, InProcessAgent):
-                run.tools += how["shared"].pop(patches.IN_PROCESS, ())
+                run.tools += how["shared"].pop(gateway.IN_PROCESS, ())
                 remote = []
                 for toolset in own:
                     if toolsets.runs_in_process(toolset, on_host=runtime.type == "subprocess"):

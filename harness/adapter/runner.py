@@ -15,7 +15,7 @@ from verifiers.v1.configs.harness import SkillSource
 from verifiers.v1.env import RunSlot
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
 
-from harness.adapter import harbor, patches, toolsets
+from harness.adapter import gateway, harbor, patches, toolsets
 from harness.adapter.agent_run import InProcessAgent, opening_messages
 from harness.adapter.box_use import noting
 from harness.adapter.endpoints import clients_in
@@ -166,7 +166,7 @@ class EpisodeRunner:
             our_agents = {name: seat.agent for name, seat in self.seats.items() if seat.is_ours}
             with blaming(self._config):
                 shared_tools = await self._host_shared_toolsets(stack)
-                await stack.enter_async_context(patches.serving(self._env, self._context, our_agents, shared_tools))
+                await stack.enter_async_context(gateway.serving(self._env, self._context, our_agents, shared_tools))
             self._resources = stack.pop_all()
 
     async def _host_shared_toolsets(self, stack: AsyncExitStack) -> list[toolsets.Tool] | None:
