@@ -4,8 +4,10 @@ import contextlib
 
 import verifiers.v1 as vf
 
-from harness.adapter.output_format import fits, format_in, read_format
+from harness.adapter.output_format import OutputFormat, fits, format_in, read_format
 from harness.adapter.replies import is_malformed
+from harness.errors import causes_of
+from harness.runtime.error_text import describe
 
 
 def latest_answered(calls: list[vf.ModelCall]) -> list[vf.ModelCall]:
@@ -31,7 +33,20 @@ def is_bad(trace: vf.Trace, call: vf.ModelCall) -> bool:
             for each in reply.tool_calls
         )
     text = (reply.content or "").strip()
+    return not (asked.is_met_by(text) if (asked := _format_of(call)) else text)
+
+
+def could_not_read_a_reply(trace: vf.Trace, error: BaseException) -> bool:
+    """Says whether a parser has refused a reply that had a format. An agent's may ask more than its schema says."""
+    with_a_format = [call for call in trace.calls if call.node is not None and _format_of(call)]
+    told = " ".join(map(describe, causes_of(error)))  # Of a program there is only the text.
+    if "ValidationError" in told:
+        return bool(with_a_format)
+    return "JSONDecodeError" in told and any(is_bad(trace, call) for call in with_a_format)
+
+
+def _format_of(call: vf.ModelCall) -> OutputFormat | None:
     with contextlib.suppress(ValueError):  # An endpoint may know formats that we do not.
-        if call.sampling and (asked := read_format(format_in(call.sampling.model_dump())[1])):
-            return not asked.is_met_by(text)
-    return not text
+        if call.sampling:
+            return read_format(format_in(call.sampling.model_dump())[1])
+    return None

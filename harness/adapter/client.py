@@ -11,6 +11,7 @@ from verifiers.v1.clients.train import tool_to_wire
 from verifiers.v1.graph import PendingTurn
 
 from harness.adapter.bad_replies import follows_a_bad_reply
+from harness.adapter.output_format import ShownFormats
 from harness.adapter.prompts import Anchor, Prompts
 from harness.adapter.rejections import AGENT_CRASH, CONTEXT_FULL, MAX_IMAGES, ContextOverflow, Fault, PromptTooLong
 from harness.adapter.replies import Replies, urls_in
@@ -59,6 +60,7 @@ class EngineClient:
         self.sampling = sampling
         self.token_log = TokenLog()
         self.replies = Replies(chat.image_encoder, restores_reasoning=chat.config.thinking_retention is not None)
+        self.formats = ShownFormats()
         self.fault: Fault | None = None
         """It fails the run even if the agent swallows the error."""
         self.rejection: Fault | None = None
@@ -77,7 +79,7 @@ class EngineClient:
     async def reply(self, turn: PendingTurn, options: TurnOptions) -> TurnResult:
         self.rejection = None
         try:
-            return await self._reply(turn, options)
+            answer = await self._reply(turn, options)
         except TooManyImages as error:
             self.rejection = Fault(MAX_IMAGES, str(error))
             raise PromptTooLong(str(error)) from None
@@ -95,6 +97,8 @@ class EngineClient:
                 raise self._fail("template", describe(error)) from None
             self.rejection = Fault(AGENT_CRASH, f"the chat template cannot show the model's reply: {describe(error)}")
             raise vf.ProviderError(self.rejection.message, status_code=400) from None
+        self.rejection = None  # That of a request beside this one did not end the run.
+        return answer
 
     async def _has_a_reply_broken_the_template(self, turn: PendingTurn) -> bool:
         """Says whether the prompt renders only with plain words in the place of the model's."""

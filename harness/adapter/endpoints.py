@@ -106,6 +106,7 @@ class RetryingClient(vf.Client):
                 raise
             self.rejection = Fault(CONTEXT_FULL, str(error))
             raise PromptTooLong(str(error)) from None
+        self.rejection = None
         self.queued_s += sent_at[-1] - sent_at[0]
         return answer
 

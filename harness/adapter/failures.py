@@ -12,7 +12,7 @@ import verifiers.v1 as vf
 from verifiers.v1.env import RunSlot
 
 from harness.adapter.agent_run import AgentRun, InProcessAgent
-from harness.adapter.bad_replies import follows_a_bad_reply, is_bad, latest_answered
+from harness.adapter.bad_replies import could_not_read_a_reply, follows_a_bad_reply, is_bad, latest_answered
 from harness.adapter.box_use import BoxUse, noting
 from harness.adapter.client import EngineClient
 from harness.adapter.overtime import DEADLINE, Overtime, is_most_of
@@ -93,7 +93,7 @@ class Failures:
         if any(call.finish_reason == "length" for call in latest):  # The run is truncated already.
             return True
         is_provoked = _is_mistake(error) or any(is_bad(trace, call) for call in latest)
-        if not (is_provoked or self._env.on_agent_crash == "score"):
+        if not (is_provoked or could_not_read_a_reply(trace, error) or self._env.on_agent_crash == "score"):
             return False
         trace.info[AGENT_CRASH] = describe(error)
         trace.stop(AGENT_CRASH)

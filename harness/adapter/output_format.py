@@ -13,22 +13,37 @@ class OutputFormat(NamedTuple):
     schema: dict[str, Any] | None = None
     description: str | None = None
 
-    def shown_in(self, messages: vf.Messages) -> vf.Messages:
-        """It goes into the system message, so that an agent that asks for it on every turn stays in one branch."""
+    @property
+    def instruction(self) -> str:
         parts = ["Give your final answer as one JSON object, with no code fence and no other text."]
         if self.schema is not None:
             parts = [
                 "Give your final answer as JSON, with no code fence and no other text. It must fit this JSON schema:",
                 json.dumps(self.schema, ensure_ascii=False),
             ]
-        text = "\n".join([*parts, self.description] if self.description else parts)
-        first, *others = messages
-        if first.role != "system":
-            return [vf.SystemMessage(content=text), *messages]
-        return [vf.SystemMessage(content=f"{content_text(first.content)}\n\n{text}"), *others]
+        return "\n".join([*parts, self.description] if self.description else parts)
 
     def is_met_by(self, text: str) -> bool:
         return fits(text, {"type": "object"} if self.schema is None else self.schema)
+
+
+class ShownFormats:
+    """A format goes into the system message, so that an agent that asks for it on every turn stays in one branch."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, vf.Messages] = {}
+        """By the text of each system message that was made here, what stood in its place."""
+
+    def shown_in(self, messages: vf.Messages, asked: OutputFormat | None) -> vf.Messages:
+        """In a dialogue an agent is handed its last prompt, so the format of that one is taken out first."""
+        if self._before and messages[0].role == "system":
+            messages = self._before.get(content_text(messages[0].content), messages[:1]) + messages[1:]
+        if asked is None:
+            return messages
+        system = [first for first in messages[:1] if first.role == "system"]
+        text = "\n\n".join([*(content_text(each.content) for each in system), asked.instruction])
+        self._before[text] = list(system)
+        return [vf.SystemMessage(content=text), *messages[len(system) :]]
 
 
 def format_in(body: dict[str, Any]) -> tuple[str, object]:

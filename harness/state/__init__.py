@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from harness.state.conversations import Conversation, marked, sampled_replies
+from harness.state.conversations import Conversation, marked, sampled_replies, with_text_of
 
 Mode = Literal["train", "eval"]
 Metrics = dict[str, float]
@@ -263,14 +263,19 @@ def turn_count(sample: RolloutState) -> Any:
 
 
 def conversations_of(sample: RolloutState) -> list[Conversation]:
-    """Returns its conversations. A sample that has only `messages` has one, and a plain list gets its `tools`."""
-    if sample.conversations or not sample.messages:
-        held = sample.conversations
-        return [each if isinstance(each, Conversation) else Conversation(each, sample.tools) for each in held]
+    """Returns its conversations. The last has the text of `messages`, and a plain list gets the sample's `tools`."""
+    held = [
+        each if isinstance(each, Conversation) else Conversation(each, sample.tools) for each in sample.conversations
+    ]
+    if not sample.messages:
+        return held
+    messages = [each.model_dump(mode="json") if hasattr(each, "model_dump") else each for each in sample.messages]
+    if held:
+        return [*held[:-1], with_text_of(messages, held[-1])]
     count = turn_count(sample)
-    replies = sampled_replies(sample.messages, count, sample.task_data)
+    replies = sampled_replies(messages, count, sample.task_data)
     first_turn = count - len(replies) if isinstance(count, int) else 0
-    return [Conversation(marked(sample.messages, replies, first_turn), sample.tools)]
+    return [Conversation(marked(messages, replies, first_turn), sample.tools)]
 
 
 def is_skipped(sample: RolloutState) -> bool:

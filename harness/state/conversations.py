@@ -43,6 +43,13 @@ def unmarked(message: Any) -> Any:
     return {key: value for key, value in message.items() if key not in (SAMPLED, TURN)}
 
 
+def is_copy(a: Any, b: Any) -> bool:
+    """Goes by identity, as `==` on a user's values may raise, or take 1 for true."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
+    return a is b
+
+
 def is_reply(message: object) -> bool:
     return isinstance(message, dict) and message.get("role") == "assistant"
 
@@ -56,6 +63,26 @@ def marked(messages: Sequence[Any], replies: Sequence[int], first_turn: int = 0)
     """Marks the messages at the positions `replies` as sampled, in turn, and the others as given."""
     turns = {position: turn for turn, position in enumerate(replies, first_turn)}
     return [sampled(each, turns[at]) if at in turns else given(each) for at, each in enumerate(messages)]
+
+
+def with_text_of(messages: Sequence[Any], conversation: Conversation) -> Conversation:
+    """Gives edited `messages` the conversation's marks. If replies came or went, only unchanged ones keep them."""
+    if len(messages) == len(conversation) and all(map(is_copy, messages, map(unmarked, conversation))):
+        return conversation
+    earlier = list(filter(is_reply, conversation))
+    has_them_all = len(earlier) == sum(map(is_reply, messages))
+    edited = Conversation(map(given, messages), conversation.tools)
+    for position, message in enumerate(edited):
+        alike = (at for at, each in enumerate(earlier) if has_them_all or _says(each) == _says(message))
+        if is_reply(message) and (at := next(alike, None)) is not None:
+            if is_sampled(earlier[at]):
+                edited[position] = sampled(message, earlier[at].get(TURN))
+            del earlier[: at + 1]
+    return edited
+
+
+def _says(reply: Message) -> str:
+    return repr([reply.get("content"), reply.get("tool_calls")])
 
 
 def sampled_replies(messages: Sequence[Any], turns: object, task_data: object = None) -> list[int]:

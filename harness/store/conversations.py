@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.state import RolloutState, conversations_of
-from harness.state.conversations import TURN, Conversation, given, is_sampled, sampled, unmarked
+from harness.state.conversations import TURN, Conversation, given, is_copy, is_sampled, sampled, unmarked
 from harness.state.prefixes import NO_BASE, PrefixTree
 from harness.store.json_text import to_json
 
@@ -29,7 +29,7 @@ class _Distinct:
         return self._by_id[id(value)]
 
     def _find(self, value: Any, likely: int) -> int:
-        if likely < len(self._known) and _is_copy(value, self._known[likely]):  # The usual sample needs no JSON.
+        if likely < len(self._known) and is_copy(value, self._known[likely]):  # The usual sample needs no JSON.
             return likely
         if self._by_text is None:
             self._by_text = {to_json(each): number for number, each in enumerate(self._known)}
@@ -37,13 +37,6 @@ class _Distinct:
         if (number := self._by_text.setdefault(to_json(value), unused)) == unused:
             self.added.append(value)
         return number
-
-
-def _is_copy(a: Any, b: Any) -> bool:
-    """Goes by identity, as `==` on a user's values may raise, or take 1 for true."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(a[key] is b[key] for key in a)
-    return a is b
 
 
 def _split(conversations: list[Conversation], messages: _Distinct) -> Iterator[tuple[int, int, list[int]]]:

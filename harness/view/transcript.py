@@ -123,13 +123,19 @@ class Transcript:
                 entry.change, entry.before = "again", []
             elif follows.conversation is entry.conversation:
                 entry.change = None if follows is previous else "back"
-            elif _replies_before(entry) <= _replies_before(follows):
+            elif _replies_before(entry) <= _replies_before(follows) or self._holds_only_the_reply(entry, previous):
                 entry.change = "compacted"
                 previous.is_helper = False  # It wrote the summary, perhaps of less than the whole history.
             elif follows is not previous:
                 entry.change = "back"
             elif self._prompt(entry)[: follows.position] != self._prompt(follows):
                 entry.change = "rewritten"
+
+    def _holds_only_the_reply(self, entry: Entry, previous: Entry) -> bool:
+        """Says whether a prompt has that turn's reply as a summary, ahead of an older exchange that was kept."""
+        prompt = self._prompt(entry)
+        is_without_its_request = not any(self._key(each) in prompt for each in previous.before)
+        return entry.follows is not previous and self._key(previous.reply) in prompt and is_without_its_request
 
     def _note_helpers_and_restarts(self, threads: list[list[Entry]]) -> None:
         """A thread that begins while another is under way is a helper's. One that takes another's place restarts it."""

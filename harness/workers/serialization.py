@@ -92,5 +92,6 @@ def pack_group(group: RolloutGroup) -> bytes:
 
 def _plain(sample: RolloutState) -> RolloutState:
     changes = {name: plain(getattr(sample, name)) for name in _FREE_FORM}
-    changes["conversations"] = [Conversation(plain(each), plain(each.tools)) for each in conversations_of(sample)]
+    held = conversations_of(sample) if sample.conversations else []  # Marks for `messages` need the manager's labels.
+    changes["conversations"] = [Conversation(plain(each), plain(each.tools)) for each in held]
     return replace(sample, error=sample.error and plain(sample.error), **changes)

@@ -51,6 +51,7 @@ class Compactor:
         last_reply = run.history[-1]
         ask = vf.UserMessage(content=ASK)
         kept: vf.Messages = new if is_from_the_user else [vf.UserMessage(content=GO_ON)]
+        limit = None if is_from_the_user else self._limit()  # What is kept word for word may fill the context.
         try:
             summary = await run.take_turn(
                 [ask] if is_from_the_user else [*new, ask], tools, max_prompt_tokens=self._limit(for_a_summary=True)
@@ -59,6 +60,7 @@ class Compactor:
             summary = await run.take_turn([ask], tools, keep=len(run.history) - 1)
             # A copy, as the reply itself would lead a later prompt back to the history in which it was sampled.
             kept = [vf.UserMessage(content=GO_ON), last_reply.model_copy(), *new]
+            limit = None
         self._trace.root_reply = str(last_reply.content or "")  # If the run ends here, a summary is not its answer.
         if summary is None:
             return None
@@ -67,7 +69,7 @@ class Compactor:
             return None
         afresh = [vf.AssistantMessage(content=summary.content), *kept]
         turns = self._trace.num_turns
-        reply = await run.take_turn(afresh, tools, keep=self._opening, max_prompt_tokens=self._limit())
+        reply = await run.take_turn(afresh, tools, keep=self._opening, max_prompt_tokens=limit)
         if self._trace.num_turns > turns:
             self._trace.root_reply = None
         return reply

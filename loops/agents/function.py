@@ -80,8 +80,9 @@ class FunctionAgent(InProcessAgent):
             await toolbox.fill([], mcp_urls)
             if toolbox.specs() and not self.takes_toolsets:
                 raise vf.ToolsetError("the task has toolsets, and the agent takes no `call_tool`")
+            data = await with_skills(self, runtime, data)
             offered = {
-                "messages": opening_messages(await with_skills(self, runtime, data)),
+                "messages": opening_messages(data),
                 "task": data,
                 "model": ctx.model,
                 "tools": list(map(tool_to_wire, toolbox.specs())),

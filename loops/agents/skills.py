@@ -3,6 +3,7 @@
 import re
 
 import verifiers.v1 as vf
+from verifiers.v1.types import content_text
 
 _FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _LIST = 'for file in "$1"/SKILL.md "$1"/*/SKILL.md; do [ ! -f "$file" ] || printf "%s\\0" "$file"; done'
@@ -32,7 +33,9 @@ async def with_skills(agent: vf.Harness, runtime: vf.Runtime, data: vf.TaskData)
             front_matter = _FRONT_MATTER.match(text)
             text = f"{path}\n{front_matter[1].strip()}" if front_matter else path
         parts.append(text)
-    if not parts:
+    text = "\n\n".join([_TO_READ if agent.EXECUTES_CODE else _TO_FOLLOW, *parts])
+    # In a dialogue, a later turn's prompt is the conversation so far.
+    so_far = data.prompt if isinstance(data.prompt, list) else ()
+    if not parts or any(each.role == "system" and text in content_text(each.content) for each in so_far):
         return data
-    prompt = [data.system_prompt, _TO_READ if agent.EXECUTES_CODE else _TO_FOLLOW, *parts]
-    return data.model_copy(update={"system_prompt": "\n\n".join(filter(None, prompt))})
+    return data.model_copy(update={"system_prompt": "\n\n".join(filter(None, [data.system_prompt, text]))})

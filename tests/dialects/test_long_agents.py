@@ -233,3 +233,28 @@ async def test_an_endpoint_that_overflows_lets_the_agent_go_on_too(hook):
             [sample] = await loop.run(loop.tasks(1)[0], 1, "eval")
     assert (sample.status, sample.cause, sample.reward) == (Status.TRUNCATED, "context_length", 1)
     assert sample.metadata["usage"] == {"prompt_tokens": 20, "completion_tokens": 6}
+
+
+async def test_an_overflow_beside_a_request_that_is_answered_truncates_nothing(hook, monkeypatch):
+    asked, refused = asyncio.Event(), asyncio.Event()
+    generate = ScriptedPolicy._generate
+
+    async def after_the_refusal(*args):
+        asked.set()
+        await refused.wait()
+        return await generate(*args)
+
+    async def agent(client):
+        def ask(text):
+            return client.chat.completions.create(model="m", messages=[{"role": "user", "content": text}])
+
+        main = asyncio.create_task(ask("Go"))
+        await asked.wait()
+        with pytest.raises(REFUSALS):
+            await ask(LONG)
+        refused.set()
+        await main
+
+    monkeypatch.setattr(ScriptedPolicy, "_generate", after_the_refusal)
+    sample = await as_agent(hook, agent, ["1"], **SMALL)
+    assert (sample.status, sample.reward) == (Status.COMPLETED, 1)

@@ -1,5 +1,6 @@
 """The model is shown the format and samples freely. A reply that does not fit is its own mistake."""
 
+import datetime
 import json
 
 import pydantic
@@ -104,3 +105,41 @@ def test_a_schema_that_cannot_be_applied_blames_nobody_and_fetches_nothing():
     with chat_endpoint(lambda body: "") as (url, seen):
         assert fits("1", {"$ref": url}) and not seen
     assert fits("1", {"type": "no such type"}) and not fits("one", {"type": "no such type"})
+
+
+class Review(pydantic.BaseModel):
+    stars: int = pydantic.Field(le=5)
+    day: datetime.datetime
+
+
+@pytest.mark.parametrize("reply", ['{"stars": 9, "day": "2020-01-01T00:00:00"}', '{"stars": 1, "day": "tomorrow"}'])
+async def test_a_reply_that_only_the_agents_parser_refuses_is_graded(hook, reply):
+    async def ask(client):
+        await anthropic_client(client).messages.parse(model="m", max_tokens=500, messages=ASKED, output_format=Review)
+
+    sample, _ = await playing(hook, ask, [reply])
+    assert (sample.status, sample.cause) == (Status.TRUNCATED, "agent_crash")
+
+
+@pytest.mark.parametrize(("first", "status"), [("No JSON", Status.TRUNCATED), ("{}", Status.FAILED)])
+async def test_a_reply_that_is_parsed_after_later_ones_is_still_to_blame(hook, first, status):
+    async def ask(client):
+        asked = {"model": "m", "messages": ASKED, "response_format": {"type": "json_object"}}
+        for reply in [await client.chat.completions.create(**asked) for _ in range(2)]:
+            json.loads(reply.choices[0].message.content)
+        json.loads("The agent's own text")
+
+    assert (await playing(hook, ask, [first, "{}"]))[0].status == status
+
+
+@pytest.mark.parametrize("system", [None, "Be brief"])
+async def test_a_dialogue_shows_the_format_once_and_only_while_it_is_asked_for(hook, system):
+    async def agent(client, messages):
+        asked = {} if messages[-1]["content"] == "In words" else {"response_format": {"type": "json_object"}}
+        await client.chat.completions.create(model="m", messages=messages, **asked)
+
+    harness = {"id": "function", "path": hook(agent)}
+    env = probe(agent={"harness": harness}, followups=["And?", "More", "In words"], taskset={"system": system})
+    [sample], policy = await run_group(["{}"] * 4, env)
+    assert [decode(prompt).count("one JSON object") for prompt in policy.prompts] == [1, 1, 1, 0]
+    assert len(sample.branches) == 2

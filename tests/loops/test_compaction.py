@@ -143,3 +143,9 @@ async def test_an_endpoint_is_compacted_too(compact):
 async def test_a_value_that_means_nothing_is_refused(value):
     with pytest.raises(UsageError, match=r"harness\.compact"):
         await run_group([], compacting(value))
+
+
+async def test_a_users_turn_that_fits_the_context_is_answered_however_large():
+    env = compacting(task={"reward": "said"}, followups=["x" * 4300])
+    [sample], policy = await run_group(model(0)[0], env, engine={"context_length": 8192})
+    assert sample.status == Status.COMPLETED and "x" * 4300 in decode(policy.prompts[-1])

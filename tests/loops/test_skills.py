@@ -31,6 +31,24 @@ async def test_an_agent_without_a_shell_is_shown_the_whole_skill(skills, hook, a
     assert sample.messages[0]["content"].startswith("Be brief\n\n") and SKILL in decode(policy.prompts[0])
 
 
+async def builds_its_prompt(client, task):
+    await passes_messages_on(client, [{"role": "user", "content": f"{task.system_prompt} {task.prompt}"}])
+
+
+async def test_an_agent_that_takes_the_task_finds_them_in_its_system_prompt(skills, hook):
+    env = probe(taskset=skills, agent={"harness": {"id": "function", "path": hook(builds_its_prompt)}})
+    _, policy = await run_group(["1"], env)
+    assert SKILL in decode(policy.prompts[0])
+
+
+@pytest.mark.parametrize("system", [None, "Be brief"])
+async def test_a_dialogue_shows_them_once(skills, hook, system):
+    agent = {"harness": {"id": "function", "path": hook(passes_messages_on)}}
+    env = probe(taskset=skills | {"system": system}, agent=agent, followups=["And?", "More"])
+    [sample], policy = await run_group(["1"] * 3, env)
+    assert [decode(prompt).count(SKILL) for prompt in policy.prompts] == [1, 1, 1] and len(sample.branches) == 1
+
+
 @pytest.mark.needs("bwrap")
 @pytest.mark.parametrize("whose", ["the task's", "the seat's"])
 async def test_the_shell_is_told_where_a_skill_is_and_can_run_it(skills, whose):

@@ -1,17 +1,20 @@
 """All of a rollout's conversations and notes reach hooks, the store, the export and `harness sft`."""
 
 import json
+import pickle
 
 import pyarrow.parquet as pq
 import pytest
 from long_agents import user
+from openai.types.chat import ChatCompletionMessage
 
-from harness import Conversation, RolloutState, read_rollouts
+from harness import Conversation, RolloutGroup, RolloutState, read_rollouts
 from harness.errors import UsageError
 from harness.sft.examples import read_examples
 from harness.store import layout
 from harness.store.export import Selection, export
 from harness.testing import stub_model, tool_call, trained_text
+from harness.workers.serialization import pack_group
 from tests.helpers.dialects import conversing
 from tests.helpers.seeing import as_url, noise
 from tests.helpers.speakers import Chat
@@ -128,6 +131,27 @@ async def test_a_conversation_with_its_marks_serves_as_a_row(tmp_path):
     assert learned(tmp_path, {"messages": sample.conversations[0]}) == NINE[1:3]
 
 
+async def test_an_edit_of_messages_reaches_the_whole_record(tmp_path):
+    [sample], _ = await run_group(NINE, with_agent("compacting"))
+    sample.messages[-1]["content"] = "Mended"
+    sample.messages.append(user("Well done"))
+    line = exported(tmp_path / "edited", sample)
+    assert learned(tmp_path, line) == [*NINE[:8], "Mended"] and NINE[8] not in json.dumps(line)
+    sample.messages = [each for each in sample.messages if each["content"] != "Mended"]
+    assert learned(tmp_path, exported(tmp_path / "cut", sample)) == NINE[:8]
+
+
+@pytest.mark.parametrize("travels_as_json", [False, True])
+def test_an_sdks_message_is_marked_as_sampled_and_an_example_is_not(tmp_path, travels_as_json):
+    example, reply = (ChatCompletionMessage(role="assistant", content=text) for text in ("Example", "Reply"))
+    sample = RolloutState(reward=1.0, messages=[user("Like this"), example, user("Go"), reply])
+    if travels_as_json:
+        sample.metadata["unpicklable"] = (each for each in ())
+        [sample] = pickle.loads(pack_group(RolloutGroup([sample])))
+    sample.metadata["turns"] = 1  # As the manager finds it from the mask.
+    assert learned(tmp_path, exported(tmp_path, sample)) == ["Reply"]
+
+
 def test_a_rollout_function_may_give_plain_lists(tmp_path):
     held = [[user("Hi"), {"role": "assistant", "content": text, "sampled": True}] for text in "ab"]
     assert learned(tmp_path, exported(tmp_path, RolloutState(reward=1.0, conversations=held))) == ["a", "b"]
@@ -144,3 +168,11 @@ def test_a_judges_verdict_and_the_endpoints_counts_are_stored(tmp_path, monkeypa
     assert sample.metadata["info"]["verdict"] == {"reason": "Sound, by <redacted>"}
     assert sample.metadata["info"]["judge_calls"][0]["response"]["message"]["content"].startswith("Sound")
     assert sample.metadata["usage"] == sample.metadata["judge_usage"] == {"prompt_tokens": 10, "completion_tokens": 3}
+
+
+async def test_what_a_seat_that_is_not_trained_noted_is_kept_with_the_sample():
+    with chat_endpoint(lambda body: "0") as (url, _):
+        helper = {"model": "other", "client": {"type": "eval", "base_url": url}}
+        [sample], _ = await run_group(["1 1 a"], {"taskset": {"id": "team-env"}, "helper": helper, "peer_key": "noted"})
+    usage = {"prompt_tokens": 10, "completion_tokens": 3}
+    assert sample.metadata["other_seats"] == [{"agent": "helper", "info": {"peer_key": "noted"}, "usage": usage}]

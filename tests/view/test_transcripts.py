@@ -95,3 +95,11 @@ def test_our_own_compaction_is_known_for_what_it_is(max_tokens):
     summaries = [entry.turn for entry in entries[:-1] if entry.reply["content"]]
     assert [entry.turn - 1 for entry in entries if entry.change == "compacted"] == summaries != []
     assert not any(entry.is_helper for entry in entries)
+
+
+def test_a_summary_ahead_of_the_exchange_that_was_kept_is_no_helpers():
+    first, large = (tool_call("calc_repeat", text=word * 10, times=24) for word in ("first ", "large "))
+    env = probe({"tools": {}}, agent={"harness": {"id": "chat", "compact": True}})
+    sample = played(env, [first, large, "Summary", "1"], engine={"context_length": 4000}, sampling={"max_tokens": 200})
+    entries = transcript_of(sample)
+    assert entries[-1].change == "compacted" and not any(entry.is_helper for entry in entries)

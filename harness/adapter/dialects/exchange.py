@@ -101,8 +101,7 @@ class Exchange(Dialect[Any]):
         if self.options.calls == "required" and not (offered and self.options.required_tool in ("", *offered)):
             raise Refusal("tool_choice", "requires a tool that is not among `tools`")
         self._make_plain(request.messages)
-        if output_format := _output_format(body):
-            request.messages = output_format.shown_in(request.messages)
+        request.messages = self._client.formats.shown_in(request.messages, _output_format(body))
         return request
 
     def _choose_thinking(self, wanted: object) -> None:
