@@ -23,8 +23,9 @@ from harness.state.compact import compact_all, fill, trained_count
 from harness.state.prefixes import PrefixTree, shared_length
 from harness.store import layout
 from harness.testing import ScriptedPolicy
-from harness.trainer.packing import pack, plan
+from harness.trainer.packing import pack
 from harness.workers.caller import RolloutCaller
+from tests.helpers.passes import plan
 from tests.helpers.store import with_streams, write
 from tests.helpers.support import config, probe, task_source
 

@@ -17,7 +17,8 @@ from harness.algorithms.streams import Stream
 from harness.engines.protocol import Generation
 from harness.errors import RunError
 from harness.state import set_stream
-from harness.trainer.packing import Packing, filler, pack, plan
+from harness.trainer.packing import Packing, filler, pack
+from tests.helpers.passes import plan
 from tests.helpers.support import config, metrics, probe, run_command, sample, weights
 from tests.helpers.trainer import forests, gradient, make_trainer, row
 from tests.helpers.training import train

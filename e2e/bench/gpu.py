@@ -17,8 +17,9 @@ from harness.hardware.devices import Hardware
 from harness.models.loading import load_model
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.packing import pack
-from harness.trainer.speed import FlopCounter, peak_flops
+from harness.trainer.speed import flop_counter, peak_flops
 from harness.trainer.trainer import Trainer
+from tests.helpers.passes import share
 from tests.helpers.shapes import shape_of
 from tests.helpers.support import TINY_SHAPE, config
 from tests.helpers.trainer import row
@@ -57,7 +58,8 @@ def measure(step, model, rows, device):
     if device == "cuda":
         figures |= {"card": torch.cuda.get_device_name(), "peak_gb": torch.cuda.max_memory_allocated() / 1e9}
     if peak := peak_flops(torch.device(device)):
-        figures["mfu"] = sum(map(FlopCounter(model).of, trees)) / median / peak
+        flops = sum(flop_counter(model).of(0, len(tree.tokens), len(tree.targets)) for tree in trees)
+        figures["mfu"] = flops / median / peak
     return figures
 
 
@@ -71,7 +73,7 @@ def ours(model, size, compiled):
     rows = make_rows(size)
 
     def step():
-        loss = trainer.backward(rows, 0)["train/loss"]
+        loss = trainer.backward(share(trainer, rows), 0)["train/loss"]
         trainer.clip_gradient()
         trainer.update()
         return loss

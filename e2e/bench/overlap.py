@@ -55,6 +55,9 @@ class SlowLearner:
         folder.mkdir(parents=True)
         save_file({"weight": np.zeros(1)}, folder / "model.safetensors")
 
+    async def stage(self):
+        return False
+
     async def save(self, folder):
         pass
 

@@ -12,8 +12,9 @@ from e2e.bench.reading import SENTENCE
 from harness.models.files import vocab_size
 from harness.state.compact import token_ids
 from harness.testing import ScriptedPolicy, tool_call
-from harness.trainer.packing import Packing, pack, plan
+from harness.trainer.packing import Packing, pack
 from loops import SandboxLoop
+from tests.helpers.passes import plan
 from tests.helpers.support import SMOL, config, make_tiny_model, probe
 from tests.helpers.trainer import gradient, make_trainer, row
 

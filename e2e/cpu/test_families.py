@@ -9,7 +9,6 @@ from e2e.conformance import ADAPTER_TARGETS, FLAGS_ON_A_CPU, LORA, MIXTURES, ONL
 from harness.algorithms.batch import Batch
 from harness.engines.sglang import fleet
 from harness.errors import EngineError
-from harness.trainer.export import Exporter
 from tests.helpers.families import FAMILIES, make_family
 from tests.helpers.quick_sglang import forking_python
 from tests.helpers.trainer import ROWS
@@ -57,17 +56,13 @@ async def test_the_proof_finds_one_tensor_left_out(
     bench, served, admin_key, tmp_path, monkeypatch, left_out, served_as
 ):
     _, model, url = served
-    buckets = Exporter.buckets
-
-    def all_but_one(*args):
-        return [{name: spec for name, spec in bucket.items() if name != left_out} for bucket in buckets(*args)]
-
     monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 60)  # Or the server would be mended.
     monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 0)
     settings = bench.settings(model, {"urls": [url], "weight_transfer": "broadcast"})
     async with conformance.open_pair(settings, tmp_path) as (engine, learner):
         await learner.step(Batch(step=1, samples=[], rows=ROWS))
-        monkeypatch.setattr(Exporter, "buckets", all_but_one)
+        for bucket in engine.fleet._transfer._buckets:
+            bucket.pop(left_out, None)
         with pytest.raises(EngineError, match=rf"holds other weights: 1 of \d+ checksums differ \(.*{served_as}"):
             await engine.publish(learner)
 

@@ -12,7 +12,17 @@ from harness import read_rollouts
 from harness.testing import ScriptedServer
 from harness.testing.server import _checksums
 from tests.helpers.forking import finished, start_harness
-from tests.helpers.support import make_tiny_model, metrics, probe, run_command, wait_until, weights, write_recipe
+from tests.helpers.kills import check_kills_lose_nothing
+from tests.helpers.support import (
+    make_tiny_model,
+    metrics,
+    probe,
+    run_command,
+    untimed,
+    wait_until,
+    weights,
+    write_recipe,
+)
 
 
 def training(recipe, run, **options):
@@ -57,16 +67,17 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
                 assert served[0] == ("3", _checksums(run / "checkpoints/step-3"))
         finished(training(tmp_path / "recipe.toml", run))
 
-    def untimed(folder):
-        timed = ("time/", "train/tokens_per_s")
-        return [{k: v for k, v in line.items() if not k.startswith(timed)} for line in metrics(folder)]
-
     assert list(read_rollouts(run)) == list(read_rollouts(tmp_path / "run"))
     assert untimed(run) == untimed(tmp_path / "run") and len(untimed(run)) == 11
     torch.testing.assert_close(
         *(weights(f / "checkpoints/step-10") for f in (run, tmp_path / "run")), atol=1e-6, rtol=0
     )
     assert not list(run.rglob(".partial-*"))
+
+
+@pytest.mark.parametrize("servers", [pytest.param(1, marks=pytest.mark.long), 2])
+def test_kills_during_an_eval_or_a_checkpoint_in_the_background_lose_nothing(tiny_model, admin_key, tmp_path, servers):
+    check_kills_lose_nothing({"model": tiny_model, "device": "cpu"}, tmp_path, servers)
 
 
 def test_a_killed_run_with_every_option_on_ends_as_an_unbroken_one(tiny_model, tmp_path):

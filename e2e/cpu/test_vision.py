@@ -16,8 +16,8 @@ from harness.algorithms.streams import TEACHER_LOGPROBS
 from harness.engines.sglang import fleet
 from harness.engines.sglang.teacher import ServedTeacher
 from harness.errors import EngineError
-from harness.trainer.export import Exporter
 from tests.helpers import vision_checks
+from tests.helpers.passes import share
 from tests.helpers.quick_sglang import forking_python
 from tests.helpers.seeing import SMOLVLM, make_seeing, part, text
 from tests.helpers.support import HARNESS, config, metrics
@@ -66,7 +66,8 @@ async def test_a_request_with_images_outlives_an_update_of_the_tower(bench, serv
         tokens.record(prompt, reply := await running, branch.pictures)
         assert set(reply.versions) == {0, 1}
         witnessed = Algorithm(config(**settings)).rows_to_score(RolloutState(branches=tokens.branches))
-        assert learner.rank.trainer.logprob_gap(list(witnessed), 1)["train/logprob_gap"] < 1e-4
+        trainer = learner.rank.trainer
+        assert trainer.logprob_gap(share(trainer, list(witnessed)), 1)["train/logprob_gap"] < 1e-4
 
 
 async def test_a_served_teacher_sees_the_images(bench, served, admin_key, tmp_path):
@@ -84,17 +85,14 @@ async def test_a_served_teacher_sees_the_images(bench, served, admin_key, tmp_pa
 
 async def test_the_proof_finds_a_tensor_of_the_tower_left_out(bench, served, admin_key, tmp_path, monkeypatch):
     model, url = served
-    buckets = Exporter.buckets
-
-    def all_but_one(*args):
-        return [{name: spec for name, spec in lot.items() if "1.attn.qkv.weight" not in name} for lot in buckets(*args)]
-
     monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 60)  # Or the server would be mended.
     monkeypatch.setattr(fleet, "REFUSAL_RETRY_S", 0)
     settings = bench.settings(model, {"urls": [url], "weight_transfer": "broadcast"}) | {"vision": {"train": True}}
     async with open_pair(settings, tmp_path) as (engine, learner):
         await learner.step(Batch(step=1, samples=[], rows=await vision_checks.sample_rows(engine, settings)))
-        monkeypatch.setattr(Exporter, "buckets", all_but_one)
+        for bucket in engine.fleet._transfer._buckets:
+            for name in [name for name in bucket if "1.attn.qkv.weight" in name]:
+                del bucket[name]
         with pytest.raises(EngineError, match=r"1 of \d+ checksums differ \(.*visual.blocks.1.attn.qkv"):
             await engine.publish(learner)
 

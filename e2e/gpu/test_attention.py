@@ -11,6 +11,7 @@ from harness.models.trees import Layer, masked_attention
 from harness.trainer import attention
 from harness.trainer.packing import pack
 from tests.helpers.gpu import WeightlessTrainer, error, group, make_gpu_family, make_trainer, on_ranks
+from tests.helpers.passes import share
 from tests.helpers.support import config
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.filterwarnings("error:flex_attention called without")]
@@ -21,8 +22,8 @@ def graphs_after_each_step(trainer):
     counters.clear()
     counts = []
     for step, (trained, scored) in enumerate([(30, 150), (150, 30), (300, 300), (150, 30), (40, 150)]):
-        trainer.backward(group(100 + step, trained, seed=step), 0)
-        trainer.logprob_gap(group(90, scored, seed=step), 0)
+        trainer.backward(share(trainer, group(100 + step, trained, seed=step)), 0)
+        trainer.logprob_gap(share(trainer, group(90, scored, seed=step)), 0)
         counts.append(counters["stats"]["unique_graphs"])
     return counts
 
@@ -49,9 +50,9 @@ def test_attention_that_cannot_be_compiled_ends_the_step(tiny_model, monkeypatch
     torch._dynamo.reset()
     monkeypatch.setattr(attention, "MAX_GRAPHS", 1)
     trainer = make_trainer(tiny_model, "cuda", "bfloat16")
-    trainer.backward(group(20, 20), 0)
+    trainer.backward(share(trainer, group(20, 20)), 0)
     with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
-        trainer.logprob_gap(group(20, 20), 0)
+        trainer.logprob_gap(share(trainer, group(20, 20)), 0)
 
 
 class FusedSizes(TorchDispatchMode):
@@ -69,7 +70,7 @@ def test_rows_that_go_alone_reach_the_causal_kernel_in_few_sizes(tmp_path):
     trainer = make_trainer(make_gpu_family(tmp_path, "Qwen3"), "cuda", "bfloat16")
     with FusedSizes() as seen:
         for own in (30, 100, 400, 600, 700):
-            trainer.backward(group(10, own, size=1), 0)
+            trainer.backward(share(trainer, group(10, own, size=1)), 0)
     assert seen.sizes == {512, 1024}
 
 
@@ -134,7 +135,7 @@ def test_the_kernels_for_real_heads_fit_a_card_in_linear_memory(heads):
 
 def peak_of_a_long_pass(model, dtype, shared, own, size):
     trainer = WeightlessTrainer(config(model=model, trainer={"micro_batch_tokens": 65_536}), Hardware("cuda", dtype))
-    trainer.backward(group(shared, own, size), 0)
+    trainer.backward(share(trainer, group(shared, own, size)), 0)
     trainer.update()
     return torch.cuda.max_memory_allocated()
 

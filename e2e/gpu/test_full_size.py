@@ -16,6 +16,7 @@ from harness.models.files import model_config
 from harness.state import ROUTED_EXPERTS
 from harness.trainer.memory_plan import HEADROOM, plan_memory
 from tests.helpers.gpu import WeightlessTrainer, group, on_ranks
+from tests.helpers.passes import share
 from tests.helpers.shapes import H100, H200, RECIPES, recipe_with_shapes
 
 pytestmark = [pytest.mark.gpus(1), pytest.mark.spread]
@@ -49,7 +50,7 @@ def memory_of_two_steps(args):
     with mock.patch("harness.trainer.tally.Tally.over_ranks", lambda tally, _: tally):
         for step in ([first], later):
             for rows in step:
-                trainer.backward(rows, 0)
+                trainer.backward(share(trainer, rows), 0)
             trainer.clip_gradient()
             trainer.update()
     torch.cuda.empty_cache()

@@ -79,6 +79,11 @@ class AgentRun:
         """The time that went on the model's own turns and commands."""
         return max(0.0, self.timer.answered_s - self.client.queued_s)
 
+    def close(self) -> None:
+        self.is_open = False
+        if isinstance(self.client, EngineClient):
+            self.client.session.close()
+
     def note_reply(self, node: int, answer: TurnResult | None, original: vf.AssistantMessage | None) -> None:
         """A reply has become this node of the trace. `original` is what the environment's hooks were given of it."""
         if answer:

@@ -21,8 +21,10 @@ from harness.chat.protocol import Tools
 from harness.engines.protocol import Engine, Generation, Sampling
 from harness.errors import BadImage, EngineError
 from harness.models.vision.encoder import TooManyImages
+from harness.runtime.activity import current_activity
 from harness.runtime.error_text import describe
 from harness.runtime.seeds import derive_seed
+from harness.state import Mode
 
 
 @dataclass(kw_only=True)
@@ -55,7 +57,9 @@ class TurnResult(NamedTuple):
 class EngineClient:
     """The client turns one run's messages into prompts, samples the replies, and logs every token."""
 
-    def __init__(self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int) -> None:
+    def __init__(
+        self, engine: Engine, chat: ChatFormat, sampling: Sampling, seed: int, affinity: int, mode: Mode
+    ) -> None:
         self.chat = chat
         self.sampling = sampling
         self.token_log = TokenLog()
@@ -65,12 +69,22 @@ class EngineClient:
         """It fails the run even if the agent swallows the error."""
         self.rejection: Fault | None = None
         """Why the agent's latest request got no reply, if another request might."""
-        self.queued_s = 0.0
+        self.session = engine.open_session(mode)
+        self._activity = current_activity()
+        """An agent's requests over HTTP arrive outside its episode's context."""
         self._engine = engine
         self._seed = seed
         self._affinity = affinity
         self._prompts = Prompts(self.replies)
         self._calls = 0
+
+    @property
+    def queued_s(self) -> float:
+        return self.session.queued_s
+
+    @property
+    def waited_s(self) -> float:
+        return self.session.waited_s
 
     @property
     def context_length(self) -> int:
@@ -174,8 +188,10 @@ class EngineClient:
         if len(prompt) >= self.context_length or len(prompt) > (options.max_prompt_tokens or len(prompt)):
             raise ContextOverflow(len(prompt), self.context_length)
         sampling.streams_from = self.token_log.streams_known(prompt, sampling.pictures)
-        generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
-        self.queued_s += generated.queued_s
+        with self._activity.waiting_for("engine", "model"), self.session.requesting() as request:
+            generated = await self._engine.generate(prompt, sampling, affinity=self._affinity)
+            request.queued_s = generated.queued_s
+        self._activity.was_queued(generated.queued_s)
         return generated
 
     def _wire_tools(self, tools: list[vf.Tool] | None) -> Tools:

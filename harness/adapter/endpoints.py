@@ -76,6 +76,10 @@ class RetryingClient(vf.Client):
         self.rejection: Fault | None = None
         """It is set while the agent's latest request is one that overflowed."""
 
+    @property
+    def waited_s(self) -> float:
+        return self.queued_s
+
     def _check(self, body: dict[str, Any]) -> None:
         if self._may_name is None:
             return

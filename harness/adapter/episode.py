@@ -78,11 +78,11 @@ class Episode:
                 if self.args.trainer.sampling_replay:
                     sampling = sampling.model_copy(update={"reports_sampling_mask": True})
             seed = derive_seed(self.seed, len(self.runs))
-            client = EngineClient(self.engine, self.chat, sampling, seed, self.affinity)
+            client = EngineClient(self.engine, self.chat, sampling, seed, self.affinity, self.mode)
         else:
             client = RetryingClient(endpoint_client(), _may_name(seat, session.trace.task.data))
         is_policy = session.trace.agent.trainable and seat.plays_the_model
-        timer = RunTimer(self.engine.clock)
+        timer = RunTimer(self.engine.clock, lambda: client.waited_s)
         run = self.runs[session.trace.id] = AgentRun(session, client, timer, self.randomness, is_policy=is_policy)
         run.may_go_on = seat.agent.EXECUTES_CODE or not getattr(seat.agent, "is_built_in", False)
         if is_policy and self.failures.overtime.is_given:
@@ -109,7 +109,7 @@ class Episode:
                 self.failures.settle_rejection(session.trace)
 
     def close_run(self, trace: vf.Trace) -> None:
-        self.runs[trace.id].is_open = False
+        self.runs[trace.id].close()
         self.activity.set("grader")
 
     async def grade(self, name: str, reward: Callable[[], Awaitable[object]], given: dict[str, Any]) -> object:

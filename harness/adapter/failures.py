@@ -226,7 +226,7 @@ class Failures:
         match trace.stop_condition:
             case "scoring_timeout" | "finalize_timeout":
                 return Fault("grader_timeout", trace.stop_condition)
-            case "agent_timeout" if run and run.is_policy and is_most_of(run.model_s, run.timer.agent_s):
+            case "agent_timeout" if run and run.is_policy and is_most_of(run.model_s, run.timer.unqueued_s):
                 pass
             case "deadline" if self.overtime.is_given and not self.overtime.was_the_models_time:
                 return Fault(DEADLINE, "the environment used up the time before the model had its turn")

@@ -128,11 +128,14 @@ class AgentLoop(ABC):
             async with AsyncExitStack() as held:
                 with deadline_paused():
                     await held.enter_async_context(self._in_flight)
+                    await held.enter_async_context(episode.engine.room_for_an_episode(episode.mode))
                     async with self._starts:
                         await asyncio.sleep(0)
                     episode.activity.set("environment")
                     await held.enter_async_context(needs or nullcontext())
                 yield
+            if episode.mode == "train":
+                episode.activity.add_to_ledger()
 
     async def play_together(self, episodes: Iterable[Coroutine[Any, Any, list[RolloutState]]]) -> list[RolloutState]:
         """Runs the episodes at once, and returns their samples in order."""

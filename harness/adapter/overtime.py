@@ -28,7 +28,7 @@ class Overtime:
         self.deadline_s = deadline_s
         if self.is_given:
             return 0
-        queued_s = sum(run.client.queued_s for run in self._runs.values())
+        queued_s = sum(run.client.waited_s for run in self._runs.values())
         if (owed_s := queued_s - self._repaid_s) > 0:
             self._repaid_s = queued_s
             return owed_s

@@ -137,10 +137,14 @@ def _agent_turn(stock: Callable[..., Awaitable[None]], session: vf.HarnessSessio
     return episode.act(session, lambda: stock(session, *args)) if episode else stock(session, *args)
 
 
-def _step(stock: Callable[..., Awaitable[bool]], rollout: Rollout, *args: Any, **kwargs: Any) -> Awaitable[bool]:
-    if rollout._has_user and rollout.ok and (episode := current_episode.get()):
-        episode.note_dialogue(rollout.trace)
-    return stock(rollout, *args, **kwargs)
+async def _step(stock: Callable[..., Awaitable[bool]], rollout: Rollout, *args: Any, **kwargs: Any) -> bool:
+    if rollout.ok and rollout._opened and (episode := current_episode.get()):
+        if rollout._has_user:
+            episode.note_dialogue(rollout.trace)
+        if (seconds := rollout._agent_time_remaining) is not None:  # Verifiers would count the time in queues.
+            rollout._agent_time_remaining = None
+            episode.run_of(rollout.trace).timer.limit(seconds, lambda: rollout.timeout("agent"))
+    return await stock(rollout, *args, **kwargs) and not rollout.trace.is_timeout
 
 
 def _fail(stock: Callable[[Rollout, Exception], None], rollout: Rollout, error: Exception) -> None:

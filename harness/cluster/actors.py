@@ -1,6 +1,7 @@
 """What runs in Ray's processes: the same worker, server and trainer rank that run without a cluster."""
 
 import os
+import pickle
 import socket
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
@@ -104,3 +105,6 @@ class RankActor:
 
     async def run(self, work: Callable[["Rank"], T], beside: bool) -> T:
         return await self._rank.run(work, beside=beside)
+
+    async def receive(self, update: int, packed: bytes) -> None:
+        await self._rank.send(0, update, pickle.loads(packed))

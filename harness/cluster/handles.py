@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import pickle
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -19,6 +20,7 @@ from harness.engines.sglang.http import Keys
 from harness.errors import RunError, UsageError
 from harness.hardware.cuda_report import CudaReport
 from harness.hardware.devices import Hardware
+from harness.trainer.planner import Pass
 from harness.workers.exits import WorkerDied, WorkerExit
 from harness.workers.process.watchdog import Limits
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 
 ANSWER_TIMEOUT_S = 120
 SERVER_STOP_S = 90
+PASSES_IN_TRANSIT = 4
+"""Ray's store holds no more of a batch than this."""
 
 # What Ray's memory monitor kills is reported as out of memory, and not as a dead actor.
 _DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.NodeDiedError)
@@ -128,6 +132,7 @@ class RayRanks:
 
     def __init__(self, cluster: ClusterConfig, places: PlacementGroup) -> None:
         self._cluster = cluster
+        self._sending = asyncio.Semaphore(PASSES_IN_TRANSIT)
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_rank)(RankActor)
         self._actors = [
             kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(places, rank)).remote(shell_variables())
@@ -143,8 +148,17 @@ class RayRanks:
         )
 
     async def run(self, work: Callable[["Rank"], T], *, beside: bool = False) -> T:
-        shared = ray.put(work)  # Once, with the batch that it holds, and not once for each rank.
+        shared = ray.put(work)  # It is pickled once.
         return await _first_of_all([actor.run.remote(shared, beside) for actor in self._actors])
+
+    async def send(self, number: int, update: int, one: Pass) -> None:
+        """It goes as bytes: arrays would stay in Ray's store for as long as the rank kept them."""
+
+        def submit() -> Awaitable[None]:
+            return self._actors[number].receive.remote(update, pickle.dumps(one, pickle.HIGHEST_PROTOCOL))
+
+        async with self._sending:
+            await _first_of_all([await asyncio.to_thread(submit)])
 
 
 async def _first_of_all(references: list[Awaitable[T]]) -> T:

@@ -12,7 +12,7 @@ from harness.trainer.learner import Learner
 class NoEngine(Engine):
     """This engine has no model, and samples nothing."""
 
-    context_length = 0
+    context_length = server_count = 0
 
     def __init__(self, args: Config | None = None) -> None:
         self.version = 0

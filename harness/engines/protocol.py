@@ -11,12 +11,14 @@ import numpy as np
 from pydantic import SkipValidation
 
 from harness.config.schema import Config, SamplingConfig
+from harness.engines.session import Session
 from harness.errors import EngineError
 from harness.models.files import vocab_size
 from harness.models.vision.encoder import image_encoder
+from harness.runtime import ledger
 from harness.runtime.activity import waiting_for
 from harness.runtime.clocks import WorkClock
-from harness.state import Picture
+from harness.state import Mode, Picture
 from harness.trainer.learner import Learner
 
 
@@ -65,6 +67,9 @@ class Engine(ABC):
 
     context_length: int
     dtype = "float32"
+    server_count = 1
+    recent_queue_s = 0.0
+    """How long the latest request to be answered had waited on its server."""
     remote_endpoints = True
     """Whether the judges and other seats of its episodes may call beyond loopback."""
 
@@ -115,6 +120,24 @@ class Engine(ABC):
     async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
         """Cancelling this frees the request's place in the engine."""
 
+    def open_session(self, mode: Mode) -> Session:
+        return Session(self.clock, lambda: self.recent_queue_s, is_eval=mode == "eval")
+
+    def room_for_an_episode(self, mode: Mode) -> AbstractAsyncContextManager[None]:
+        """An episode plays inside this block, and waits to enter it while the engine could not serve it."""
+        return nullcontext()
+
+    def set_cache_share(self, share: float) -> None:  # noqa: B027 (only servers have a cache to share)
+        """Tells a worker's client which part of the servers' caches its episodes may fill."""
+
+    async def reserve_for_eval(self) -> bool:
+        """Keeps the present weights for an eval's requests, whatever is published later. Returns whether it can."""
+        return False
+
+    async def release_from_eval(self) -> bool:
+        """Returns whether those weights were served to the end."""
+        return True
+
     async def _load(self, weights: Learner) -> None:
         """Serve `weights`, and take their version. Running requests go on under them, with no old KV cache."""
         raise NotImplementedError
@@ -149,6 +172,7 @@ class Engine(ABC):
         self.version = state.version or 0
         self.context_length = state.context_length
         self.clock.set_paused(state.updating)
+        ledger.set_busy(ledger.PAUSED, busy=state.updating)
 
     async def _announce(self, *, updating: bool) -> None:
         state = EngineState(version=self.version, updating=updating, context_length=self.context_length)

@@ -24,4 +24,6 @@ class RelayEngine(Engine):
         self._relay = relay
 
     async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
-        return await self._relay(tokens, sampling, affinity)
+        reply = await self._relay(tokens, sampling, affinity)
+        self.recent_queue_s = reply.queued_s
+        return reply

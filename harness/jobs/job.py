@@ -10,24 +10,32 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from harness.algorithms.batch import Batch
+from harness.config.rules import worker_count
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import RunError
+from harness.jobs.checkpoints import Checkpoints
+from harness.jobs.evals import Evals
 from harness.jobs.health import Health, Streaks, gap_limit
+from harness.jobs.idle import IdleMeter
 from harness.jobs.logprob_probe import find_probe_rows, has_tokens_of
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
 from harness.jobs.setup import Setup
 from harness.jobs.unexplained import UnexplainedFailures
+from harness.rollout.manager import EvalNumbers
 from harness.runtime.aio import uninterrupted
 from harness.runtime.error_text import describe
 from harness.runtime.garbage import freezing_new_objects
 from harness.runtime.seeds import seed_globals
 from harness.runtime.signals import EXIT_STOPPED, Stop, Stopped
 from harness.state import Metrics
+from harness.store import layout
+from harness.store.layout import EVAL_KEY
 from harness.store.trackers import Trackers
 from harness.trainer.learner import Learner, Report
 
@@ -50,6 +58,7 @@ async def running_job(args: Config, purpose: Literal["train", "sft", "eval"]) ->
             try:
                 with stop.interrupting():
                     yield job
+                    await job.wait_for_eval()
             except BaseException:
                 await job.save_after_error()
                 raise
@@ -84,8 +93,9 @@ class Job:
         self._source = setup.source
         self._stop = stop
         self._position = self._source.state()
-        self._saved_step = self.step
-        self._saved_at = time.monotonic()
+        self._checkpoints = Checkpoints(plan.args, setup.folder, self.step)
+        self._evals = Evals(setup, self._add_to_line)
+        self._meter = IdleMeter()
         self._unrecorded: _Unrecorded | None = None
         self._line: Metrics = {}
         """The figures so far of the step that is under way."""
@@ -115,7 +125,8 @@ class Job:
 
     async def batches(self) -> AsyncIterator[Batch]:
         """Yields each step's batch when the source has gathered it. Record each before asking for the next."""
-        await self._evaluate_if_missing()
+        await self._make_up_evals()
+        self._meter = IdleMeter()
         await self._start_rollouts()
         while self._goes_on:
             self._line = {}
@@ -126,34 +137,57 @@ class Job:
                 batch.probe_rows = partial(find_probe_rows, self._args, self._setup.manager, self.engine, batch.rows)
             storing = asyncio.create_task(self._folder.write_rollouts(batch.step, "train", batch.samples))
             self._unrecorded = _Unrecorded(batch, started, storing)
+            if self.evaluates_after(batch.step):  # The next eval needs every server to take this step's update.
+                self._evals.hold_updates()
             yield batch
             if self._unrecorded:
                 raise RunError(f"step {batch.step} was not recorded: call `job.record` before the next batch")
 
     async def record(self, batch: Batch, report: Report) -> None:
-        """End a step: evaluate and log it, start the next one's rollouts, and save if that is due."""
+        """Ends a step: logs it, and starts whichever are due of its eval, the next rollouts and a checkpoint."""
+        numbers = None
         try:
             await self._complete(report)
             if self.evaluates_after(self.step):
-                await self._evaluate()
+                await self._evals.wait()
+                numbers = self._reserve_numbers()
+                if not self._evaluates_in_the_background:
+                    await self._evaluate_now(numbers)
+                    numbers = None
+            await self._setup.take_workers_notes()
+            self._line |= self._meter.read(self.engine.server_count, self._line.get("time/train"))
         finally:
             self._write_line()
+        self._evals.check()
+        self._checkpoints.check()
         if "train" in self._setup.plan.modes:
             self._unexplained.check(batch.samples)
         self._streaks.check(batch, report)
+        if numbers:
+            await self._evals.start(self.step, numbers, may_reserve=True)
         await self._start_rollouts()
-        if self._checkpoint_is_due:
-            await self._save()
+        if self._goes_on and (self._checkpoints.is_due(self.step) or (numbers and self._evals.has_own_server)):
+            self._progress.doing = "checkpoint"
+            started = time.monotonic()
+            await self._checkpoints.begin(self.learner, self.step, self._position)
+            self._add_to_line(self.step, {"time/checkpoint": time.monotonic() - started})
 
     async def evaluate(self) -> Batch:
         """Evaluates the weights that the engine serves now, into the line of the last recorded step."""
-        batch = await self._evaluate()
-        self._write_line(replace=True)
+        await self._evals.wait()
+        self._progress.doing = "eval"
+        batch = await self._evals.play(self.step, None)
+        self._position = self._source.state()  # Its samples have taken indexes.
+        self._add_to_line(self.step, batch.metrics)
         return batch
 
+    async def wait_for_eval(self) -> None:
+        await self._evals.wait()
+
     async def finish(self) -> None:
-        """Record a step that was trained and not yet recorded, and save."""
+        """Record a step that was trained and not yet recorded, and save. An eval under way is left to a resume."""
         try:
+            await self._evals.cancel()
             if unrecorded := self._unrecorded:
                 report = self.learner.last_report
                 if report and report.step == unrecorded.batch.step:
@@ -164,18 +198,23 @@ class Job:
                 else:
                     await unrecorded.storing
         finally:
-            await self._save()
+            if self._setup.plan.trains:
+                self._progress.doing = "checkpoint"
+                await uninterrupted(self._checkpoints.save(self.learner, self.step, self._position))
+                await self._folder.remove_old_checkpoints()
 
     async def save_after_error(self) -> None:
         """Does as `finish` does, but lets no further error hide the first."""
         if self._streaks.failed_steps == self.step > 0 and not self._unrecorded:
-            return  # Nothing but failures so far: a resume should begin again, and not skip those steps.
+            # Nothing but failures so far: a resume should begin again, and not skip those steps.
+            await asyncio.gather(self._evals.cancel(), self._checkpoints.wait(), return_exceptions=True)
+            return
         try:
             await self.finish()
         except Exception as error:
             log.warning("step %d could not be stored in full: %s", self.step, describe(error))
-        if self._saved_step:
-            log.info("step %d is saved; %s", self._saved_step, self.how_to_resume)
+        if saved_step := self._checkpoints.saved_step:
+            log.info("step %d is saved; %s", saved_step, self.how_to_resume)
 
     def close(self) -> None:
         self._progress.close()
@@ -195,12 +234,10 @@ class Job:
         return is_overlapped and not any(has_tokens_of(self.learner.version, row.branch) for row in batch.rows)
 
     @property
-    def _checkpoint_is_due(self) -> bool:
-        interval = self._args.checkpoint_interval
-        minutes = self._args.checkpoint_minutes
-        by_steps = interval and self.step % interval == 0
-        by_time = minutes and time.monotonic() - self._saved_at >= 60 * minutes
-        return bool(by_steps or by_time)
+    def _evaluates_in_the_background(self) -> bool:
+        """Episodes in this process reseed the generators that hooks draw from, which an exact resume must repeat."""
+        args = self._args
+        return self._goes_on and bool(worker_count(args) or args.max_staleness or not self._setup.hooks.in_the_manager)
 
     async def _start_rollouts(self) -> None:
         if self._goes_on:
@@ -215,41 +252,61 @@ class Job:
         self.step = report.step
         self._position = self._source.state()
         self._line |= unrecorded.batch.metrics | report.metrics
+        if report.waited_s:
+            self._line["time/eval_wait"] = report.waited_s
+            if "time/train" in self._line:
+                self._line["time/train"] -= report.waited_s
         try:
             await uninterrupted(unrecorded.storing)
         finally:
-            seconds = time.monotonic() - unrecorded.started_at
+            seconds = time.monotonic() - unrecorded.started_at - report.waited_s
             self._line["time/step"] = seconds
             self._line["time/tokens_per_s"] = self._line.get("rollout/sampled_tokens", 0) / seconds
 
-    async def _evaluate(self) -> Batch:
-        """Nothing is published meanwhile, so it sees one version."""
-        with self.timed("eval"):
-            batch = await self._setup.manager.evaluate(self._setup.held_out, self.step, self.engine.version)
-        self._position = self._source.state()  # Its samples have taken indexes.
-        self._line |= batch.metrics
-        await uninterrupted(self._folder.write_rollouts(self.step, "eval", batch.samples))
-        return batch
+    def _reserve_numbers(self) -> EvalNumbers:
+        numbers = self._setup.manager.reserve_numbers(len(self._setup.held_out))
+        self._position = self._source.state() | {EVAL_KEY: list(numbers)}
+        return numbers
 
-    async def _evaluate_if_missing(self) -> None:
-        """The eval before training, or one that a signal cut short. Step 0's is made anew, with its counters."""
-        self._line = self._folder.metrics_of(self.step) if self.step else {}
-        if self.evaluates_after(self.step) and "time/eval" not in self._line:
-            await self.evaluate()
+    async def _evaluate_now(self, numbers: EvalNumbers) -> None:
+        self._progress.doing = "eval"
+        self._line |= (await self._evals.play(self.step, numbers)).metrics
+        self._line["time/eval_wait"] = self._line.get("time/eval_wait", 0) + self._line["time/eval"]
 
-    def _write_line(self, *, replace: bool = False) -> None:
-        line = self._folder.write_metrics(self.step, self._line, replace=replace)
+    async def _make_up_evals(self) -> None:
+        """Plays the eval before training, and any that a run had begun when it ended."""
+        begun = {each.step: each for each in self._folder.awaiting_eval()} if self._setup.plan.evaluates else {}
+        self._progress.doing = "eval"
+        if earlier := [each for step, each in begun.items() if step < self.step]:
+            for checkpoint in earlier:
+                await self._serve(checkpoint.path)
+                batch = await self._evals.play(checkpoint.step, EvalNumbers(*checkpoint.position()[EVAL_KEY]))
+                self._add_to_line(checkpoint.step, batch.metrics)
+            await self._serve(layout.checkpoints(self.path)[-1].path)
+        if self.step in begun:
+            numbers = EvalNumbers(*begun[self.step].position()[EVAL_KEY])
+        elif self.evaluates_after(self.step) and not (self.step and "time/eval" in self._folder.metrics_of(self.step)):
+            numbers = self._reserve_numbers()  # Step 0's is made anew, with its counters.
+        else:
+            return
+        if self._evaluates_in_the_background:
+            await self._evals.start(self.step, numbers, may_reserve=self.step in begun)
+        else:
+            self._add_to_line(self.step, (await self._evals.play(self.step, numbers)).metrics)
+
+    async def _serve(self, checkpoint: Path) -> None:
+        await self.learner.load(checkpoint)
+        await self.engine.publish(self.learner)
+
+    def _write_line(self) -> None:
+        line = self._folder.write_metrics(self.step, self._line)
         self._trackers.log(line)
         self._progress.show(line)
         for warning in self._health.warnings(line):
             log.warning("%s", warning)
 
-    async def _save(self) -> None:
-        if self.step > self._saved_step:
-            self._progress.doing = "checkpoint"
-            await uninterrupted(self._write_checkpoint())
-
-    async def _write_checkpoint(self) -> None:
-        await self._folder.write_checkpoint(self.step, self._position, self.learner.save)
-        self._saved_step = self.step
-        self._saved_at = time.monotonic()
+    def _add_to_line(self, step: int, metrics: Metrics) -> None:
+        added = self._folder.add_metrics(step, metrics)
+        self._trackers.log(added)
+        if "time/eval" in added:
+            self._progress.show(added)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.jobs.idle import advice
 from harness.state import Metrics
 from harness.store import layout
 
@@ -35,6 +36,7 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
         yield from (f"  {name}  {course}" for course in [_course(steps, name)] if course)
     if not updates and not solved:
         yield "Nothing was learned: see the warnings above, and the manual's page of symptoms."
+    yield from advice(layout.read_config(run), steps)
     yield "Next:"
     yield f"  harness view {shlex.quote(str(run))}"
     for checkpoint in layout.checkpoints(run)[-1:] if updates and recipe else ():

@@ -24,6 +24,9 @@ def format_line(line: dict[str, Any], steps: int) -> str:
         "train/logprob_gap": "gap {:.1e}",
         "time/tokens_per_s": "{:.0f} tokens/s",
         "time/step": "{:.1f} s",
+        "train/idle_share": "idle: trainer {:.0%}",
+        "engine/idle_share": "engine {:.0%}",
+        "engine/cache_hit_rate": "cache hits {:.0%}",
     }
     if "rollout/failed_rate" not in line:  # A supervised step.
         shown = {"train/loss": "loss {:.3f}", "time/step": shown["time/step"]}
@@ -51,7 +54,7 @@ class Progress:
         return Group(ProgressBar(max(self._steps, 1), self._done, width=60), Text(), Text(status))
 
     def show(self, line: dict[str, Any]) -> None:
-        self._done = line["step"]
+        self._done = max(self._done, line["step"])  # An eval may end after later steps.
         if self._steps:  # An eval has none, and prints a report of its own.
             print(format_line(line, self._steps), flush=True)
 

@@ -248,6 +248,10 @@ class Setup:
             workers = Supervisor(self._pool)
         self.workers = Admission(self._args, workers)
 
+    async def take_workers_notes(self) -> None:
+        if self._pool:
+            await self._pool.take_notes()
+
     def _engine_folder(self) -> Path:
         if self.plan.purpose != "check":
             return self.plan.folder

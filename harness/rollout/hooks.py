@@ -63,3 +63,9 @@ class Hooks:
         self.task_sampler = TaskSampler(args, args.task_sampler_path) if args.task_sampler_path else None
         self.loss = CustomLoss(args, args.custom_loss_function_path) if args.custom_loss_function_path else None
         """Only so that a wrong one is refused early. Each rank loads its own."""
+
+    @property
+    def in_the_manager(self) -> bool:
+        """Whether there is any that runs while a batch is gathered."""
+        on_groups = (self.dynamic_filter, self.sample_filter, self.all_samples, self.advantages, self.convert)
+        return any(on_groups) or self.task_sampler is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import logging
 import math
 from collections import Counter
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 Group = list[RolloutState]
 
 MAX_SKIPS_IN_A_ROW = 1000
+_FAR = 10**9
 _FATES_BY_STATUS = {Status.FAILED: "failed", Status.ABORTED: "cancelled"}
 
 
@@ -65,6 +67,13 @@ class _Gathered:
     """The most among the accepted."""
     before_hooks: list[RolloutState] = field(default_factory=list)
     """Copies of every finished sample, so that no hook can change what is measured."""
+
+
+class EvalNumbers(NamedTuple):
+    """An eval's groups and samples are numbered on from these, whenever it ends."""
+
+    first_index: int
+    first_group: int
 
 
 class _Rejection(NamedTuple):
@@ -195,6 +204,13 @@ class RolloutManager:
         return gathered
 
     def _label(self, started: StartedGroup, group: Group, step: int) -> Group:
+        """Gives a training group the next numbers."""
+        self._label_as(started, group, step, self._next_group, itertools.count(self._next_index))
+        self._next_index += len(group)
+        self._next_group += 1
+        return group
+
+    def _label_as(self, started: StartedGroup, group: Group, step: int, number: int, indexes: Iterator[int]) -> Group:
         """Give each sample its place in the run, and its fate if that is settled already."""
         check_group(group, self._args, started.draw.env, started.mode)
         tidy_errors(group)
@@ -202,18 +218,16 @@ class RolloutManager:
         task_data = started.draw.data
         for sample in group:
             sample.step = step
-            sample.group_index = self._next_group
+            sample.group_index = number
             sample.task = task_key
             sample.task_data = sample.task_data or task_data
             sample.turns = sample.turns or turns_by_mask(sample.branches)
             sample.conversations = conversations_of(sample)
             sample.env = started.draw.env or sample.env or "custom"
             sample.fate = "skipped" if is_skipped(sample) else _FATES_BY_STATUS.get(sample.status)
-            if sample.index is None:
-                sample.index = self._next_index
-            self._next_index += 1
+            index = next(indexes)
+            sample.index = index if sample.index is None else sample.index
             _fill_versions(sample, started.version)
-        self._next_group += 1
         return group
 
     def waiting(self) -> Iterator[RolloutState]:
@@ -294,22 +308,38 @@ class RolloutManager:
             sample.fate = fate
         return self._algorithm.convert(samples).rows
 
-    async def evaluate(self, draws: list[Draw], step: int, version: int) -> Batch:
-        """Returns a batch with no rows."""
+    def reserve_numbers(self, groups: int) -> EvalNumbers:
+        """Sets numbers aside for an eval, so that those of training do not depend on when it ends."""
+        numbers = EvalNumbers(self._next_index, self._next_group)
+        self._next_index += groups * self._args.eval_group_size
+        self._next_group += groups
+        return numbers
+
+    async def evaluate(
+        self, draws: list[Draw], step: int, version: int, numbers: EvalNumbers | None = None, *, is_alone: bool = True
+    ) -> Batch:
+        """Returns a batch with no rows. Unless it `is_alone`, it leaves the process's settings to the training."""
         samples = []
-        with self._gathering():
+        first_index, first_group = numbers or self.reserve_numbers(len(draws))
+        episodes = len(draws) * self._args.eval_group_size
+        # How many samples an episode gives shows only in play. Those beyond the first have numbers far from any other.
+        beyond = (first_index + at % episodes + at // episodes * _FAR for at in itertools.count())
+        indexes = beyond if numbers else itertools.count(first_index)
+        with self._gathering() if is_alone else self._scheduler.warning_of_stalls():
             groups = await self._scheduler.evaluate(draws, step, version)
         yielder = Yielder()
         first_keys: dict[tuple[str | None, str], str] = {}
-        for started in groups:
+        for number, started in enumerate(groups, first_group):
             await yielder.maybe_yield()
             draw = started.draw
-            for sample in self._label(started, all_samples(started.playing.result()), step):
+            for sample in self._label_as(started, all_samples(started.playing.result()), step, number, indexes):
                 if draw.env and sample.task:  # Repeated rows are one task.
                     sample.task = first_keys.setdefault((draw.env, draw.content), sample.task)
                 samples.append(sample)
         for sample in samples:
             sample.fate = sample.fate or "evaluated"
+        if not numbers:
+            self._next_index = first_index + len(samples)
         return Batch(step=step, samples=samples, metrics=await in_thread(metrics.measure_eval, self._args, samples))
 
     def state(self) -> Position:

@@ -39,15 +39,18 @@ class Scheduler:
         self._tasks = tasks
         self._workers = workers
         self._training: list[StartedGroup] = []  # In the order started, and so by version.
-        self._evaluating: list[StartedGroup] = []
         self._one_finished = asyncio.Event()
         self._error: BaseException | None = None
-        self._note_progress: Callable[[], None] = lambda: None
+        self._on_progress: list[Callable[[], None]] = []
 
     @contextmanager
     def warning_of_stalls(self) -> Iterator[None]:
-        with activity.warning_of_stalls(self._args.stall_warning_s) as self._note_progress:
-            yield
+        with activity.warning_of_stalls(self._args.stall_warning_s) as note_progress:
+            self._on_progress.append(note_progress)
+            try:
+                yield
+            finally:
+                self._on_progress.remove(note_progress)
 
     def _launch(self, assignment: Assignment, version: int) -> StartedGroup:
         playing = asyncio.create_task(self._workers.run(assignment))
@@ -59,7 +62,8 @@ class Scheduler:
         if not playing.cancelled():
             self._error = self._error or playing.exception()
         self._one_finished.set()
-        self._note_progress()
+        for note_progress in self._on_progress:
+            note_progress()
 
     def start_one(self, step: int, version: int) -> None:
         assignment = Assignment(draw=self._tasks.draw(), mode="train", step=step, n=self._args.n_samples_per_prompt)
@@ -123,15 +127,17 @@ class Scheduler:
     async def evaluate(self, draws: list[Draw], step: int, version: int) -> list[StartedGroup]:
         """Starts a group for each draw, and waits until all have finished."""
         n = self._args.eval_group_size
-        groups = self._evaluating = []
+        groups = []
         yielder = Yielder()
-        for draw in draws:
-            groups.append(self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version))
-            await yielder.maybe_yield()
-        for group in groups:
-            while not group.playing.done():
-                await self._wait()
-        self._evaluating = []
+        try:
+            for draw in draws:
+                groups.append(self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version))
+                await yielder.maybe_yield()
+            for group in groups:
+                while not group.playing.done():
+                    await self._wait()
+        finally:
+            await cancel(group.playing for group in groups if not group.playing.done())
         return groups
 
     async def _wait(self) -> None:
@@ -143,6 +149,5 @@ class Scheduler:
             raise self._error
 
     async def close(self) -> None:
-        await cancel(group.playing for group in (*self._training, *self._evaluating))
+        await cancel(group.playing for group in self._training)
         self._training = []
-        self._evaluating = []

@@ -1,14 +1,21 @@
-"""Tracks what each rollout of this job waits for, so that a stuck run can say why."""
+"""Tracks what each rollout of this job waits for, so that a stuck run can say why, and a step where its time went."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from harness.runtime import ledger
+
 log = logging.getLogger(__name__)
+
+KINDS = ("queue", "setup", "model", "tool", "grader")
+"""Each second of an episode is of one of these kinds."""
+EPISODES = "episodes"
+_KIND_OF_STAGE = {"environment": "setup", "agent": "tool", "grader": "grader"}
 
 
 class Wait(NamedTuple):
@@ -18,15 +25,53 @@ class Wait(NamedTuple):
 
 
 class Activity:
-    """An activity says what a rollout waits for, and since when."""
+    """An activity says what a rollout waits for, and since when. It adds up its seconds by kind."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, stage: str) -> None:
         self.rollouts = 1
-        self.set(what)
+        self.what = self._stage = stage
+        self.since = self._counted_to = time.monotonic()
+        self.seconds = dict.fromkeys(KINDS, 0.0)
+        self._waits: list[tuple[str, str | None]] = []
+        """Each has its kind, or None if that is the stage's."""
 
-    def set(self, what: str) -> None:
-        self.what = what
-        self.since = time.monotonic()
+    def set(self, stage: str) -> None:
+        self._count()
+        self._stage = stage
+        self.what = self._waits[-1][0] if self._waits else stage
+        self.since = self._counted_to
+
+    @contextmanager
+    def waiting_for(self, what: str, kind: str | None = None) -> Iterator[None]:
+        """Of waits that overlap, the latest counts."""
+        self._count()
+        self._waits.append((what, kind))
+        self.what, self.since = what, self._counted_to
+        try:
+            yield
+        finally:
+            self._count()
+            self._waits.remove((what, kind))
+            if (before := self._waits[-1][0] if self._waits else self._stage) != what:
+                self.what, self.since = before, self._counted_to
+
+    def was_queued(self, seconds: float) -> None:
+        """Takes so much of the model's time for a queue's, which shows only with the reply."""
+        seconds = min(seconds, self.seconds["model"])
+        self.seconds["model"] -= seconds
+        self.seconds["queue"] += seconds
+
+    def add_to_ledger(self) -> None:
+        self._count()
+        ledger.add(EPISODES, 1)
+        for kind, seconds in self.seconds.items():
+            ledger.add(kind, seconds)
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        kind = next((kind for _, kind in reversed(self._waits) if kind), None)
+        self.seconds[kind or _KIND_OF_STAGE.get(self._stage, "queue")] += now - self._counted_to
+        self._counted_to = now
 
 
 _live: set[Activity] = set()
@@ -48,16 +93,13 @@ def tracked(what: str) -> Iterator[Activity]:
         _live.discard(activity)
 
 
-@contextmanager
-def waiting_for(what: str) -> Iterator[None]:
-    activity = _current.get() or Activity(what)
-    before = activity.what
-    activity.set(what)
-    try:
-        yield
-    finally:
-        if before != what:
-            activity.set(before)
+def current_activity() -> Activity:
+    return _current.get() or Activity("nothing")
+
+
+def waiting_for(what: str, kind: str | None = None) -> AbstractContextManager[None]:
+    activity = _current.get()
+    return activity.waiting_for(what, kind) if activity else nullcontext()
 
 
 @contextmanager

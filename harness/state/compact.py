@@ -5,16 +5,19 @@ masks, logprobs and versions that only pad it. Reading a field of the `Branch` e
 reader may change it. So our own code reads through the functions here, which leave the branch compact.
 """
 
+import copy
+import itertools
 import re
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness.state import Branch, RolloutState, Turn
-from harness.state.prefixes import CompactArray, PrefixTree, shared_length
+from harness.state.prefixes import CompactArray, PrefixTree, shared_entries, shared_length, with_own_pieces
 
 _PADDED = {"loss_mask": "B", "logprobs": "f", "versions": "i"}
 
@@ -143,6 +146,38 @@ def compact_all(branches: list[Branch]) -> None:
     for branch in branches[:-1]:
         if not _still_compact(branch, "tokens", *_PADDED):
             compactor.compact(branch)
+
+
+def detached(rows: list[tuple[Branch, Mapping[str, Any]]]) -> list[tuple[Branch, dict[str, Any]]]:
+    """Copies branches, each with the streams that it needs, so that they pickle without the rest of their samples."""
+    arrays = [values for _, streams in rows for values in streams.values() if isinstance(values, CompactArray)]
+    arrays += [compact.tokens for branch, _ in rows if (compact := _still_compact(branch))]
+    own = dict(zip(map(id, arrays), with_own_pieces(arrays), strict=True))
+    copies = []
+    for branch, streams in rows:
+        copied = copy.copy(branch)
+        vars(copied).pop("streams", None)
+        if compact := _still_compact(branch):
+            copied._compact = replace(compact, tokens=own[id(compact.tokens)])
+        copies.append((copied, {name: own.get(id(values), values) for name, values in streams.items()}))
+    # A sample's last branch is not compact, though it shares its history with its neighbour.
+    for (_, first), (_, second) in itertools.pairwise(copies):
+        for name in first:
+            first[name], second[name] = _beside(first[name], second[name]), _beside(second[name], first[name])
+    return copies
+
+
+def _beside(values: Any, other: Any) -> Any:
+    """Makes a plain array a further piece of the compact `other`'s, if that saves half of it."""
+    is_plain = isinstance(values, np.ndarray) and values.ndim
+    if not (is_plain and isinstance(other, CompactArray)):
+        return values
+    is_alike = (values.dtype, values.shape[1:]) == (other.dtype, other.shape[1:])
+    shared = shared_entries(values, other, min(len(values), len(other))) if is_alike else 0
+    if 2 * shared <= len(values):
+        return values
+    other.pieces.append((other.number, shared, values[shared:].tobytes()))
+    return CompactArray(other.pieces, len(other.pieces) - 1, values.dtype, values.shape)
 
 
 def clear_masks(sample: RolloutState) -> None:

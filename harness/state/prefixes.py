@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,22 +44,68 @@ class CompactArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.frombuffer(self.tobytes(), self.dtype).reshape(self.shape), dtype, copy=copy)
 
-    def tobytes(self) -> bytes:
-        width = self.dtype.itemsize * math.prod(self.shape[1:])
-        parts = []
+    def spans(self) -> list[tuple[int, int, int]]:
+        """Lists, in order, each piece that it draws on, with the positions at which that part starts and ends."""
+        spans = []
         number = self.number
         missing = len(self)
         while missing:
-            number, shared, own = self.pieces[number]
+            base, shared, _ = self.pieces[number]
             if shared < missing:
-                parts.append(own[: (missing - shared) * width])
+                spans.append((number, shared, missing))
                 missing = shared
-        return b"".join(reversed(parts))
+            number = base
+        return spans[::-1]
+
+    @property
+    def width(self) -> int:
+        """The bytes of one entry."""
+        return self.dtype.itemsize * math.prod(self.shape[1:])
+
+    def tobytes(self) -> bytes:
+        width = self.width
+        return b"".join([memoryview(self.pieces[at][2])[: (end - start) * width] for at, start, end in self.spans()])
+
+    def part(self, start: int, end: int) -> np.ndarray:
+        """Returns those entries, and puts no others together."""
+        width = self.width
+        parts = [
+            memoryview(self.pieces[at][2])[max(0, start - first) * width : (min(end, last) - first) * width]
+            for at, first, last in self.spans()
+            if first < end and start < last
+        ]
+        return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, *self.shape[1:])
 
     def is_start_of(self, data: bytes) -> bool:
         _, shared, own = self.pieces[self.number]
-        width = self.dtype.itemsize * math.prod(self.shape[1:])
-        return data.startswith(own, shared * width) and data.startswith(self.tobytes())  # The first is quick to fail.
+        # The first is quick to fail.
+        return data.startswith(own, shared * self.width) and data.startswith(self.tobytes())
+
+
+def shared_entries(a: np.ndarray | CompactArray, b: np.ndarray | CompactArray, limit: int) -> int:
+    """Counts the entries, up to `limit`, with which two arrays both begin. What they hold in one piece is not read."""
+    start = 0
+    if isinstance(a, CompactArray) and isinstance(b, CompactArray) and a.pieces is b.pieces:
+        common = (min(x[2], y[2]) for x, y in zip(a.spans(), b.spans(), strict=False) if x[:2] == y[:2])
+        start = min(limit, max(common, default=0))
+    if start == limit:
+        return limit
+    x, y = (each.part(start, limit) if isinstance(each, CompactArray) else each[start:limit] for each in (a, b))
+    return start + shared_length(x.ravel(), y.ravel()) // math.prod(x.shape[1:])
+
+
+def with_own_pieces(arrays: list[CompactArray]) -> list[CompactArray]:
+    """Returns equal arrays that still share their pieces with each other, and hold nothing of any other array."""
+    needed: dict[int, dict[int, int]] = defaultdict(dict)  # By the id() of their list, the bytes used of each piece.
+    for each in arrays:
+        used = needed[id(each.pieces)]
+        for number, start, end in each.spans():
+            used[number] = max(used.get(number, 0), (end - start) * each.width)
+    cut = {
+        key: [(base, shared, own[: needed[key].get(at, 0)]) for at, (base, shared, own) in enumerate(pieces)]
+        for key, pieces in {id(each.pieces): each.pieces for each in arrays}.items()
+    }
+    return [replace(each, pieces=cut[id(each.pieces)]) for each in arrays]
 
 
 class PrefixTree:

@@ -92,13 +92,16 @@ class RunFolder:
             remove(partial)
         for part in layout.parts(self.path):
             if part.step > step:
-                remove(part.summary)
-                remove(part.tokens)
-                remove(part.images)
+                self.remove_rollouts(part.step, part.mode)
         kept = [line for line in layout.read_metrics(self.path) if line["step"] <= step]
         self._rewrite_metrics(kept)
         for line in kept:
             self._note_causes(line)
+
+    def remove_rollouts(self, step: int, mode: str) -> None:
+        part = layout.Part(self.path, step, mode)
+        for path in (part.summary, part.tokens, part.images):
+            remove(path)
 
     def _note_causes(self, line: Metrics) -> None:
         self._causes |= {name: name.partition("/cause/")[0] for name in line if "/cause/" in name}
@@ -113,17 +116,33 @@ class RunFolder:
     def metrics_of(self, step: int) -> Metrics:
         return next((line for line in layout.read_metrics(self.path) if line["step"] == step), {})
 
-    def write_metrics(self, step: int, metrics: Metrics, *, replace: bool = False) -> Metrics:
-        """Returns the line, which leaves out what JSON cannot hold."""
+    def write_metrics(self, step: int, metrics: Metrics) -> Metrics:
+        """Appends a step's line, and returns it."""
+        line = self._line(step, metrics)
+        append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
+        return line
+
+    def add_metrics(self, step: int, metrics: Metrics) -> Metrics:
+        """Adds figures that came late to a step's line, and returns those."""
+        added = self._line(step, metrics)
+        lines = {line["step"]: line for line in layout.read_metrics(self.path)}
+        lines[step] = lines.get(step, {}) | added
+        self._rewrite_metrics([lines[each] for each in sorted(lines)])
+        return added
+
+    def _line(self, step: int, metrics: Metrics) -> Metrics:
+        """It leaves out what JSON cannot hold."""
         line: Metrics = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
         # A cause that has stopped gets a 0, or its curve would run on at its last count.
         self._note_causes(line)
-        line |= {name: 0 for name, scope in self._causes.items() if name not in line and f"{scope}/failed_rate" in line}
-        if replace:
-            self._rewrite_metrics([*(old for old in layout.read_metrics(self.path) if old["step"] < step), line])
-        else:
-            append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
-        return line
+        stopped = (name for name, scope in self._causes.items() if name not in line and f"{scope}/failed_rate" in line)
+        return line | dict.fromkeys(stopped, 0)
+
+    def awaiting_eval(self) -> list[layout.Checkpoint]:
+        """Lists the checkpoints whose eval was begun and never logged."""
+        evaluated = {line["step"] for line in layout.read_metrics(self.path) if "time/eval" in line}
+        others = (each for each in layout.checkpoints(self.path) if each.step not in evaluated)
+        return [each for each in others if layout.EVAL_KEY in each.position()]
 
     async def write_rollouts(self, step: int, mode: Mode, samples: list[RolloutState]) -> None:
         keep = self._args.keep_token_steps
@@ -151,8 +170,13 @@ class RunFolder:
             await asyncio.to_thread(commit, partial, path)
         finally:
             await asyncio.to_thread(remove, partial)
+        await self.remove_old_checkpoints()
+
+    async def remove_old_checkpoints(self) -> None:
+        needed = self.awaiting_eval()
         for old in layout.checkpoints(self.path)[: -self._args.keep_checkpoints]:
-            await asyncio.to_thread(remove, old.path)
+            if old not in needed:
+                await asyncio.to_thread(remove, old.path)
 
     def close(self) -> None:
         self._lock.close()

@@ -11,6 +11,8 @@ from harness.errors import UsageError
 
 FORMAT_VERSION = 3
 POSITION_FILE = "run_state.json"
+EVAL_KEY = "eval"
+"""A position has this key if its step is evaluated, with the numbers that were set aside for that."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ class ScriptedServer:
     Its logprobs are made up, so a run that trains on them needs a large `trainer.max_logprob_gap`.
     """
 
+    cache_tokens = 2**40
+    """What it reports as the size of its cache."""
+
     def __init__(
         self,
         model: str,
@@ -129,6 +132,7 @@ class ScriptedServer:
             {
                 "weight_version": self._label,
                 "max_req_input_len": self._context,
+                "max_total_num_tokens": self.cache_tokens,
                 "dtype": "float32",
                 "device": "cpu",
                 "tp_size": 1,

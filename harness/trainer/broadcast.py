@@ -63,14 +63,9 @@ class Broadcaster:
         finally:
             del store  # A traceback would keep the rendezvous open.
 
-    def send(self, tensors: list[torch.Tensor]) -> None:
+    def send(self, buffer: torch.Tensor) -> None:
         group = self._group
-
-        def send_all() -> None:
-            for sending in [group.broadcast(tensor.contiguous(), 0) for tensor in tensors]:
-                sending.wait(TIMEOUT)
-
-        _by_deadline(send_all)
+        _by_deadline(lambda: group.broadcast(buffer, 0).wait(TIMEOUT))
 
     def leave(self) -> None:
         """Closing the rendezvous also ends the wait of any server that is still in it."""

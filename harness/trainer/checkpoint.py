@@ -5,13 +5,19 @@ All of it is safetensors and JSON, so that reading one never unpickles. Shards f
 
 import itertools
 import json
+import math
+import socket
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from harness.errors import RunError, UsageError
+from harness.hardware.memory import available_memory
 from harness.models.files import load_tokenizer
 from harness.runtime.error_text import describe
 from harness.trainer.export import Exporter
@@ -19,6 +25,8 @@ from harness.trainer.sharding import RankGroup
 from harness.trainer.trainer import ADAM_MOMENTS, Trainer
 
 FILE_BYTES = 2**27
+STAGING_SHARE = 0.8
+"""A checkpoint's copy may take so much of the memory that a host has left."""
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled, )?unavailable")
 
@@ -32,12 +40,52 @@ def training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     return state
 
 
-def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, ranks_group: RankGroup) -> None:
-    exporter.save_model(folder, trainer.dtype_name, ranks_group)
+@dataclass(frozen=True)
+class Contents:
+    """These are one rank's part of a checkpoint: the trainer's own tensors, or copies that it may train on beside."""
+
+    state: dict[str, torch.Tensor]
+    exporter: Exporter
+    description: dict[str, Any]
+
+
+def contents_of(trainer: Trainer, exporter: Exporter, version: int) -> Contents:
+    steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
+    description = {"version": version, "adam_steps": steps, "adapts": trainer.adapts}
+    return Contents(training_state(trainer), exporter, description)
+
+
+def staged(trainer: Trainer, live: Contents, ranks_group: RankGroup) -> Contents | None:
+    """Copies them to the host. Returns None, on every rank, if some host lacks the memory."""
+    trained = sum(parameter.numel() for parameter in trainer.trainable.values())
+    needed = staging_bytes(trained, trainer.ranks)
+    if trainer.rank == 0:  # It gathers the model's own files too.
+        needed += _model_bytes(live.exporter, trainer.dtype_name)
+    asked = [(socket.gethostname(), needed, available_memory())] * trainer.ranks
+    if trainer.ranks > 1:
+        dist.all_gather_object(asked, asked[0])
+    for host, _, available in asked:
+        if sum(size for other, size, _ in asked if other == host) > STAGING_SHARE * available:
+            return None
+    state = {name: ranks_group.on_host(tensor, copy=True) for name, tensor in live.state.items()}
+    return Contents(state, live.exporter.of_copies(state, trainer.dtype_name), live.description)
+
+
+def staging_bytes(trained_parameters: int, ranks: int) -> int:
+    """One rank's copy has float32 weights and both of Adam's moments."""
+    return 4 * (1 + len(ADAM_MOMENTS)) * trained_parameters // ranks
+
+
+def _model_bytes(exporter: Exporter, dtype: str) -> int:
+    return sum(math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in exporter.specs(dtype).values())
+
+
+def save(trainer: Trainer, contents: Contents, folder: Path, ranks_group: RankGroup) -> None:
+    state = contents.state
+    contents.exporter.save_model(folder, trainer.dtype_name, ranks_group)
     if trainer.adapter:
-        exporter.save_adapter(folder / "adapter", ranks_group)
+        contents.exporter.save_adapter(folder / "adapter", ranks_group)
     try:
-        state = training_state(trainer)
         # The writer holds a whole file in memory, twice.
         offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
         files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
@@ -47,9 +95,7 @@ def save(trainer: Trainer, exporter: Exporter, folder: Path, version: int, ranks
         raise RunError(f"cannot write {folder}: {_first_cause(error)}") from None
     if trainer.rank:
         return
-    steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
-    saved = {"version": version, "adam_steps": steps, "adapts": trainer.adapts}
-    (folder / "trainer" / "state.json").write_text(json.dumps(saved))
+    (folder / "trainer" / "state.json").write_text(json.dumps(contents.description))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
 
 

@@ -4,7 +4,9 @@ SGLang reads those names, and silently skips some others. Every rank runs each m
 Rank 0 does the writing and sending.
 """
 
+import contextlib
 import copy
+import itertools
 import json
 import shutil
 from collections import defaultdict
@@ -27,6 +29,8 @@ BUCKET_BYTES = 2**29
 
 
 class Exporter:
+    """An exporter reads and saves one rank's weights in the form of the model's files."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._model = model = trainer.model
@@ -43,11 +47,39 @@ class Exporter:
         # transformers may split or join the tensors of one module, so those are renamed together.
         modules: dict[str, list[str]] = defaultdict(list)
         for name in self._tensors:
-            modules[name.rsplit(".", 2)[0]].append(name)
+            modules[_module_of(name)].append(name)
         self._stored_shapes = {name: file.get_slice(name).get_shape() for name, file in self._stored()}
-        self._modules = [(names, self._saved_forms(names)) for names in modules.values()]
+        self._modules = [part for names in modules.values() for part in self._smallest_parts(names)]
         self._forms = {name: form for _, forms in self._modules for name, form in forms.items()}
+        self._empty: transformers.PreTrainedModel | None = None
         self._stay_float32 = self._find_float32()
+
+    def of_copies(self, copies: dict[str, torch.Tensor], dtype: str) -> "Exporter":
+        """Returns one that reads these copies of the trained weights, and may save them from another thread."""
+        other = copy.copy(self)
+        other._state = self._state | {name: copies[name] for name in self._trainer.trainable}
+        by_plain_name = {plain_name(name): tensor for name, tensor in other._state.items()}
+        other._tensors = {name: by_plain_name[name] for name in self._tensors}
+        other._empty = self._empty_model(dtype) if self._is_first else None
+        return other
+
+    def _empty_model(self, dtype: str) -> transformers.PreTrainedModel:
+        """It does the saving, as it has no adapter or shards. Building it changes torch's defaults for all threads."""
+        args = self._trainer.args
+        with torch.device("meta"):
+            empty = auto_class(args.model, args.vision).from_config(copy.deepcopy(self._model.config))
+        empty.generation_config = self._model.generation_config
+        return empty.to(getattr(torch, dtype))
+
+    def _smallest_parts(self, names: list[str]) -> list[tuple[list[str], dict[str, torch.Tensor]]]:
+        """Divides a module whose tensors are saved independently, so that a router is read without its experts."""
+        together = self._saved_forms(names)
+        with contextlib.suppress(Exception):  # A tensor that is joined to others may not convert alone.
+            apart = [([name], self._saved_forms([name])) for name in names]
+            shapes = sorted((name, form.shape) for _, forms in apart for name, form in forms.items())
+            if shapes == sorted((name, form.shape) for name, form in together.items()):
+                return apart
+        return [(names, together)]
 
     def _saved_forms(self, names: list[str]) -> dict[str, torch.Tensor]:
         """Tensors on the meta device."""
@@ -97,27 +129,39 @@ class Exporter:
         wanted = set(names)
         for ours, forms in self._modules:
             if not wanted.isdisjoint(forms):
-                whole = {name: self._whole(name, ranks_group, merged=merged) for name in ours}
+                dtypes = {self._dtype_of(name, dtype) for name in forms}
+                narrow = dtypes.pop() if len(dtypes) == 1 else None
+                whole = {name: self._whole(name, ranks_group, narrow, merged=merged) for name in ours}
                 saved = self._as_saved(whole)
                 yield from ((name, saved[name].to(self._dtype_of(name, dtype))) for name in forms if name in wanted)
 
-    def _whole(self, name: str, ranks_group: RankGroup, *, merged: bool = True) -> torch.Tensor:
-        weight = ranks_group.whole(self._tensors[name])
-        adapter = self._trainer.adapter
-        return adapter.merged(name, self._state, weight, ranks_group) if adapter and merged else weight
+    def _whole(
+        self, name: str, ranks_group: RankGroup, narrow: torch.dtype | None = None, *, merged: bool = True
+    ) -> torch.Tensor:
+        """Unless an adapter is to be merged, shards are made `narrow` first, which halves what is gathered."""
+        shard = self._tensors[name]
+        if merged and (adapter := self._trainer.adapter):
+            return adapter.merged(name, self._state, ranks_group.whole(shard), ranks_group)
+        return ranks_group.whole(shard.detach().to(narrow or shard.dtype))
 
     def buckets(self, dtype: str) -> list[dict[str, TensorSpec]]:
-        """Each bucket has about BUCKET_BYTES. No module is divided, so that none is gathered twice."""
+        """Each bucket has about BUCKET_BYTES, with the widest dtypes first, so that all are aligned in one buffer.
+
+        No module is divided: SGLang joins some tensors, such as DeepSeek's two first projections, within one call.
+        """
         specs = self.specs(dtype)
-        buckets: list[dict[str, TensorSpec]] = []
+        buckets: list[list[str]] = []
         filled = BUCKET_BYTES
-        for _, forms in self._modules:
+        for _, parts in itertools.groupby(self._modules, lambda part: _module_of(part[0][0])):
+            names = [name for _, forms in parts for name in forms]
             if filled >= BUCKET_BYTES:
-                buckets.append({})
+                buckets.append([])
                 filled = 0
-            buckets[-1] |= {name: specs[name] for name in forms}
-            filled += sum(form.numel() * self._dtype_of(name, dtype).itemsize for name, form in forms.items())
-        return buckets
+            buckets[-1] += names
+            filled += sum(self._forms[name].numel() * self._dtype_of(name, dtype).itemsize for name in names)
+        for names in buckets:
+            names.sort(key=lambda name: -self._dtype_of(name, dtype).itemsize)
+        return [{name: specs[name] for name in names} for names in buckets]
 
     def copy_into(self, model: transformers.PreTrainedModel) -> None:
         targets = model.state_dict()
@@ -125,7 +169,7 @@ class Exporter:
             targets[name].copy_(self._whole(name, MAIN))
 
     def save_adapter(self, folder: Path, ranks_group: RankGroup = MAIN) -> None:
-        factors = {name: ranks_group.whole(factor).cpu() for name, factor in self._trainer.trainable.items()}
+        factors = {name: ranks_group.whole(self._state[name]).cpu() for name in self._trainer.trainable}
         if self._is_first and self._trainer.adapter:
             self._trainer.adapter.save(folder, factors)
             _share(folder, like="adapter_config.json")
@@ -143,14 +187,7 @@ class Exporter:
             state |= {
                 name: file.get_tensor(name) for name, file in self._stored() if not any(p in name for p in is_ours)
             }
-        # An empty copy does the saving, as it has no adapter or shards.
-        with torch.device("meta"):
-            empty = auto_class(self._trainer.args.model, self._trainer.args.vision).from_config(
-                copy.deepcopy(self._model.config)
-            )
-        empty.generation_config = self._model.generation_config
-        empty.to(getattr(torch, dtype))
-        empty.save_pretrained(folder, state_dict=state, save_original_format=False)
+        (self._empty or self._empty_model(dtype)).save_pretrained(folder, state_dict=state, save_original_format=False)
         if is_text_part:
             for config in (source_config, source_config["text_config"]):
                 config.pop("torch_dtype", None)
@@ -160,6 +197,10 @@ class Exporter:
         for settings in (*self._source.glob("*processor_config.json"), *self._source.glob("chat_template.json")):
             shutil.copyfile(settings, folder / settings.name)
         _share(folder, like="config.json")
+
+
+def _module_of(name: str) -> str:
+    return name.rsplit(".", 2)[0]
 
 
 def _share(folder: Path, like: str) -> None:

@@ -7,8 +7,10 @@ may refer to the `Learner` itself.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import math
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,14 +20,16 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from harness.algorithms.batch import Batch, Row
 from harness.algorithms.schedules import learning_rate
-from harness.algorithms.updates import split_into_updates
+from harness.algorithms.updates import split_into_updates, token_weights
 from harness.config.schema import Config
 from harness.errors import RunError
 from harness.hardware.cuda_report import CudaReport, cuda_report
+from harness.hardware.devices import takes_turns
 from harness.models.wire import Checksums, TensorSpec
-from harness.runtime.aio import uninterrupted
+from harness.runtime.aio import in_thread, uninterrupted
 from harness.state import Metrics
 from harness.trainer.gap_limit import why_refused
+from harness.trainer.planner import Pass, Share
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,12 +40,18 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_PROBE = -1
+"""This stands for an update's number, for rows that are only scored."""
+
 
 class Ranks(Protocol):
     """This reaches the trainer's ranks, in this process or on Ray."""
 
     async def run(self, work: Callable[[Rank], T], *, beside: bool = False) -> T:
         """Run `work` on every rank, for rank 0's result. It waits for earlier work, unless it runs `beside` that."""
+
+    async def send(self, number: int, update: int, one: Pass) -> None:
+        """Adds a pass to the share that the rank with this `number` has of an update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +64,18 @@ class Report:
     """False if the batch had no rows or was refused, or if no update's loss and gradient were finite."""
     refusal: str | None = None
     """Why the batch was kept from the weights, if its logprobs were too far from the engine's."""
+    waited_s: float = 0.0
+    """How long its first update was held."""
+
+
+@dataclass(frozen=True)
+class _FirstGradient:
+    """The ranks hold the gradient of a step's first update, and no weight has changed yet."""
+
+    loss: float
+    updates: int
+    gaps: Metrics
+    refusal: str | None
 
 
 class Learner:
@@ -64,6 +86,8 @@ class Learner:
         self.last_report: Report | None = None
         self.room: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
         """Entered for each step, so that an engine on the same GPU can be offloaded."""
+        self.update_after: asyncio.Future[None] | None = None
+        """No weight changes before this has ended, as an eval needs them as they are."""
         self._args = args
         self._ranks = ranks
         self._version = 0
@@ -78,48 +102,94 @@ class Learner:
         return self._version
 
     async def step(self, batch: Batch) -> Report:
-        """Makes at most one version. Once begun, it outlasts a cancellation, and `last_report` says how it ended."""
-        async with self.room() if batch.rows else nullcontext(), self._turn:
-            return await uninterrupted(self._step(batch))
+        """Makes at most one version. Once begun, it outlasts a cancellation, and `last_report` says how it ended.
 
-    async def _step(self, batch: Batch) -> Report:
-        lr = learning_rate(self._args.trainer, batch.step, self._args.steps)
+        Only a step whose update is held is given up, with no weight changed.
+        """
+        waited_s = await self._wait_to_update() if takes_turns(self._args) or not batch.rows else 0.0
+        async with self.room() if batch.rows else nullcontext():
+            if not self.update_after or self.update_after.done():
+                await self._wait_to_update()
+                async with self._turn:
+                    return await uninterrupted(self._step(batch, None, waited_s))
+            try:
+                async with self._turn:
+                    first = await uninterrupted(self._first_gradient(batch))
+                waited_s = await self._wait_to_update()
+            except BaseException:
+                if self._ranks_are_idle and not self._step_is_unfinished:
+                    await uninterrupted(self._run(lambda rank: rank.trainer.discard_gradient()))
+                raise
+            async with self._turn:
+                return await uninterrupted(self._step(batch, first, waited_s))
+
+    async def _wait_to_update(self) -> float:
+        """Returns the seconds that it took."""
+        started = time.monotonic()
+        if self.update_after:
+            await asyncio.shield(self.update_after)
+        return time.monotonic() - started if self.update_after else 0.0
+
+    def _lr(self, batch: Batch) -> float:
+        return learning_rate(self._args.trainer, batch.step, self._args.steps)
+
+    async def _step(self, batch: Batch, first: _FirstGradient | None, waited_s: float) -> Report:
         metrics: Metrics = {"train/updates": 0}
-        refusal = None
         if batch.rows:
+            held_s = waited_s if first else 0.0
+            first = first or await self._first_gradient(batch)
             self._step_is_unfinished = True
-            metrics, refusal = await self._train(batch, lr)
+            if first.refusal or any(map(math.isnan, first.gaps.values())):
+                await self._call(lambda rank: rank.trainer.discard_gradient())
+            else:
+                metrics = await self._update(batch.step, first.loss, first.updates)
+            metrics = await self._call(lambda rank: rank.trainer.end_step(held_s)) | first.gaps | metrics
             self._step_is_unfinished = False
         updated = metrics["train/updates"] > 0
         self._version += updated
         self._is_half_updated = False
-        metrics |= {"train/lr": lr, "train/skipped": int(not updated)}
-        self.last_report = Report(step=batch.step, metrics=metrics, updated=updated, refusal=refusal)
+        metrics |= {"train/lr": self._lr(batch), "train/skipped": int(not updated)}
+        refusal = first.refusal if first else None
+        self.last_report = Report(step=batch.step, metrics=metrics, updated=updated, refusal=refusal, waited_s=waited_s)
         return self.last_report
 
-    async def _train(self, batch: Batch, lr: float) -> tuple[Metrics, str | None]:
-        """Returns the step's figures, and why it was refused if it was. All its rows are judged before any update."""
-        first, *later = split_into_updates(batch.rows, self._args.trainer.updates_per_batch)
+    async def _first_gradient(self, batch: Batch) -> _FirstGradient:
+        """All the batch's rows are judged here, before any update."""
+        updates = split_into_updates(batch.rows, self._args.trainer.updates_per_batch)
         version = self._version
-        await self._call(lambda rank: rank.trainer.begin_step(lr, later, version))
-        loss = await self._backward(first)
+        lr = self._lr(batch)
+        later = range(1, len(updates))
+        self._step_is_unfinished = True
+        await self._deal(updates)
+        await self._call(lambda rank: rank.trainer.begin_step(lr, [rank.shares[each] for each in later], version))
+        loss = await self._backward(0)
         gaps = await self._call(lambda rank: rank.trainer.step_gaps())
         if batch.probe_rows:  # As late as can be: rollouts of this version are only now ending.
             gaps |= await self._gap_on(await batch.probe_rows())
-        refusal = why_refused(self._args, gaps, batch.rows, version)
-        if refusal or any(map(math.isnan, gaps.values())):
-            await self._call(lambda rank: rank.trainer.discard_gradient())
-            updated: Metrics = {"train/updates": 0}
-        else:
-            updated = await self._update(batch.step, loss, later)
-        return await self._call(lambda rank: rank.trainer.end_step()) | gaps | updated, refusal
+        self._step_is_unfinished = False
+        return _FirstGradient(loss, len(updates), gaps, why_refused(self._args, gaps, batch.rows, version))
 
-    async def _update(self, step: int, first_loss: float, later: list[list[Row]]) -> Metrics:
+    async def _deal(self, updates: list[list[Row]]) -> None:
+        """Gives each rank its own rows of each update, in the place of any that it had."""
+        await self._call(lambda rank: rank.shares.clear())
+        for update, rows in enumerate(updates):
+            await self._deal_one(update, rows)
+
+    async def _deal_one(self, update: int, rows: list[Row]) -> None:
+        async def send(number: int, share: Share) -> None:
+            for one in share:
+                await self._ranks.send(number, update, one)
+
+        planner = await self._call(lambda rank: rank.trainer.planner)
+        shares = await in_thread(lambda: planner.shares(rows, token_weights(self._args, rows)))
+        await asyncio.gather(*itertools.starmap(send, enumerate(shares)))
+
+    async def _update(self, step: int, first_loss: float, count: int) -> Metrics:
         """Takes the step's updates. The ranks hold the gradient of the first already."""
         norms = []
         updates = 0
-        for rows in (None, *later):
-            loss = await self._backward(rows) if rows else first_loss
+        for update in range(count):
+            loss = await self._backward(update) if update else first_loss
             norms.append(await self._call(lambda rank: rank.trainer.clip_gradient()))
             if math.isfinite(norms[-1] + loss):  # The loss too: a clamp turns a NaN's gradient into 0.
                 self._is_half_updated = True  # Until the step ends, a failure leaves weights of no version.
@@ -131,21 +201,25 @@ class Learner:
             log.warning("step %d left out %d updates, which were not finite", step, len(norms) - updates)
         return {"train/grad_norm": fmean(norms), "train/updates": updates}
 
-    async def _backward(self, rows: list[Row]) -> float:
+    async def _backward(self, update: int) -> float:
         """Returns the loss."""
         version = self._version
-        return (await self._call(lambda rank: rank.trainer.backward(rows, version)))["train/loss"]
+        return (await self._call(lambda rank: rank.trainer.backward(rank.shares.pop(update), version)))["train/loss"]
 
     async def _gap_on(self, rows: list[Row]) -> Metrics:
+        if not rows:
+            return {}
         version = self._version
-        return await self._call(lambda rank: rank.trainer.logprob_gap(rows, version)) if rows else {}
+        await self._deal_one(_PROBE, rows)
+        return await self._call(lambda rank: rank.trainer.logprob_gap(rank.shares.pop(_PROBE), version))
 
     async def measure(self, rows: list[Row]) -> Metrics:
         """A step's figures, with no update."""
         version = self._version
-        async with self.room():
-            metrics = await self._run(lambda rank: rank.trainer.backward(rows, version))
-            await self._run(lambda rank: rank.trainer.discard_gradient())
+        async with self.room(), self._turn:
+            await self._deal([rows])
+            metrics = await self._call(lambda rank: rank.trainer.backward(rank.shares.pop(0), version))
+            await self._call(lambda rank: rank.trainer.discard_gradient())
         return metrics
 
     async def save(self, folder: Path) -> None:
@@ -157,6 +231,15 @@ class Learner:
             await self._run(lambda rank: rank.save(folder, version))
         else:
             await self._ranks.run(lambda rank: rank.rescue(folder, version), beside=True)
+
+    async def stage(self) -> bool:
+        """Has each rank copy its part of a checkpoint to its host. Returns False if a host lacks the memory."""
+        version = self._version
+        return await self._run(lambda rank: rank.stage(version))
+
+    async def save_staged(self, folder: Path) -> None:
+        """Writes that copy, beside whatever the ranks do next."""
+        await self._ranks.run(lambda rank: rank.save_staged(folder), beside=True)
 
     async def load(self, folder: Path) -> None:
         self._version = await self._run(lambda rank: rank.load(folder))

@@ -9,6 +9,7 @@ from harness.errors import UsageError
 from harness.hardware.devices import SHARE_BESIDE_TRAINER, Hardware, takes_turns
 from harness.hardware.gpus import Gpu
 from harness.models.files import context_limit
+from harness.trainer.checkpoint import staging_bytes
 from harness.trainer.memory_trace import tracing
 from harness.trainer.trainer import MICRO_BATCH_TOKENS
 
@@ -42,6 +43,8 @@ class MemoryPlan:
     gpu: Gpu | None
     room: float
     server_share: float
+    staging: int
+    """What all ranks' hosts need together, to write a checkpoint while training goes on."""
 
     def trainer_args(self, args: Config) -> Config:
         fitted = {
@@ -67,7 +70,8 @@ class MemoryPlan:
         text += f"; weights, gradients and Adam take {_gb(self.state)}"
         if self.reserved_for_longest_row > self.reserved:
             text += f"; a row of {self.longest_row:,} tokens reserves {_gb(self.reserved_for_longest_row)}"
-        return f"{text}; it has {_gb(self.room)} of the {self.gpu.name}" if self.gpu else text
+        text += f"; it has {_gb(self.room)} of the {self.gpu.name}" if self.gpu else ""
+        return f"{text}; a checkpoint in the background takes {_gb(self.staging)} of the hosts' memory"
 
 
 def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan:
@@ -111,6 +115,7 @@ def plan_memory(args: Config, hardware: Hardware, gpu: Gpu | None) -> MemoryPlan
             gpu=gpu,
             room=room,
             server_share=_server_share(args, gpu, tracer.between_steps, engine_weights),
+            staging=staging_bytes(tracer.trained_parameters, 1) + engine_weights,
         )
 
 

@@ -120,6 +120,7 @@ class Tracer:
             scorer.logits_per_chunk = LOGITS_PER_CHUNK[hardware.device]
         self.packs_rows = config.prefix_tree and trainer.packing is not Packing.NONE
         self.parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
+        self.trained_parameters = sum(parameter.numel() for parameter in trainer.trainable.values())
         self.between_steps = allocations.now
         """Weights and Adam's state."""
         for parameter in trainer.trainable.values():  # As in any micro-batch but a step's first.

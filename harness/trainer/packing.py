@@ -3,10 +3,7 @@
 Tokens are in depth-first order, so token i may see token j exactly when j <= i < ends[j].
 """
 
-import itertools
-import math
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -16,12 +13,9 @@ from harness.algorithms.batch import Row
 from harness.models.vision.positions import ImagePositions, keys_of
 from harness.state import ROUTED_EXPERTS, Branch, equally_wide
 from harness.state.compact import tail, token_ids
-from harness.state.prefixes import PrefixTree, shared_length
+from harness.state.prefixes import shared_entries, shared_length
 
 MicroBatch = list[Row]
-
-PASS_COST = 1 / 16
-"""What one more pass is taken to cost whatever it holds, as a share of a full one."""
 
 
 class Packing(Enum):
@@ -62,103 +56,32 @@ class Tree:
         return bool(self.ends.min() == len(self.ends))
 
 
-def _length(row: Row) -> int:
+def length_of(row: Row) -> int:
     """The tokens before the last trained one: the rest predict nothing."""
     start, loss_mask, _, _ = tail(row.branch)
     return start + loss_mask.tobytes().rindex(1)
 
 
-def _inputs(row: Row) -> np.ndarray:
+def inputs_of(row: Row) -> np.ndarray:
     """What must be equal for two rows to share a token."""
     ids = token_ids(row.branch).astype(np.int64)
     for position, key in keys_of(row.branch.pictures).items():
         ids[position] = key
-    return ids[: _length(row)]
+    return ids[: length_of(row)]
 
 
 def _at(stream: np.ndarray, places: np.ndarray) -> np.ndarray:
     return stream[places] if stream.ndim else np.full(len(places), stream)
 
 
-def _shared(row: Row, earlier: Row, packing: Packing) -> int:
-    """How many of its first tokens `row` need not compute again."""
+def shared_tokens(row: Row, earlier: Row, packing: Packing) -> int:
+    """Counts the first tokens that `row` need not compute again."""
     if packing is not Packing.TREES:
         return 0
-    length = shared_length(_inputs(row), _inputs(earlier))
+    length = shared_length(inputs_of(row), inputs_of(earlier))
     if length and ROUTED_EXPERTS in row.streams:
-        routes = [each.streams[ROUTED_EXPERTS][:length].reshape(length, -1) for each in (row, earlier)]
-        return shared_length(routes[0].ravel(), routes[1].ravel()) // routes[0].shape[1]
+        return shared_entries(row.streams[ROUTED_EXPERTS], earlier.streams[ROUTED_EXPERTS], length)
     return length
-
-
-def plan(rows: list[Row], budget: int, ranks: int, packing: Packing = Packing.TREES) -> list[list[MicroBatch]]:
-    """Returns each rank's micro-batches. No path is cut: a row beyond the budget goes alone."""
-    prefixes = PrefixTree()
-    for row in rows:
-        prefixes.add(_inputs(row))
-    ordered = [rows[number] for number in prefixes.depth_first()]
-    lengths = [_length(row) for row in ordered]
-    unshared = [length - (_shared(ordered[i], ordered[i - 1], packing) if i else 0) for i, length in enumerate(lengths)]
-    if ranks > 1:  # Or one rank would get all of a small batch.
-        budget = min(budget, -(-sum(unshared) // ranks))
-
-    def sizes_at(cuts: Sequence[int]) -> list[int]:
-        return [lengths[start] + sum(unshared[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
-
-    def cost(cuts: Sequence[int]) -> float:
-        """Ranks pass together, and wait for the one with the most tokens."""
-        return sum(size + budget * PASS_COST for size in sorted(sizes_at(cuts), reverse=True)[::ranks])
-
-    cuts: Sequence[int] = range(len(rows) + 1)
-    if packing is not Packing.NONE:
-        cuts = min(_fullest_cuts(lengths, unshared, budget), _thriftiest_cuts(lengths, unshared, budget), key=cost)
-    return _deal([ordered[start:end] for start, end in itertools.pairwise(cuts)], sizes_at(cuts), ranks)
-
-
-def _fullest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
-    """Where each micro-batch begins, and where the last ends. Each takes rows while they fit."""
-    cuts = []
-    size = math.inf
-    for number, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
-        size += own
-        if size > budget:
-            cuts.append(number)
-            size = length
-    return [*cuts, len(lengths)]
-
-
-def _thriftiest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
-    """Finds the cuts with the least work in all.
-
-    A micro-batch's first row computes anew what it shares with the row before. Between two rollouts that is a prompt,
-    and within one a whole history, so it can pay to leave a micro-batch less than full.
-    """
-    totals = [0, *itertools.accumulate(unshared)]
-    waste = np.zeros(len(lengths))  # The least for the rows before each, with a cut there.
-    starts = []  # Of the last micro-batch, in the best plan that ends with each row.
-    earliest = 0
-    least = 0.0
-    for last, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
-        waste[last] = least + length - own + budget * PASS_COST
-        while earliest < last and lengths[earliest] + totals[last + 1] - totals[earliest + 1] > budget:
-            earliest += 1
-        starts.append(earliest + int(waste[earliest : last + 1].argmin()))
-        least = waste[starts[-1]]
-    cuts = [len(lengths)]
-    while cuts[-1]:
-        cuts.append(starts[cuts[-1] - 1])
-    return cuts[::-1]
-
-
-def _deal(batches: list[MicroBatch], sizes: list[int], ranks: int) -> list[list[MicroBatch]]:
-    """Largest first, each to the rank that has the fewest tokens so far."""
-    shares: list[list[MicroBatch]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for index in sorted(range(len(batches)), key=lambda i: -sizes[i]):
-        rank = loads.index(min(loads))
-        shares[rank].append(batches[index])
-        loads[rank] += sizes[index]
-    return shares
 
 
 def filler(like: Row) -> MicroBatch:
@@ -170,9 +93,9 @@ def filler(like: Row) -> MicroBatch:
 
 
 def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
-    """`rows` are in the order that `plan` gives, where rows with a common prefix are neighbours."""
-    overlaps = [_shared(row, rows[number - 1], packing) if number else 0 for number, row in enumerate(rows)]
-    ends = np.zeros(sum(map(_length, rows)) - sum(overlaps), dtype=np.int64)
+    """`rows` are in the order that a `Planner` gives, where rows with a common prefix are neighbours."""
+    overlaps = [shared_tokens(row, rows[number - 1], packing) if number else 0 for number, row in enumerate(rows)]
+    ends = np.zeros(sum(map(length_of, rows)) - sum(overlaps), dtype=np.int64)
     columns: dict[str, list[np.ndarray]] = defaultdict(list)
     streams: dict[str, list[np.ndarray]] = defaultdict(list)
     input_streams: dict[str, list[np.ndarray]] = defaultdict(list)
@@ -181,7 +104,7 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
     size = 0
     for number, (row, shared) in enumerate(zip(rows, overlaps, strict=True)):
         tokens = token_ids(row.branch)
-        positions = np.arange(shared, _length(row))
+        positions = np.arange(shared, length_of(row))
         path = np.concatenate([path[:shared], size + np.arange(len(positions))])
         size += len(positions)
         ends[path] = size
@@ -198,6 +121,7 @@ def pack(rows: MicroBatch, packing: Packing = Packing.TREES) -> Tree:
         columns["versions"].append(np.asarray(versions)[in_tail])
         columns["rows"].append(np.full(len(trained), number))
         for name, values in row.streams.items():
+            values = np.asarray(values)  # A compact one is put together each time that it is read.
             streams[name].append(_at(values, trained))
             input_streams[name].append(_at(values, positions))
     return Tree(

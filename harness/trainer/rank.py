@@ -1,6 +1,7 @@
 """A trainer rank, and the thread that it works on: the same in the job's process and in a Ray actor."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,8 +17,9 @@ from harness.runtime.aio import in_thread
 from harness.trainer import checkpoint
 from harness.trainer.broadcast import Broadcaster
 from harness.trainer.export import Exporter
+from harness.trainer.planner import Pass, Share
 from harness.trainer.proof import Proof
-from harness.trainer.sharding import MAIN, RescueGroup
+from harness.trainer.sharding import MAIN, SideGroup
 from harness.trainer.trainer import Trainer
 
 T = TypeVar("T")
@@ -31,7 +33,10 @@ class Rank:
         self.exporter = Exporter(self.trainer)
         self.proof = Proof(self.trainer, self.exporter)
         self.broadcaster = Broadcaster(self.trainer.device) if self.trainer.rank == 0 else None
-        self._spare = RescueGroup(self.trainer.device, self.trainer.ranks)
+        self.shares: dict[int, Share] = defaultdict(list)
+        """These are its rows of the step under way, by the number of their update."""
+        self._background, self._spare = (SideGroup(self.trainer.device, self.trainer.ranks) for _ in range(2))
+        self._staged: checkpoint.Contents | None = None
 
     def do(self, work: Callable[[Self], T]) -> T:
         """`work(self)`, with the errors that a user can mend put in their words."""
@@ -46,10 +51,14 @@ class Rank:
             "or set trainer.activation_checkpointing"
         )
 
+    def receive(self, update: int, one: Pass) -> None:
+        self.shares[update].append(one)
+
     def broadcast(self, names: list[str], dtype: str) -> None:
-        tensors = [tensor for _, tensor in self.exporter.read(names, dtype)]
+        """Sends the tensors as one buffer of bytes, in the order of `names`."""
+        tensors = dict(self.exporter.read(names, dtype))
         if self.broadcaster:
-            self.broadcaster.send(tensors)
+            self.broadcaster.send(torch.cat([tensors[name].reshape(-1).view(torch.uint8) for name in names]))
 
     def free_memory(self) -> None:
         """Give back what torch keeps for the next step, to a server on the same GPU."""
@@ -57,12 +66,24 @@ class Rank:
             torch.cuda.empty_cache()
 
     def save(self, folder: Path, version: int) -> None:
-        checkpoint.save(self.trainer, self.exporter, folder, version, MAIN)
+        checkpoint.save(self.trainer, checkpoint.contents_of(self.trainer, self.exporter, version), folder, MAIN)
+
+    def stage(self, version: int) -> bool:
+        live = checkpoint.contents_of(self.trainer, self.exporter, version)
+        self._staged = checkpoint.staged(self.trainer, live, self._background.ranks_group)
+        return self._staged is not None
+
+    def save_staged(self, folder: Path) -> None:
+        contents, self._staged = self._staged, None
+        assert contents
+        with self._background.open() as ranks_group:
+            checkpoint.save(self.trainer, contents, folder, ranks_group)
 
     def rescue(self, folder: Path, version: int) -> None:
         """Saves with no help from other work that is stuck, on this rank or another."""
         with self._spare.open() as ranks_group:
-            checkpoint.save(self.trainer, self.exporter, folder, version, ranks_group)
+            contents = checkpoint.contents_of(self.trainer, self.exporter, version)
+            checkpoint.save(self.trainer, contents, folder, ranks_group)
 
     def load(self, folder: Path) -> int:
         return checkpoint.load(self.trainer, folder)
@@ -83,6 +104,9 @@ class LocalRank:
         if beside:
             return await in_thread(self._rank.do, work)
         return await asyncio.wrap_future(self._thread.submit(self._rank.do, work))
+
+    async def send(self, number: int, update: int, one: Pass) -> None:
+        self._rank.receive(update, one)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)

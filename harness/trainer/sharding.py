@@ -25,37 +25,44 @@ def reshard(root: torch.nn.Module) -> None:
 
 @dataclass(frozen=True)
 class RankGroup:
-    """How the ranks reach each other: by default, through the process group that they train on."""
+    """The ranks reach each other through this: by default, the process group that they train on."""
 
     group: dist.ProcessGroup | None = None
+    host_mesh: dist.DeviceMesh | None = None
+    is_on_host: bool = False
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A sharded tensor gathered, which every rank must ask for together."""
         from torch.distributed.tensor import DTensor
 
+        tensor = self.on_host(tensor, copy=False) if self.is_on_host else tensor.detach()
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def on_host(self, tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
+        """Returns this rank's shard in the host's memory, as a part of the same whole."""
+        from torch.distributed.tensor import DTensor
+
         tensor = tensor.detach()
         if not isinstance(tensor, DTensor):
-            return tensor
-        if self.group is None:
-            return tensor.full_tensor()
-        mesh = dist.DeviceMesh.from_group(self.group, "cpu")
-        local = tensor.to_local().cpu()
-        on_cpu = DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
-        return on_cpu.full_tensor()
+            return tensor.to("cpu", copy=copy)
+        local = tensor.to_local().to("cpu", copy=copy)
+        return DTensor.from_local(local, self.host_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
 
 
 MAIN = RankGroup()
 
 
-class RescueGroup:
-    """A gloo group that is kept for one use: saving while some rank waits in a collective that will never end."""
+class SideGroup:
+    """This gloo group is for saving while the ranks train, or while one waits in a collective that will never end."""
 
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._on_gpu = device.type == "cuda"
-        self._ranks_group = RankGroup(cast(dist.ProcessGroup, dist.new_group(backend="gloo"))) if ranks > 1 else MAIN
+        group = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if ranks > 1 else None
+        mesh = None if group is None else dist.DeviceMesh.from_group(group, "cpu")
+        self.ranks_group = RankGroup(group, mesh, is_on_host=True)
 
     @contextmanager
     def open(self) -> Iterator[RankGroup]:
-        # On a stream of its own, as copies on the usual one would queue behind that collective.
+        # On a stream of its own, as copies on the usual one would queue behind the ranks' collectives.
         with torch.cuda.stream(torch.cuda.Stream()) if self._on_gpu else nullcontext():
-            yield self._ranks_group
+            yield self.ranks_group

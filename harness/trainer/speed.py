@@ -1,11 +1,10 @@
 """How fast a step was. FLOPs are those that the model needs: recomputation, padding and waiting count as waste."""
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from harness.models.experts import is_experts
-from harness.trainer.packing import Tree
+from harness.trainer.flops import FlopCounter
 
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -27,28 +26,20 @@ def peak_flops(device: torch.device) -> float | None:
     return next((tflops * 1e12 for card, tflops in _PEAK_TFLOPS.items() if card in name), None)
 
 
-class FlopCounter:
-    """Counts matrix products and attention, forward and backward."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        config = model.config.get_text_config()
-        self._per_trained_token = _per_token(model.get_output_embeddings(), config)
-        self._per_token = _per_token(model.get_decoder(), config)
-        heads = getattr(config, "num_attention_heads", 0)
-        self._per_pair = 12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
-        window = getattr(config, "sliding_window", None)
-        only_kind = "sliding_attention" if window else "full_attention"
-        kinds = getattr(config, "layer_types", None) or [only_kind] * config.num_hidden_layers
-        self._full_layers = kinds.count("full_attention")
-        self._sliding_layers = kinds.count("sliding_attention")
-        self._window = window or 0
-
-    def of(self, tree: Tree) -> float:
-        keys_seen = tree.positions + 1
-        pairs = self._full_layers * int(keys_seen.sum())
-        pairs += self._sliding_layers * int(np.minimum(keys_seen, self._window).sum())
-        products = self._per_token * len(tree.tokens) + self._per_trained_token * len(tree.targets)
-        return products + self._per_pair * pairs
+def flop_counter(model: PreTrainedModel) -> FlopCounter:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    window = getattr(config, "sliding_window", None)
+    only_kind = "sliding_attention" if window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [only_kind] * config.num_hidden_layers
+    return FlopCounter(
+        per_token=_per_token(model.get_decoder(), config),
+        per_trained_token=_per_token(model.get_output_embeddings(), config),
+        per_pair=12 * heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)),
+        full_layers=kinds.count("full_attention"),
+        sliding_layers=kinds.count("sliding_attention"),
+        window=window or 0,
+    )
 
 
 def _per_token(part: torch.nn.Module, config: object) -> float:

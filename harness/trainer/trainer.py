@@ -1,4 +1,4 @@
-"""One rank's model and optimizer. With several ranks, each is handed the whole batch and takes its share."""
+"""One rank's model and optimizer. It is handed its share of each update's rows."""
 
 import time
 from collections import deque
@@ -12,11 +12,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from harness.algorithms.algorithm import algorithm_of
-from harness.algorithms.batch import Row
 from harness.algorithms.losses import Tokens
 from harness.algorithms.streams import TEACHER_LOGPROBS
 from harness.algorithms.turn_ends import turn_ends
-from harness.algorithms.updates import token_weights
 from harness.config.schema import Config, TrainerConfig
 from harness.hardware.devices import Hardware
 from harness.models.head import use_float32_logits
@@ -27,10 +25,11 @@ from harness.trainer.architecture import choose_packing
 from harness.trainer.gap_limit import DRIFT, GAP
 from harness.trainer.gradient_check import GradientCheck
 from harness.trainer.lora import Adapter, hash_of_base, plain_name
-from harness.trainer.packing import MicroBatch, Packing, Tree, filler, pack, plan
+from harness.trainer.packing import Packing, Tree, pack
+from harness.trainer.planner import Planner, Share
 from harness.trainer.scorer import Scorer, Scores
 from harness.trainer.sharding import MAIN, reshard, shard
-from harness.trainer.speed import FlopCounter, peak_flops
+from harness.trainer.speed import flop_counter, peak_flops
 from harness.trainer.tally import Tally
 
 MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
@@ -69,7 +68,7 @@ class Trainer:
         if args.teacher.is_set:
             for scorer in filter(None, (self.scorer, self.teacher)):
                 scorer.turn_ends = torch.tensor(turn_ends(args), dtype=torch.long, device=self.device)
-        self._flop_counter = FlopCounter(self.model)
+        self._flop_counter = flop_counter(self.model)
 
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
@@ -85,6 +84,10 @@ class Trainer:
         """For each update of the step that is still to come, by micro-batch. The first needs none."""
         self._later_gaps = Tally()
         """How far the engine's logprobs are from those."""
+
+    @property
+    def planner(self) -> Planner:
+        return Planner(self.budget, self.ranks, self.packing, self._flop_counter)
 
     def _make_mesh(self) -> dist.DeviceMesh:
         return dist.init_device_mesh(self.device.type, (self.ranks,))
@@ -128,14 +131,14 @@ class Trainer:
         model.load_state_dict(shards, strict=False, assign=True)
         return scorer, adapter
 
-    def begin_step(self, lr: float, later_updates: list[list[Row]], version: int) -> None:
-        """`later_updates` are the rows of each update but the first, which are scored before any weight changes."""
+    def begin_step(self, lr: float, later_updates: list[Share], version: int) -> None:
+        """`later_updates` are the shares of each update but the first, which are scored before any weight changes."""
         self._started = time.monotonic()
         self._step_tally = Tally()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self._later_gaps = Tally()
-        self._start_logprobs = deque([[], *(self._compared(rows, version, self._later_gaps) for rows in later_updates)])
+        self._start_logprobs = deque([[], *(self._compared(each, version, self._later_gaps) for each in later_updates)])
 
     def step_gaps(self) -> Metrics:
         """Returns the logprob gap and drift of all the step's rows. Call it after the step's first `backward`."""
@@ -143,46 +146,40 @@ class Trainer:
         tally.add_all(self._step_tally)
         return {name: mean for name, mean in tally.means().items() if name in (GAP, DRIFT)}
 
-    def _passes(self, rows: list[Row]) -> Iterator[tuple[MicroBatch, Tree]]:
-        """Each pass is a collective, so a rank with fewer micro-batches gets empty ones, with a filler's tree."""
-        shares = plan(rows, self.budget, self.ranks, self.packing)
-        mine = shares[self.rank]
-        for batch in mine + [[]] * (max(map(len, shares)) - len(mine)):
-            yield batch, pack(batch or filler(rows[0]), self.packing)
-
-    def _scored(self, rows: list[Row]) -> Iterator[tuple[Tree, Tensor]]:
+    def _scored(self, share: Share) -> Iterator[tuple[Tree, Tensor]]:
         """This rank's trees and their logprobs, with no gradient."""
-        for batch, tree in self._passes(rows):
+        for each in share:
+            tree = pack(each.rows, self.packing)
             with torch.no_grad():
                 logprobs = self.score(tree, self.scorer).logprobs
-            if batch:
+            if not each.is_filler:
                 yield tree, logprobs
         reshard(self.scorer)
 
-    def _compared(self, rows: list[Row], version: int, tally: Tally) -> list[Tensor]:
+    def _compared(self, share: Share, version: int, tally: Tally) -> list[Tensor]:
         """Returns the logprobs of this rank's trees, and tallies their gap to the engine's."""
         found = []
-        for tree, logprobs in self._scored(rows):
+        for tree, logprobs in self._scored(share):
             self._compare(tree, logprobs, version, tally)
             found.append(logprobs)
         return found
 
-    def backward(self, rows: list[Row], version: int) -> Metrics:
+    def backward(self, share: Share, version: int) -> Metrics:
         """The gradient of one update's loss, over all ranks' tokens. No weight changes until `update`.
 
         `version` is that of the weights at the start of the step, by which the tokens that they sampled are known.
         """
-        weights_by_sequence = token_weights(self.args, rows)
         starts = iter(self._start_logprobs.popleft() if self._start_logprobs else ())
         tally = Tally()
-        for batch, tree in self._passes(rows):
+        for each in share:
+            tree = pack(each.rows, self.packing)
             self.scorer.recompute = self._config.activation_checkpointing or len(tree.tokens) > self.budget
-            tokens = self.forward(tree, version, next(starts, None), tally if batch else Tally())
-            if not batch:
+            tokens = self.forward(tree, version, next(starts, None), Tally() if each.is_filler else tally)
+            if each.is_filler:
                 (0 * tokens.logprobs).sum().backward()
                 continue
             losses = self._algorithm.loss(tokens)
-            weights = self.scorer.tensor(np.array([weights_by_sequence[row.sequence] for row in batch])[tree.rows])
+            weights = self.scorer.tensor(np.array(each.weights)[tree.rows])
             loss = (losses.values * weights).sum()
             (loss * self.ranks).backward()  # FSDP divides by the ranks.
             for name, values in {"entropy": tokens.entropy, **losses.metrics}.items():
@@ -190,7 +187,7 @@ class Trainer:
             tally.add("loss", loss.detach(), 0)
             tally.add("tokens", len(tree.targets), 0)
             tally.add("computed tokens", len(tree.tokens), 0)
-            tally.add("model flops", self._flop_counter.of(tree), 0)
+            tally.add("model flops", each.flops, 0)
         self._gradient_check.after_backward()
         tally = tally.over_ranks(self.ranks)
         tally.add("loss", 0, 1)  # Its weights have made it a mean already.
@@ -235,10 +232,10 @@ class Trainer:
         tally.add("logprob_gap", torch.where(is_current, drift, 0).double().sum(), is_current.sum())
         return torch.where(is_current & (drift < ENGINE_ROUNDING), logprobs, sampled)
 
-    def logprob_gap(self, rows: list[Row], version: int) -> Metrics:
+    def logprob_gap(self, share: Share, version: int) -> Metrics:
         """On rows that are not trained."""
         tally = Tally()
-        self._compared(rows, version, tally)
+        self._compared(share, version, tally)
         return {name: mean for name, mean in tally.over_ranks(self.ranks).means().items() if name == GAP}
 
     def clip_gradient(self) -> float:
@@ -252,11 +249,11 @@ class Trainer:
     def discard_gradient(self) -> None:
         self.optimizer.zero_grad()
 
-    def end_step(self) -> Metrics:
-        """Returns the figures of all ranks and updates together."""
+    def end_step(self, held_s: float = 0.0) -> Metrics:
+        """Returns the figures of all ranks and updates together. `held_s` of its time went on no work."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        seconds = time.monotonic() - self._started
+        seconds = time.monotonic() - self._started - held_s
         self._start_logprobs.clear()  # A step that was refused has not used them.
         tally = self._step_tally
         metrics = _figures(tally) | {"train/tokens_per_s": tally.total("computed tokens") / seconds}

@@ -116,11 +116,13 @@ def _breakdowns(table: RolloutTable, rows: np.ndarray) -> dict[str, dict[str, An
 
 
 def _times(line: Metrics) -> dict[str, float]:
-    """Seconds that add up to the step and its eval."""
+    """Returns the seconds that add up to the step, and then its waits for an eval and a checkpoint."""
     times = {name: line[f"time/{name}"] for name in ("rollout", "train", "publish") if f"time/{name}" in line}
     if "time/step" in line:
         times["storing and other"] = max(0.0, line["time/step"] - sum(times.values()))
-    return times | ({"eval": line["time/eval"]} if "time/eval" in line else {})
+    # Runs without `time/wall` had their evals in the foreground.
+    waits = {"eval": "time/eval_wait" if "time/wall" in line else "time/eval", "checkpoint": "time/checkpoint"}
+    return times | {label: line[name] for label, name in waits.items() if name in line}
 
 
 def task(runs: Sequence[Run], query: Query) -> Shown:

@@ -1,11 +1,12 @@
 """Holds a job to `max_in_flight` episodes, over all the workers that play them."""
 
 import asyncio
+import time
 from dataclasses import replace
 
 from harness.config.schema import Config
 from harness.rollout.workers import Assignment, Workers
-from harness.runtime import activity
+from harness.runtime import activity, ledger
 from harness.runtime.aio import cancel
 from harness.runtime.eventloop import again_if_suspended
 from harness.runtime.logs import warn_once
@@ -28,13 +29,14 @@ class Admission:
         try:
             with activity.tracked("queue") as queued:
                 queued.rollouts = assignment.n
+                queued_at = time.monotonic()
                 async with self._head_of_queue:
                     for call in self._divide(assignment):
                         while self._free < call.n:
                             self._freed.clear()
                             await self._freed.wait()
                         queued.rollouts -= call.n
-                        calls.append(self._start(call))
+                        calls.append(self._start(call, time.monotonic() - queued_at))
                     if len(calls) > 1:  # One such group in a tick, so that hundreds do not hold up the event loop.
                         await asyncio.sleep(0)
             first, *later = await asyncio.gather(*calls)
@@ -58,8 +60,10 @@ class Admission:
             warn_once(f"max_in_flight is {limit}, so the rollout function is asked for each group of {n} in parts")
         return [replace(assignment, n=min(limit, n - first), part=first // limit) for first in range(0, n, limit)]
 
-    def _start(self, call: Assignment) -> asyncio.Task[RolloutGroup]:
-        def release(_: object) -> None:
+    def _start(self, call: Assignment, queued_s: float) -> asyncio.Task[RolloutGroup]:
+        def release(ended: asyncio.Task[RolloutGroup]) -> None:
+            if call.mode == "train" and not ended.cancelled():  # When the episode adds the rest of its time.
+                ledger.add("queue", queued_s * call.n)
             self._free += call.n
             self._freed.set()
 

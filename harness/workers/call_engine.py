@@ -10,6 +10,7 @@ from harness.algorithms.streams import TEMPERATURES
 from harness.config.rules import check_trainable, is_replayable
 from harness.config.schema import Config, SamplingConfig
 from harness.engines.protocol import Engine, Generation, Sampling
+from harness.engines.session import current_request
 from harness.errors import RunError, UsageError
 from harness.state import SAMPLING_MASK, SAMPLING_MASK_LOGPROB, Branch, Mode, RolloutState, equally_wide, set_stream
 from harness.state.compact import tail, token_ids, trained_positions
@@ -45,6 +46,8 @@ class CallEngine:
         self._engine = engine
         self._mode = mode
         self._replies: list[_Reply] = []
+        self.session = engine.open_session(mode)
+        self._repaid_s = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -60,11 +63,11 @@ class CallEngine:
         if self._mode == "eval":
             is_a_seats = isinstance(sampling, Sampling)  # It has the eval's already, under its agent's own limits.
             asked |= {} if is_a_seats else self._args.eval.sampling
-            return await self._engine.generate(tokens, asked, affinity=affinity)
+            return await self._generate(tokens, asked, affinity)
         settings = Sampling(**asked)
         settings.reports_sampling_mask = is_replayable(settings)
         prompt = np.array(tokens.cpu() if hasattr(tokens, "cpu") else tokens)
-        reply = await self._engine.generate(tokens, settings, affinity=affinity)
+        reply = await self._generate(tokens, settings, affinity)
         if reply.tokens:
             noted = _Reply(
                 start=len(prompt),
@@ -76,6 +79,21 @@ class CallEngine:
             )
             self._replies.append(noted)
         return reply
+
+    async def _generate(self, tokens: Sequence[int], sampling: Any, affinity: int | None) -> Generation:
+        if of_a_loop := current_request.get():  # The function plays through a loop, whose runs have their own sessions.
+            of_a_loop.session.is_eval = self.session.is_eval
+            return await self._engine.generate(tokens, sampling, affinity=affinity)
+        with self.session.requesting() as request:
+            reply = await self._engine.generate(tokens, sampling, affinity=affinity)
+            request.queued_s = reply.queued_s
+        return reply
+
+    def overtime(self) -> float:
+        """Gives back the time in queues. Any of the requests may have waited for another, so all of theirs counts."""
+        owed_s = self.session.waited_s - self._repaid_s
+        self._repaid_s += max(0.0, owed_s)
+        return owed_s
 
     def annotate(self, sample: RolloutState) -> None:
         """Gives its branches the temperatures and sampling masks of the replies that they train."""

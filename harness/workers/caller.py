@@ -56,7 +56,11 @@ class RolloutCaller:
         """Waits for the function to return, or for its deadline."""
         own_engine = None if self._args.has_default_rollouts else CallEngine(self._args, self.engine, assignment.mode)
         request = self._request(assignment, own_engine or self.engine)
-        scope = EpisodeScope(self.engine.clock, self._args.rollout_timeout_s + DEADLINE_MARGIN_S)
+        scope = EpisodeScope(
+            self.engine.clock,
+            self._args.rollout_timeout_s + DEADLINE_MARGIN_S,
+            overtime=lambda _: own_engine.overtime() if own_engine else 0,
+        )
         try:
             groups = await scope.run(lambda: self._hook(request))
         except DeadlineExceeded as exceeded:
@@ -65,6 +69,9 @@ class RolloutCaller:
             raise self._hook.broke_contract(f"failed: {error}") from None
         except EngineError as error:
             return failed_group(assignment, "engine", str(error))
+        finally:
+            if own_engine:
+                own_engine.session.close()
         if not isinstance(groups, list | tuple) or not all(isinstance(group, list | tuple) for group in groups):
             raise self._hook.broke_contract("must return a list of groups, each a list of RolloutState")
         if len(groups) > 1:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, EngineState
 from harness.errors import RunError
-from harness.runtime import activity
+from harness.runtime import activity, ledger
 from harness.runtime.aio import CLEAN_UP_S, cancel
 from harness.workers.exits import WorkerDied, WorkerExit
 from harness.workers.process.service import TEAR_DOWN_S, WorkerService, WorkerSpec
@@ -49,10 +49,11 @@ class WorkerHandle:
 
     fingerprint: WorkerFingerprint
 
-    def __init__(self, worker: RemoteWorker, link: EngineLink) -> None:
+    def __init__(self, worker: RemoteWorker, link: EngineLink, cache_share: Callable[[], float] = lambda: 1) -> None:
         self.worker = worker
         self.modules_checked = 0
         self._link = link
+        self._cache_share = cache_share
         self._has_started = False
         self._pushed: EngineState | None = None
         self._pushing = asyncio.Lock()
@@ -110,9 +111,14 @@ class WorkerHandle:
             while True:
                 self._answered_at = time.monotonic()
                 await asyncio.sleep(STATUS_INTERVAL_S)
-                self._waits, has_leftover_code = await self.worker.call(WorkerService.status)
-                if has_leftover_code:
+                if await self.exchange_status():
                     on_leftover_code()
+
+    async def exchange_status(self) -> bool:
+        """Tells the worker its share of the caches, and takes its notes. Returns whether it has code left running."""
+        self._waits, has_leftover_code, notes = await self.worker.call(WorkerService.status, self._cache_share())
+        ledger.merge(notes)
+        return has_leftover_code
 
     def _current_waits(self) -> list[activity.Wait]:
         silent_s = time.monotonic() - self._answered_at
@@ -126,7 +132,7 @@ class WorkerHandle:
         try:
             if self._has_started:
                 with contextlib.suppress(WorkerDied, TimeoutError):
-                    await asyncio.wait_for(self.worker.call(WorkerService.status), CLEAN_UP_S)
+                    await asyncio.wait_for(self.exchange_status(), CLEAN_UP_S)
                     await asyncio.wait_for(self.worker.call(WorkerService.close), 2 * TEAR_DOWN_S)
         finally:
             await self.worker.kill()

@@ -20,6 +20,7 @@ from harness.workers.sameness.reference import DifferentEnvironment, Reference
 log = logging.getLogger(__name__)
 
 START_ATTEMPTS = 3
+NOTES_TIMEOUT_S = 0.25
 MAX_QUARANTINE_WORKERS = 2
 """How many may run beside the pool at once. Each may take as much memory as any other."""
 
@@ -80,6 +81,16 @@ class Pool:
         self._link.client_factory = engine.client_factory()
         await engine.listen(pass_on)
 
+    def _cache_share(self, slot: WorkerSlot) -> float:
+        """A worker's share follows its episodes. One that has none keeps enough to begin with."""
+        return (len(slot.attempts) + 1) / max(1, sum(len(each.attempts) + 1 for each in self._open_slots))
+
+    async def take_notes(self) -> None:
+        """Brings the job's ledger up to date. A worker that is slow to answer is counted later."""
+        serving = [slot.handle for slot in self.slots if slot.ready.is_set() and not slot.error]
+        asking = asyncio.gather(*(handle.exchange_status() for handle in serving), return_exceptions=True)
+        await asyncio.wait([asking], timeout=NOTES_TIMEOUT_S)
+
     async def close(self) -> None:
         await cancel([slot.task for slot in self._open_slots], seconds=120)
 
@@ -115,7 +126,7 @@ class Pool:
     async def _start(self, slot: WorkerSlot, attempts: int) -> WorkerHandle:
         """With one attempt, as at start-up, an error may be bad input. Later it is the run's failure."""
         for attempt in range(attempts):
-            handle = WorkerHandle(self._spawn(), self._link)
+            handle = WorkerHandle(self._spawn(), self._link, lambda: self._cache_share(slot))
             self._running.add(handle)
             try:
                 fingerprint = await handle.load(self._spec, self.reference.job)

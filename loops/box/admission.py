@@ -45,7 +45,7 @@ class MemoryAdmission:
         length = max(1, min(WHOLE, int(WHOLE * memory_mb / (_node_mb() * overcommit))))
         ledger = os.open(LEDGER.format(user=os.geteuid()), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            with waiting_for("the node's memory"):
+            with waiting_for("the node's memory", "queue"):
                 async with self._queue:
                     await self._wait_for_room(ledger, length)
             self._admitted += 1

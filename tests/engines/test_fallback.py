@@ -57,10 +57,11 @@ async def test_a_server_refuses_a_step_of_it(
 async def test_a_real_server_serves_the_weights_after_the_trainer_broke_off(
     tiny_model, other_model, sglang_url, admin_key, tmp_path, monkeypatch, caplog
 ):
-    def fail(*_):
+    async def fail(*_):
         raise RuntimeError("no route to the server")
 
-    monkeypatch.setattr("harness.trainer.export.Exporter.buckets", fail)  # Once the group is formed and has begun.
+    # By then the group is formed and has begun.
+    monkeypatch.setattr("harness.engines.sglang.broadcast.BroadcastTransfer._send_buckets", fail)
     async with (
         open_engine(broadcasting(tiny_model, sglang_url), tmp_path, training=True) as engine,
         open_learner(tiny_model) as before,

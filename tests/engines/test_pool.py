@@ -12,8 +12,10 @@ from harness.engines.sglang import fleet
 from harness.engines.sglang.server import ServerState
 from harness.errors import EngineError, UsageError
 from harness.testing import ScriptedServer, tool_call
+from harness.trainer.sharding import RankGroup
 from loops import LocalhostLoop
 from tests.helpers.engines import Server, until
+from tests.helpers.families import make_family
 from tests.helpers.support import config, decode, open_learner, probe
 
 
@@ -173,6 +175,16 @@ async def test_a_large_model_is_proved_whole_once_and_then_in_parts_with_every_s
         for weights._version in (1, 2, 3):
             proved.append(set(await weights.checksums([*norms, *large], "float32", 1, weights.version)))
     assert proved == [{*norms, *large}, {*norms, large[0]}, {*norms, large[1]}]
+
+
+async def test_a_routers_proof_gathers_none_of_its_experts(tmp_path, monkeypatch):
+    whole, gathered, router = RankGroup.whole, [], "model.layers.0.mlp.gate.weight"
+    monkeypatch.setattr(RankGroup, "whole", lambda group, shard: gathered.append(shard) or whole(group, shard))
+    async with open_learner(make_family(tmp_path, "Qwen3-MoE")) as weights:
+        gathered.clear()
+        assert await weights.checksums([router], "bfloat16", 1, 0)
+        shape = weights.rank.exporter.specs("bfloat16")[router].shape
+    assert [(list(each.shape), each.dtype) for each in gathered] == [(list(shape), torch.bfloat16)]
 
 
 async def test_an_update_that_no_server_takes_ends_the_run(pool, tiny_model, monkeypatch):

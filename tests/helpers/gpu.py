@@ -15,6 +15,7 @@ from harness.trainer.packing import Packing
 from harness.trainer.sharding import MAIN
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import make_family
+from tests.helpers.passes import share
 from tests.helpers.support import config
 from tests.helpers.trainer import row
 
@@ -51,7 +52,7 @@ def make_trainer(model, device, dtype, args=None, **settings):
 
 def gradient(trainer, rows):
     """It is whole, and on the CPU. A parameter with none has zeros."""
-    trainer.backward(rows, 0)
+    trainer.backward(share(trainer, rows), 0)
     parts = [MAIN.whole(p * 0 if p.grad is None else p.grad).flatten().cpu() for p in trainer.trainable.values()]
     trainer.optimizer.zero_grad()
     return torch.cat(parts).numpy()

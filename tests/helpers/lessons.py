@@ -12,6 +12,7 @@ from harness.state.prefixes import shared_length
 from harness.testing import ScriptedPolicy, tool_call
 from harness.trainer.export import Exporter
 from harness.trainer.trainer import Trainer
+from tests.helpers.passes import share
 from tests.helpers.support import config
 
 TASKS = 2
@@ -72,7 +73,7 @@ async def teach(args, folder):
     supervised = config(model=args.model, vision=args.vision.model_dump(), sft={"data": "."}, trainer=settings)
     trainer = Trainer(supervised, Hardware("cpu", "float32"))
     for _ in range(MAX_UPDATES):
-        report = trainer.backward(rows, 0)
+        report = trainer.backward(share(trainer, rows), 0)
         if report["train/loss"] * report["train/tokens"] / len(samples) < np.log(TASKS) + 0.1:
             shutil.copytree(args.model, folder, dirs_exist_ok=True)
             return Exporter(trainer).save_model(folder, "bfloat16")

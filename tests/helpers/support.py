@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -119,6 +120,12 @@ async def open_learner(model, version=0, **settings):
 def metrics(run):
     path = Path(run, "metrics.jsonl")
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def untimed(run):
+    """Its metrics, without those that depend on the clock."""
+    timed = re.compile("time/|tokens_per_s|idle_share|cache_hit_rate|/mfu|memory")
+    return [{name: value for name, value in line.items() if not timed.search(name)} for line in metrics(run)]
 
 
 def weights(folder):

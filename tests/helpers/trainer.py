@@ -8,6 +8,7 @@ from harness import Branch
 from harness.algorithms.batch import Batch, Row
 from harness.hardware.devices import Hardware
 from harness.trainer.trainer import Trainer
+from tests.helpers.passes import share
 from tests.helpers.support import config, open_learner
 
 
@@ -49,7 +50,7 @@ async def step(learner, rows):
 
 
 def gradient(trainer, rows):
-    report = trainer.backward(rows, 0)
+    report = trainer.backward(share(trainer, rows), 0)
     flat = torch.cat([p.grad.flatten() for p in trainer.trainable.values() if p.grad is not None])
     trainer.optimizer.zero_grad()
     return report, flat

@@ -12,6 +12,7 @@ from harness.adapter.loop import find_loop
 from harness.algorithms.algorithm import Algorithm
 from harness.algorithms.batch import Batch
 from harness.models.loading import load_model
+from tests.helpers.passes import share
 from tests.helpers.seeing import as_url, noise, part, stock_logprobs, text
 from tests.helpers.support import config, weights
 
@@ -51,7 +52,7 @@ def with_first_images_swapped(rows):
 
 def worst_gap(learner, rows):
     """Of any one token, between engine and trainer."""
-    scored = learner.rank.trainer._scored(rows)
+    scored = learner.rank.trainer._scored(share(learner.rank.trainer, rows))
     return max(float(np.abs(ours.cpu().numpy() - tree.sampled_logprobs).max()) for tree, ours in scored)
 
 

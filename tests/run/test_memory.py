@@ -16,6 +16,7 @@ from harness.trainer import memory_trace
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import FAMILIES, make_family
+from tests.helpers.passes import share
 from tests.helpers.shapes import H100, H200, RECIPES, card, recipe_with_shapes, shape_of
 from tests.helpers.support import config, make_tiny_model, probe, run_command
 from tests.helpers.trainer import row
@@ -69,7 +70,7 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
     gc.collect()  # An earlier test's tensors, freed during the profile, would be taken off the peak.
     with torch.profiler.profile(profile_memory=True) as profile:
         for _ in range(2):
-            trainer.backward([row([first] * 513) for first in (1, 2)], 0)
+            trainer.backward(share(trainer, [row([first] * 513) for first in (1, 2)]), 0)
             trainer.update()
     changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     real = (

@@ -3,6 +3,7 @@ import errno
 import json
 import math
 import os
+import re
 import socket
 from collections import Counter
 from pathlib import Path
@@ -48,7 +49,9 @@ def test_a_run_leaves_a_whole_folder(scripted, tmp_path, capsys, staleness):
     assert not any(ADMIN_KEY.encode() in path.read_bytes() for path in run.rglob("*") if path.is_file())
     said = capsys.readouterr().out
     first, last = (line["eval/probe-env/pass@1"] for line in (lines[0], lines[-1]))
-    assert "step 5/5  reward" in said and said.endswith(
+    said, advised = re.subn(r"The trainer waited for .*\n(  .*\n)+", "", said)
+    assert advised == 1 and "step 5/5  reward" in said
+    assert said.endswith(
         f"\nDone: 5 of 5 steps changed the model.\n"
         f"  eval/probe-env/pass@1  {first:.3f} at step 0 -> {last:.3f} at step 5\n"
         f"Next:\n  harness view {run}\n  harness eval {tmp_path}/recipe.toml --model {run}/checkpoints/step-5\n"
@@ -206,7 +209,7 @@ def test_two_runs_cannot_share_a_folder(scripted, tmp_path, capsys):
 
 def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(scripted, tmp_path, monkeypatch, capsys):
     def sync(path):
-        if ".partial-step-2" in str(path):
+        if re.search(r"\.partial-step-[23]", str(path)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
 
     with monkeypatch.context() as patch:

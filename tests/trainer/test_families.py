@@ -4,6 +4,7 @@ import functools
 import json
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,12 @@ from safetensors.torch import save_file
 from harness.hardware.devices import Hardware
 from harness.models.loading import load_model
 from harness.state import ROUTED_EXPERTS
-from harness.trainer import scorer, speed
-from harness.trainer.packing import Packing, pack, plan
+from harness.trainer import scorer
+from harness.trainer.packing import Packing, pack
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import make_family
 from tests.helpers.forking import Forked, finished
+from tests.helpers.passes import plan, share
 from tests.helpers.support import config, make_tiny_model, open_learner, probe, run_command, weights
 from tests.helpers.trainer import ROWS, gradient, make_trainer, plain_logprobs, row, step
 
@@ -44,7 +46,7 @@ def test_a_model_is_packed_as_densely_as_is_exact(tmp_path, caplog, kind, option
     plain = load_model(model, torch.float32)
     with torch.no_grad():
         gap = torch.cat([(plain_logprobs(plain, each) + 5.5).abs() for each in ROWS]).mean().item()
-    assert trainer.backward(ROWS, 0)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
+    assert trainer.backward(share(trainer, ROWS), 0)["train/logprob_gap"] == pytest.approx(gap, abs=1e-4)
 
 
 def test_the_kernels_of_linear_attention_replace_no_model(tmp_path):
@@ -57,7 +59,7 @@ def test_a_hybrid_trains_many_rows_in_one_pass(tmp_path):
     trainer = make_trainer(make_family(tmp_path, "Qwen3.5"))
     passes = []
     trainer.scorer.register_forward_hook(lambda *_: passes.append(1))
-    trainer.backward(LONG_ROWS, 0)
+    trainer.backward(share(trainer, LONG_ROWS), 0)
     assert len(passes) == 1
 
 
@@ -91,7 +93,7 @@ def test_the_output_layers_gradient_is_summed_in_float32(tiny_model, monkeypatch
 
     def of_the_head(copies):
         trainer = Trainer(config(model=tiny_model), Hardware("cpu", "bfloat16"))
-        trainer.backward([row([1, 2, 3, 4, 5])] * copies, 0)
+        trainer.backward(share(trainer, [row([1, 2, 3, 4, 5])] * copies), 0)
         return trainer.model.lm_head.weight.grad
 
     monkeypatch.setitem(scorer.LOGITS_PER_CHUNK, "cpu", 4 * 265)
@@ -145,9 +147,9 @@ def test_flops_are_those_that_torch_counts(tiny_model):
     trainer = make_trainer(tiny_model)
     [[rows]] = plan([row(list(range(101)))], 999, 1)
     with FlopCounterMode(display=False) as counted:
-        trainer.backward(rows, 0)
+        trainer.backward(share(trainer, rows), 0)
     products = counted.get_flop_counts()["Global"][torch.ops.aten.mm]
-    assert speed.FlopCounter(trainer.model).of(pack(rows)) == products + 12 * 2 * 4 * 16 * 5050
+    assert share(trainer, rows)[0].flops == products + 12 * 2 * 4 * 16 * 5050
 
 
 async def test_a_step_reports_its_speed(tiny_model, monkeypatch):
@@ -156,9 +158,8 @@ async def test_a_step_reports_its_speed(tiny_model, monkeypatch):
         metrics = await step(learner, ROWS)
     tree = pack(plan(ROWS, 999, 1)[0][0])
     seconds = len(tree.tokens) / metrics["train/tokens_per_s"]
-    assert metrics["train/mfu"] == pytest.approx(
-        speed.FlopCounter(learner.rank.trainer.model).of(tree) / seconds / 1e12
-    )
+    [[whole]] = replace(learner.rank.trainer.planner, budget=999).shares(ROWS)
+    assert metrics["train/mfu"] == pytest.approx(whole.flops / seconds / 1e12)
 
 
 def load_as_one_of_eight(model, small_model):

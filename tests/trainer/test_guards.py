@@ -9,6 +9,7 @@ from harness.hardware.devices import Hardware
 from harness.trainer.packing import pack
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import make_family
+from tests.helpers.passes import share
 from tests.helpers.support import config, make_tiny_model, open_learner, weights
 from tests.helpers.trainer import ROWS, gradient, make_trainer, row, step
 
@@ -36,12 +37,12 @@ async def test_a_parameter_that_got_no_gradient_ends_the_step_by_name(tiny_model
 
 def test_a_layer_that_took_no_part_needs_no_gradient(tiny_model):
     trainer = make_trainer(tiny_model)
-    trainer.backward(ROWS, 0)
+    trainer.backward(share(trainer, ROWS), 0)
     trainer.discard_gradient()
     block = trainer.model.model.layers[1]
     block.mlp.forward = torch.zeros_like
     with pytest.raises(RunError, match=r"^model.layers.1.post_attention_layernorm.weight took part"):
-        trainer.backward(ROWS, 0)
+        trainer.backward(share(trainer, ROWS), 0)
     assert block.mlp.up_proj.weight.grad is None
 
 
@@ -50,7 +51,7 @@ def test_the_gradient_of_an_experts_bias_survives_a_long_row_in_bfloat16(tmp_pat
     found = []
     for dtype in ("float32", "bfloat16"):
         trainer = Trainer(config(model=model, trainer={"clip_low": 1, "clip_high": 1e9}), Hardware("cpu", dtype))
-        trainer.backward([row([7] * 2048)], 0)
+        trainer.backward(share(trainer, [row([7] * 2048)]), 0)
         found.append(trainer.trainable["model.layers.1.mlp.experts.down_proj_bias"].grad)
     assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()
 

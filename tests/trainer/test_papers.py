@@ -15,6 +15,7 @@ from harness.trainer.sharding import MAIN
 from harness.trainer.trainer import Trainer
 from tests.helpers import papers
 from tests.helpers.forking import Forked, finished
+from tests.helpers.passes import share
 from tests.helpers.support import config, make_tiny_model
 
 pytestmark = pytest.mark.slow
@@ -62,14 +63,14 @@ def two_updates(folder, name):
     assert trainer.packing is Packing.TREES
     samples, _ = papers.make_groups(load_model(f"{folder}/model", torch.float32))
     updates = split_into_updates(to_train_batch(trainer.args, samples).rows, 2)
-    trainer.begin_step(1e-2, updates[1:], 0)
+    trainer.begin_step(1e-2, [share(trainer, rows) for rows in updates[1:]], 0)
     found = []
     for rows in updates:
         weights = {key: MAIN.whole(p).clone() for key, p in trainer.trainable.items()}
-        loss = trainer.backward(rows, 0)["train/loss"]
+        loss = trainer.backward(share(trainer, rows), 0)["train/loss"]
         if not found:
             gaps = trainer.step_gaps()
-        trainer.logprob_gap(rows[:1], 0)  # As in an overlapped run: it must leave no trace.
+        trainer.logprob_gap(share(trainer, rows[:1]), 0)  # As in an overlapped run: it must leave no trace.
         found.append((weights, loss, {key: MAIN.whole(p.grad).clone() for key, p in trainer.trainable.items()}))
         trainer.update()
     figures = trainer.end_step()
@@ -84,7 +85,7 @@ def one_of_two(number, folder):
     found = {name: two_updates(folder, name) for name in CASES}
     trainer = make_trainer(folder, "teacher", "bfloat16")
     samples, _ = papers.make_groups(load_model(f"{folder}/model", torch.float32))
-    found["bfloat16"] = trainer.backward(to_train_batch(trainer.args, samples).rows, 0)
+    found["bfloat16"] = trainer.backward(share(trainer, to_train_batch(trainer.args, samples).rows), 0)
     torch.save(found, folder / f"{number}.pt")
     dist.destroy_process_group()
 
@@ -111,9 +112,9 @@ def test_two_updates_have_the_papers_loss_and_gradient(folder, two_ranks, name):
     _, groups = papers.make_groups(start)
     alone, figures = two_updates(folder, name)
     for updates in (alone, two_ranks[name][0]):
-        for share, (weights, loss, gradient) in zip((groups[:2], groups[2:]), updates, strict=True):
+        for half, (weights, loss, gradient) in zip((groups[:2], groups[2:]), updates, strict=True):
             policy.load_state_dict(weights)
-            expected = papers.paper_loss(CASES[name], share, policy, start, teacher)
+            expected = papers.paper_loss(CASES[name], half, policy, start, teacher)
             assert loss == pytest.approx(expected.item(), abs=2e-5)
             expected_gradient = torch.autograd.grad(expected, list(policy.parameters()))
             torch.testing.assert_close(tuple(gradient.values()), expected_gradient, atol=2e-5, rtol=1e-3)
@@ -132,5 +133,5 @@ def test_two_updates_have_the_papers_loss_and_gradient(folder, two_ranks, name):
 def test_a_sharded_teacher_in_bfloat16(folder, two_ranks):
     trainer = make_trainer(folder, "teacher")
     samples, _ = papers.make_groups(trainer.model)
-    exact = trainer.backward(to_train_batch(trainer.args, samples).rows, 0)["train/teacher_kl"]
+    exact = trainer.backward(share(trainer, to_train_batch(trainer.args, samples).rows), 0)["train/teacher_kl"]
     assert abs(exact) > 0.1 and two_ranks["bfloat16"]["train/teacher_kl"] == pytest.approx(exact, abs=0.03)

@@ -2,6 +2,8 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +13,11 @@ from safetensors.torch import load_file
 from harness.algorithms import losses
 from harness.hardware.devices import Hardware
 from harness.models.loading import load_model
-from harness.trainer import trainer
 from harness.trainer.rank import Rank
 from harness.trainer.sharding import MAIN
 from tests.helpers.families import FAMILIES, make_family
 from tests.helpers.forking import Forked, finished
+from tests.helpers.passes import plan, share
 from tests.helpers.seeing import make_seeing
 from tests.helpers.support import config, make_tiny_model, weights
 from tests.helpers.trainer import ROWS, row
@@ -42,7 +44,7 @@ def make_rank(model, name):
 
 def step(rank):
     # The long row reaches every expert. Of one that is never chosen, Adam would magnify the rounding errors.
-    rank.trainer.backward([*ROWS, row(list(range(60)))], 0)
+    rank.trainer.backward(share(rank.trainer, [*ROWS, row(list(range(60)))]), 0)
     rank.trainer.clip_gradient()
     rank.trainer.update()
 
@@ -50,7 +52,7 @@ def step(rank):
 def gradients(rank):
     found = {}
     for name, rows in BATCHES.items():
-        report = rank.trainer.backward(rows, 0)
+        report = rank.trainer.backward(share(rank.trainer, rows), 0)
         found[name] = (
             report,
             {key: MAIN.whole(p.grad) for key, p in rank.trainer.trainable.items() if p.grad is not None},
@@ -69,11 +71,19 @@ def one_of_two(number, folder, model):
         step(rank)
         rank.save(folder / f"{name}-1", 1)
         rank.rescue(folder / f"{name}-rescued", 1)
+        assert rank.stage(1)
+        step(rank)
+        with ThreadPoolExecutor() as thread:
+            writing = thread.submit(rank.save_staged, folder / f"{name}-staged")
+            step(rank)
+            writing.result()
         rank = make_rank(model, name)
         dist.barrier()
         rank.load(folder / f"{name}-1")
         step(rank)
         rank.save(folder / f"{name}-2", 2)
+    with mock.patch("harness.trainer.checkpoint.available_memory", lambda: 2**40 * number):
+        assert not rank.stage(2)  # One rank's host lacks the memory.
     make_rank(f"{model}-one-fused-expert", "full")
     sharded = make_rank(f"{model}-one-expert", "full").trainer.model
     torch.save(
@@ -84,8 +94,9 @@ def one_of_two(number, folder, model):
         lambda tokens, _: losses.TokenLosses(tokens.advantages + 0 * tokens.logprobs)
     )
     uneven = [row([1, 2, 3, 4], [0, 0, 0, 1], advantage=4), row([5, 6, 7, 8], advantage=0)]
-    assert [len(share) for share in trainer.plan(uneven, 8, 2)] == [1, 1]
-    (folder / "mean.json").write_text(json.dumps(make_rank(model, "full").trainer.backward(uneven, 0)))
+    assert list(map(len, plan(uneven, 8, 2))) == [1, 1]
+    fresh = make_rank(model, "full").trainer
+    (folder / "mean.json").write_text(json.dumps(fresh.backward(share(fresh, uneven), 0)))
     dist.destroy_process_group()
 
 
@@ -137,10 +148,11 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(two_ranks, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_the_spare_channel_saves_the_same_tensors(two_ranks, name):
+@pytest.mark.parametrize("way", ["rescued", "staged"])
+def test_a_save_beside_other_work_has_the_same_tensors(two_ranks, name, way):
     def tensors(folder):
         return {path.relative_to(folder): load_file(path) for path in folder.rglob("*.safetensors")}
 
-    rescued, saved = (tensors(two_ranks[0] / f"{name}-{how}") for how in ("rescued", "1"))
+    beside, saved = (tensors(two_ranks[0] / f"{name}-{how}") for how in (way, "1"))
     assert len(saved) >= 3
-    torch.testing.assert_close(rescued, saved, atol=0, rtol=0)
+    torch.testing.assert_close(beside, saved, atol=0, rtol=0)

@@ -13,8 +13,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_mask
 from harness.errors import UsageError
 from harness.models.loading import load_model
 from harness.trainer import attention, scorer
-from harness.trainer.packing import Packing, pack, plan
+from harness.trainer.packing import Packing, pack
 from tests.helpers.families import make_family
+from tests.helpers.passes import plan
 from tests.helpers.support import make_tiny_model, open_learner, weights
 from tests.helpers.trainer import ROWS, forests, gradient, make_trainer, plain_logprobs, row, step, trained_and_saved
 

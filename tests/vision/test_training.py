@@ -18,12 +18,13 @@ from harness.hardware.devices import Hardware
 from harness.jobs.logprob_probe import find_probe_rows
 from harness.models.loading import load_model
 from harness.models.vision.tower import Tower
-from harness.trainer.packing import pack, plan
+from harness.trainer.packing import pack
 from harness.trainer.sharding import MAIN
 from harness.trainer.tally import Tally
 from harness.trainer.trainer import Trainer
 from tests.helpers import vision_checks
 from tests.helpers.forking import Forked, finished
+from tests.helpers.passes import plan, share
 from tests.helpers.seeing import KINDS, make_seeing, stock_logprobs
 from tests.helpers.support import config
 from tests.helpers.trainer import row
@@ -76,7 +77,7 @@ def trainer_for(model, **settings):
 @pytest.mark.parametrize("settings", [{}, {"micro_batch_tokens": 40}, {"prefix_tree": False}], ids=str)
 def test_the_gradient_is_that_of_transformers_on_each_row_alone(model, rows, settings):
     trainer = trainer_for(model, train=True, **settings)
-    trainer.backward(rows, 0)
+    trainer.backward(share(trainer, rows), 0)
     plain = load_model(model, torch.float32)
     gains = [float(row.streams["advantages"]) * stock_logprobs(plain, row.branch) for row in rows]
     (-torch.cat(gains).mean()).backward()
@@ -107,8 +108,9 @@ def test_rows_share_an_image_only_if_it_is_the_same(rows):
 def test_a_branch_that_has_lost_its_images_is_not_trained(model, rows):
     branch = rows[0].branch
     copied = replace(rows[0], branch=Branch(branch.tokens, branch.loss_mask, branch.logprobs))
+    trainer = trainer_for(model)
     with pytest.raises(RunError, match="keep `pictures`"):
-        trainer_for(model).backward([copied], 0)
+        trainer.backward(share(trainer, [copied]), 0)
 
 
 def test_a_teacher_sees_the_images_too(model, rows):
@@ -136,7 +138,7 @@ RANKS = {"frozen": {}, "trained": {"train": True}, "lora": {"train": True, "lora
 
 def gradients(model, rows, name):
     trainer = trainer_for(model, micro_batch_tokens=60, **RANKS[name])
-    trainer.backward(rows, 0)
+    trainer.backward(share(trainer, rows), 0)
     return {key: MAIN.whole(parameter.grad) for key, parameter in trainer.trainable.items()}
 
 

@@ -8,7 +8,9 @@ import ast
 import logging
 import os
 import pickle
+import runpy
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +25,7 @@ SOURCES = {
     "srt/model_executor/model_runner_components/weight_updater.py": {
         "init_weights_update_group",
         "receive_weights_from_distributed",
+        "_receive_bucketed_weights_from_distributed",
         "destroy_weights_update_group",
     },
 }
@@ -36,6 +39,7 @@ def sglangs_functions(folder):
         "logger": logging.getLogger("receiver"),
         "NetworkAddress": lambda host, port: SimpleNamespace(to_tcp=lambda: f"tcp://{host}:{port}"),
     }
+    names |= runpy.run_path(Path(folder, "srt/weight_sync/tensor_bucket.py"))
     for path, wanted in SOURCES.items():
         module = ast.parse(Path(folder, path).read_text())
         future = [node for node in module.body if getattr(node, "module", "") == "__future__"]
@@ -51,6 +55,8 @@ def main(folder, card):
     torch.cuda.set_device(int(card))
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     updater = SimpleNamespace(tp_rank=0, device="cuda", _model_update_group={})
+    receive_bucket = "_receive_bucketed_weights_from_distributed"
+    setattr(updater, receive_bucket, partial(functions[receive_bucket], updater))
     while sys.stdin.buffer.peek():
         method, args, kwargs = pickle.load(sys.stdin.buffer)
         try:

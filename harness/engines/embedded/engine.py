@@ -21,6 +21,7 @@ from harness.models.head import use_float32_logits
 from harness.models.loading import load_model
 from harness.models.trees import enable_trees, has_only_causal_attention
 from harness.models.vision.tower import tower_of
+from harness.runtime import ledger
 from harness.runtime.aio import cancel, clean_up
 from harness.runtime.error_text import describe
 from harness.trainer.learner import Learner
@@ -75,7 +76,10 @@ class EmbeddedEngine(Engine):
         self._requests.append(_Request(sequence, sampling, random.Random(seed), future, self.clock.now()))
         if self._decoding is None or self._decoding.done():
             self._decoding = asyncio.create_task(self._decode())
-        return await future
+        with ledger.busy("embedded"):
+            reply = await future
+        self.recent_queue_s = reply.queued_s
+        return reply
 
     async def _decode(self) -> None:
         """Waits for one forward pass after another while there are requests. An update takes `_idle` between two."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
@@ -16,7 +16,7 @@ from harness.engines.sglang.needs import nccl_variables
 from harness.engines.sglang.server import Server, on_each
 from harness.engines.sglang.transfer import Transfer, Update
 from harness.errors import UsageError
-from harness.models.wire import BROADCAST_TIMEOUT_S
+from harness.models.wire import BROADCAST_TIMEOUT_S, TensorSpec
 from harness.runtime.aio import cancel, clean_up
 from harness.runtime.error_text import describe
 from harness.trainer.learner import Learner
@@ -33,6 +33,7 @@ class _BroadcastGroup:
 
 class BroadcastTransfer(Transfer):
     _group: _BroadcastGroup | None = None
+    _buckets: Sequence[dict[str, TensorSpec]] = ()
     _is_possible = True
     _membership_changed = False
 
@@ -65,6 +66,7 @@ class BroadcastTransfer(Transfer):
     async def prepare(self, update: Update, servers: list[Server]) -> list[ServerError]:
         if not self._is_possible:
             return await super().prepare(update, servers)
+        self._buckets = self._buckets or await update.weights.buckets(self._dtype)
         return await on_each(servers[:1], partial(self._expect, update))
 
     async def resend(self, update: Update, server: Server) -> bool:
@@ -99,12 +101,13 @@ class BroadcastTransfer(Transfer):
         await _together(*(_ask(server, "/end_weight_update") for server in servers))
 
     async def _send_buckets(self, update: Update, group: _BroadcastGroup) -> None:
-        buckets = await update.weights.buckets(self._dtype)
+        buckets = self._buckets
         for bucket in buckets:
             body = {
                 "names": list(bucket),
                 "shapes": [spec.shape for spec in bucket.values()],
                 "dtypes": [spec.dtype for spec in bucket.values()],
+                "load_format": "flattened_bucket",
                 "group_name": group.name,
                 "weight_version": update.label,
                 "flush_cache": bucket is buckets[-1],

@@ -71,6 +71,7 @@ class SGLangEngine(Router):
                     check_server_flags(servers[0].info, "the server that engine.args start")
             engine.fleet = Fleet(args, servers, folder, labels, training=training)
             engine._cleanup.push_async_callback(engine.fleet.close)
+            engine.server_count = len(servers)
             engine.dtype = engine.fleet.dtype
             await engine.fleet.listen(engine.apply_state)
         except BaseException:
@@ -140,6 +141,12 @@ class SGLangEngine(Router):
 
     async def round_trip(self, weights: Learner) -> None:
         await self.fleet.round_trip(weights)
+
+    async def reserve_for_eval(self) -> bool:
+        return await self.fleet.reserve_for_eval()
+
+    async def release_from_eval(self) -> bool:
+        return await self.fleet.release_from_eval()
 
     def offloaded(self, weights: Learner) -> AbstractAsyncContextManager[None]:
         if not takes_turns(self._args):

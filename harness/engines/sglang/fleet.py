@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +31,7 @@ MISSED_CHECKS = 2
 MAX_RESTARTS_IN_A_ROW = 3
 REFUSAL_RETRY_S = 5
 
+_WITH_TRAFFIC = (ServerState.SERVING, ServerState.RESERVED)
 _TRANSFERS = {"disk": Transfer, "broadcast": BroadcastTransfer, "adapter": AdapterTransfer}
 
 
@@ -48,6 +50,9 @@ class Fleet:
         self._wants_routing = training and args.trainer.routing_replay
         self._update: Update | None = None
         """What the servers in the pool hold, or are being sent. None while their weights are not ours to manage."""
+        self._reserved: tuple[Server, Update] | None = None
+        """This server keeps that version for an eval, unless it has failed since."""
+        self._can_reserve = training and weight_transfer(args) != "adapter" and not takes_turns(args)
         self._updating = False
         self._control = asyncio.Lock()  # Held while any server's weights are changed or released.
         self._turn = asyncio.Lock() if training and takes_turns(args) else nullcontext()
@@ -60,8 +65,9 @@ class Fleet:
     @property
     def routes(self) -> Routes:
         limit = min(server.info["max_req_input_len"] for server in self.servers)
-        return Routes(
+        routes = Routes(
             urls=tuple(server.url for server in self.servers if server.state is ServerState.SERVING),
+            capacities={server.url: server.capacity for server in self.servers if server.state in _WITH_TRAFFIC},
             version=self._update.version if self._update else None,
             label_prefix=self._labels.prefix,
             adapter=self._update.adapter if self._update else None,
@@ -70,6 +76,32 @@ class Fleet:
             abandoned=all(server.state is ServerState.ABANDONED for server in self.servers),
             context_length=min(limit, self._config.context_length or limit),
         )
+        if not self._reserved:
+            return routes
+        server, update = self._reserved
+        urls = (server.url,) if server.state is ServerState.RESERVED else ()
+        return replace(routes, for_eval=replace(routes, urls=urls, version=update.version, is_fixed=True))
+
+    async def reserve_for_eval(self) -> bool:
+        """Sets one server aside, if another is left for training."""
+        async with self._taking_control():
+            serving = [server for server in self.servers if server.state is ServerState.SERVING]
+            if not (self._can_reserve and self._update and len(serving) > 1):
+                return False
+            serving[-1].state = ServerState.RESERVED
+            self._reserved = serving[-1], self._update
+        await self._announce()
+        return True
+
+    async def release_from_eval(self) -> bool:
+        """Returns whether the server lasted. If it has missed an update, it is back in the pool with the next."""
+        async with self._taking_control():
+            assert self._reserved
+            (server, update), self._reserved = self._reserved, None
+            if has_lasted := server.state is ServerState.RESERVED:
+                server.state = ServerState.SERVING if update is self._update else ServerState.BEHIND
+        await self._announce()
+        return has_lasted
 
     async def listen(self, listener: Listener) -> None:
         """`listener` is told the routes now, and at each change."""
@@ -185,7 +217,7 @@ class Fleet:
                     self._recovering.add(server)
                     await self._recover(server, restart=failed_recoveries > 0)
                     failed_recoveries = 0
-                elif server.state is ServerState.SERVING and not self._control.locked():
+                elif server.state in _WITH_TRAFFIC and not self._control.locked():
                     missed_checks = 0 if await self._is_healthy(server) else missed_checks + 1
                     # An update may have begun during the check, and changes the label.
                     if missed_checks >= MISSED_CHECKS and not self._control.locked():
@@ -208,7 +240,8 @@ class Fleet:
             label = await server.label()
         except ServerError:
             return False
-        return self._update is None or label == self._update.label
+        held = self._reserved[1] if self._reserved and server.state is ServerState.RESERVED else self._update
+        return held is None or label == held.label
 
     async def _recover(self, server: Server, *, restart: bool) -> None:
         if server.process and (restart or await server.process.failure() or not await server.answers()):

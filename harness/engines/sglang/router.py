@@ -11,7 +11,9 @@ import time
 import uuid
 from array import array
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,11 +21,16 @@ import numpy as np
 from harness.config.schema import Config
 from harness.engines.protocol import Engine, EngineState, Generation, Sampling
 from harness.engines.sampling_mask import sampling_mask_streams
+from harness.engines.session import current_request
+from harness.engines.sglang.admission import CacheAdmission
+from harness.engines.sglang.cache_use import Context
 from harness.engines.sglang.http import Http, Keys, ServerError
 from harness.engines.sglang.routed_experts import RoutedExperts
+from harness.engines.sglang.start_limit import StartLimit
 from harness.errors import EngineError
 from harness.models.files import load_tokenizer
-from harness.state import ROUTED_EXPERTS, equally_wide
+from harness.runtime import ledger
+from harness.state import ROUTED_EXPERTS, Mode, equally_wide
 
 _AFFINITIES_KEPT = 65_536
 _SUSPECT_S = 2.0
@@ -34,6 +41,12 @@ class Routes(EngineState):
     """The fleet tells each router this."""
 
     urls: tuple[str, ...] = ()
+    capacities: Mapping[str, int] = field(default_factory=dict)
+    """The tokens that each server's KV cache holds."""
+    for_eval: "Routes | None" = None
+    """They are set while a server keeps an eval's version, and lack its URL if it has failed."""
+    is_fixed: bool = False
+    """Whether no later version may answer."""
     label_prefix: str = ""
     """What stands before the version in the servers' labels."""
     adapter: str | None = None
@@ -57,23 +70,53 @@ class Router(Engine):
         self._homes: OrderedDict[int, str] = OrderedDict()  # affinity -> URL, least recently used first
         self._suspect_until: dict[str, float] = {}
         self._running: dict[asyncio.Timeout, str] = {}
+        self._admission = CacheAdmission(self.clock, lambda is_eval: self._routes_for(is_eval=is_eval).urls)
+        self._start_limit = StartLimit(self._admission)
         self._aborts: set[asyncio.Task[object]] = set()
 
     async def apply_state(self, state: EngineState) -> None:
         assert isinstance(state, Routes)
         routes = self._routes = state
         await super().apply_state(routes)
+        self._admission.capacities = routes.capacities
         if routes.abandoned or (routes.urls and not routes.updating):
             self._open.set()
         else:
             self._open.clear()
         # A request on a server that has left the pool times out now, and so moves on.
         for scope, url in self._running.items():
-            if url not in routes.urls and not scope.expired():
+            if url not in (*routes.urls, *self._routes_for(is_eval=True).urls) and not scope.expired():
                 scope.reschedule(asyncio.get_running_loop().time())
 
+    def _routes_for(self, *, is_eval: bool) -> Routes:
+        return (is_eval and self._routes.for_eval) or self._routes
+
+    def room_for_an_episode(self, mode: Mode) -> AbstractAsyncContextManager[None]:
+        return self._start_limit.place(is_eval=mode == "eval")
+
+    def set_cache_share(self, share: float) -> None:
+        self._admission.share = share
+
     async def _generate(self, tokens: array, sampling: Sampling, affinity: int | None) -> Generation:
+        """A session's request first waits for room in a cache."""
+        if (request := current_request.get()) is None:
+            return await self._sample(tokens, sampling, affinity, None)
+        asked_at = self.clock.now()
+        request.held_until = None
+        url = await self._place(affinity, is_eval=request.session.is_eval)
+        async with self._admission.admitted(request.session, tokens, url) as context:
+            request.held_until = admitted_at = self.clock.now()
+            reply = await self._sample(tokens, sampling, affinity, context)
+            turn_s = self.clock.now() - admitted_at - reply.queued_s
+            self._admission.note_reply(context, len(tokens) + len(reply.tokens), len(reply.tokens), turn_s)
+        reply.queued_s += admitted_at - asked_at
+        return reply
+
+    async def _sample(
+        self, tokens: array, sampling: Sampling, affinity: int | None, context: Context | None
+    ) -> Generation:
         """Waits for a server, which the fleet names when an update ends, and then for its answer or the timeout."""
+        is_eval = bool(context and context.is_eval)
         reply = Generation()
         failures = 0
         was_resumed = False
@@ -81,14 +124,16 @@ class Router(Engine):
             prompt = tokens + array("i", reply.tokens) if reply.tokens else tokens
             seen = await self._image_encoder.for_server(prompt, sampling.pictures) if sampling.pictures else {}
             asked_at = self.clock.now()
-            url = await self._place(affinity)
+            url = await self._place(affinity, context.url if context else None, is_eval=is_eval)
+            if context and url != context.url:
+                self._admission.move(context, url)
             placed_at = self.clock.now()
             reply.queued_s += placed_at - asked_at
             sampled = len(reply.tokens)
             was_resumed |= sampled > 0
             version = self.version
             try:
-                if await self._request(url, prompt, seen, sampling, reply):
+                if await self._request(url, self._routes_for(is_eval=is_eval), prompt, seen, sampling, reply):
                     break
                 if len(reply.tokens) == sampled and version == self.version:  # An update aborts without a fault.
                     raise ServerError(f"{url} aborted the request")
@@ -103,18 +148,19 @@ class Router(Engine):
             _end_at_stop(reply, sampling.stop, await asyncio.to_thread(load_tokenizer, self._model))
         return reply
 
-    async def _place(self, affinity: int | None) -> str:
-        """The server that has `affinity`'s prefix, or else the least busy. One that has just failed comes last."""
+    async def _place(self, affinity: int | None, home: str | None = None, *, is_eval: bool) -> str:
+        """Returns `home`, or the server with `affinity`'s prefix, or the least busy. One that just failed is last."""
         if not self._open.is_set():
             with contextlib.suppress(TimeoutError):
                 async with self.clock.timeout(self._config.startup_timeout_s):
                     while not self._open.is_set():
                         await self._open.wait()
-        if not self._routes.urls:
+        if not (serving := self._routes_for(is_eval=is_eval).urls):
             raise EngineError("no SGLang server is up")
         now = time.monotonic()
-        urls = [url for url in self._routes.urls if self._suspect_until.get(url, 0) < now] or self._routes.urls
-        home = self._homes.get(affinity) if affinity is not None else None
+        urls = [url for url in serving if self._suspect_until.get(url, 0) < now] or serving
+        if home not in urls and affinity is not None:
+            home = self._homes.get(affinity)
         url = home if home in urls else min(urls, key=self._in_flight.__getitem__)
         assert url
         if affinity is not None:
@@ -125,11 +171,10 @@ class Router(Engine):
         return url
 
     async def _request(
-        self, url: str, tokens: array, seen: dict[str, Any], sampling: Sampling, reply: Generation
+        self, url: str, asked: Routes, tokens: array, seen: dict[str, Any], sampling: Sampling, reply: Generation
     ) -> bool:
         """Add to `reply`. Returns whether it is finished. `seen` are the request's fields for its images."""
         budget = sampling.max_tokens - len(reply.tokens)
-        asked = self._routes
         rid = uuid.uuid4().hex  # Of fixed width, because aborts match by prefix.
         body = {
             "rid": rid,
@@ -149,7 +194,8 @@ class Router(Engine):
             async with self.clock.timeout(self._config.request_timeout_s) as scope:
                 self._running[scope] = url
                 try:
-                    answer = await self._http.call(url, "/generate", body, seconds=None)
+                    with ledger.busy(url):
+                        answer = await self._http.call(url, "/generate", body, seconds=None)
                 finally:
                     del self._running[scope]
         except TimeoutError:
@@ -192,7 +238,11 @@ class Router(Engine):
         for name, values in kept.items():
             earlier = [reply.streams[name]] if reply.tokens else []
             reply.streams[name] = np.concatenate(equally_wide([*earlier, values]))
-        reply.queued_s += meta.get("queue_time") or 0  # Only with --enable-metrics.
+        self.recent_queue_s = meta.get("queue_time") or 0  # Only with --enable-metrics.
+        reply.queued_s += self.recent_queue_s
+        if tokens and "cached_tokens" in meta:
+            ledger.add(ledger.PROMPT_TOKENS, len(prompt))
+            ledger.add(ledger.CACHED_TOKENS, min(meta["cached_tokens"], len(prompt)))
         reply.tokens += tokens
         reply.logprobs += logprobs
         reply.versions += versions
@@ -217,7 +267,8 @@ class Router(Engine):
             if not span["version"].startswith(prefix):
                 raise ValueError(f"weight versions {spans}, which are not this run's")
             versions += [int(span["version"].removeprefix(prefix))] * (span["end"] - span["start"])
-        if len(versions) != count or not oldest <= min(versions) <= max(versions) <= self.version:
+        newest = oldest if asked.is_fixed else self.version
+        if len(versions) != count or not oldest <= min(versions) <= max(versions) <= newest:
             raise ValueError(f"weight versions {spans}, while the run is at {self.version}")
         # A request keeps the adapter that it named, whatever the server is called meanwhile.
         return [oldest] * count if self._routes.adapter else versions
@@ -230,6 +281,8 @@ class Router(Engine):
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def close(self) -> None:
+        self._admission.close()
+        self._start_limit.close()
         await asyncio.gather(*self._aborts, return_exceptions=True)
         await self._http.close()
 

@@ -22,6 +22,8 @@ class ServerState(Enum):
     SERVING = auto()
     BEHIND = auto()
     """Up, but without traffic until the coming update reaches it."""
+    RESERVED = auto()
+    """Up, and left at the version of an eval, which alone it serves."""
     OUT = auto()
     """Down, or not proved to hold the current weights. Its watcher is recovering it."""
     ABANDONED = auto()
@@ -42,6 +44,11 @@ class Server:
     @property
     def is_up(self) -> bool:
         return self.state in (ServerState.SERVING, ServerState.BEHIND)
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that its KV cache holds. It reports those of one replica."""
+        return self.info["max_total_num_tokens"] * (self.info.get("dp_size") or 1)
 
     def dtype(self, model: str) -> str:
         """Returns torch's name for it."""
@@ -77,7 +84,7 @@ class Server:
 
     async def inspect(self) -> None:
         info = await self._http.call(self.url, "/server_info")
-        if not isinstance(info, dict) or "max_req_input_len" not in info:
+        if not isinstance(info, dict) or not info.keys() >= {"max_req_input_len", "max_total_num_tokens"}:
             raise ServerError(f"{self.url} is not an SGLang server")
         self.info = info
 

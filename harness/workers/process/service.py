@@ -25,7 +25,7 @@ from harness.engines.protocol import Engine, EngineState
 from harness.engines.relay import EngineHost, RelayEngine
 from harness.errors import RunError, UsageError
 from harness.rollout.tasks import Draw, Taskset
-from harness.runtime import activity
+from harness.runtime import activity, ledger
 from harness.runtime.error_text import describe, format_stack
 from harness.runtime.eventloop import FairLoop, again_if_suspended
 from harness.runtime.garbage import collect_seldom, freezing_new_objects
@@ -87,6 +87,7 @@ class WorkerStatus(NamedTuple):
     waits: list[activity.Wait]
     has_leftover_code: bool
     """Whether code runs on that nobody waits for."""
+    notes: ledger.Notes
 
 
 class _ThreadRecorder(ScopeObserver):
@@ -201,8 +202,10 @@ class WorkerService:
     async def modules(self, start: int, stop: int) -> list[ModuleVersion]:
         return self._modules[start:stop]
 
-    async def status(self) -> WorkerStatus:
-        return WorkerStatus(activity.waits(), self._recorder.has_leftover_code)
+    async def status(self, cache_share: float) -> WorkerStatus:
+        if self._engine:
+            self._engine.set_cache_share(cache_share)
+        return WorkerStatus(activity.waits(), self._recorder.has_leftover_code, ledger.take())
 
     async def close(self) -> None:
         await self.channel.stop_serving(TEAR_DOWN_S)

@@ -1,0 +1,123 @@
+"""Divides an update's rows into passes, and the passes among the ranks. It runs once, in the job's process.
+
+Ranks make each pass together and wait for the slowest, so the passes that they make at once should cost alike.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from harness.algorithms.batch import Row
+from harness.state.compact import detached, trained_count
+from harness.state.prefixes import PrefixTree
+from harness.trainer.flops import FlopCounter
+from harness.trainer.packing import MicroBatch, Packing, filler, inputs_of, length_of, shared_tokens
+
+PASS_COST = 1 / 16
+"""What one more pass is taken to cost whatever it holds, as a share of a full one."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass is one micro-batch of one rank, with the weight of each row's tokens in the loss."""
+
+    rows: MicroBatch
+    weights: list[float]
+    flops: float = 0
+    is_filler: bool = False
+    """A rank with no rows left takes part with a filler, as each pass is a collective."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A compact row refers to its sample's whole history, of which only its own part should travel."""
+        parts = detached([(row.branch, row.streams) for row in self.rows])
+        rows = [replace(row, branch=branch, streams=own) for row, (branch, own) in zip(self.rows, parts, strict=True)]
+        return Pass, (rows, self.weights, self.flops, self.is_filler)
+
+
+Share = list[Pass]
+"""These are one rank's passes. Every rank has as many."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    """A planner knows what a pass may hold and what it costs."""
+
+    budget: int
+    ranks: int = 1
+    packing: Packing = Packing.TREES
+    flops: FlopCounter = field(default_factory=FlopCounter)
+
+    def shares(self, rows: list[Row], weights: Mapping[int, float] | None = None) -> list[Share]:
+        """`weights` are by `Row.sequence`. No path is cut: a row beyond the budget goes alone."""
+        passes = [
+            Pass(batch, [weights[row.sequence] for row in batch] if weights else [], flops)
+            for batch, flops in self._micro_batches(rows)
+        ]
+        passes.sort(key=lambda each: -each.flops)
+        if missing := -len(passes) % self.ranks:
+            passes += [Pass(filler(rows[0]), [], is_filler=True)] * missing
+        return [passes[rank :: self.ranks] for rank in range(self.ranks)]
+
+    def _micro_batches(self, rows: list[Row]) -> list[tuple[MicroBatch, float]]:
+        prefixes = PrefixTree()
+        for row in rows:
+            prefixes.add(inputs_of(row))
+        ordered = [rows[number] for number in prefixes.depth_first()]
+        lengths = list(map(length_of, ordered))
+        shared = [0, *(shared_tokens(row, earlier, self.packing) for earlier, row in itertools.pairwise(ordered))]
+        unshared = [length - common for length, common in zip(lengths, shared, strict=True)]
+        trained = [trained_count(row.branch) for row in ordered]
+        as_first = list(map(self.flops.of, itertools.repeat(0), lengths, trained))
+        as_later = list(map(self.flops.of, shared, lengths, trained))
+        # Or one rank would get all of a small batch.
+        budget = min(self.budget, -(-sum(unshared) // self.ranks)) if self.ranks > 1 else self.budget
+
+        def flops_at(cuts: Sequence[int]) -> list[float]:
+            return [as_first[start] + sum(as_later[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+
+        def cost(cuts: Sequence[int]) -> float:
+            overhead = self.flops.per_token * budget * PASS_COST
+            return sum(slowest + overhead for slowest in sorted(flops_at(cuts), reverse=True)[:: self.ranks])
+
+        cuts: Sequence[int] = range(len(rows) + 1)
+        if self.packing is not Packing.NONE:
+            cuts = min(_fullest_cuts(lengths, unshared, budget), _thriftiest_cuts(lengths, unshared, budget), key=cost)
+        return list(zip((ordered[start:end] for start, end in itertools.pairwise(cuts)), flops_at(cuts), strict=True))
+
+
+def _fullest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Where each micro-batch begins, and where the last ends. Each takes rows while they fit."""
+    cuts = []
+    size = math.inf
+    for number, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
+        size += own
+        if size > budget:
+            cuts.append(number)
+            size = length
+    return [*cuts, len(lengths)]
+
+
+def _thriftiest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Finds the cuts with the least work in all.
+
+    A micro-batch's first row computes anew what it shares with the row before. Between two rollouts that is a prompt,
+    and within one a whole history, so it can pay to leave a micro-batch less than full.
+    """
+    totals = [0, *itertools.accumulate(unshared)]
+    waste = np.zeros(len(lengths))  # The least for the rows before each, with a cut there.
+    starts = []  # Of the last micro-batch, in the best plan that ends with each row.
+    earliest = 0
+    least = 0.0
+    for last, (length, own) in enumerate(zip(lengths, unshared, strict=True)):
+        waste[last] = least + length - own + budget * PASS_COST
+        while earliest < last and lengths[earliest] + totals[last + 1] - totals[earliest + 1] > budget:
+            earliest += 1
+        starts.append(earliest + int(waste[earliest : last + 1].argmin()))
+        least = waste[starts[-1]]
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1] - 1])
+    return cuts[::-1]

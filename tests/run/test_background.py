@@ -1,0 +1,128 @@
+"""Evals and checkpoints run beside the training. An eval sees one version, and a checkpoint is whole or absent."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from harness import read_rollouts
+from harness.engines.sglang import fleet
+from harness.store import folder as run_folder
+from tests.helpers.engines import Server
+from tests.helpers.support import metrics, wait_until, weights
+from tests.helpers.training import assert_resumes_as_unbroken, curve, saved, train
+
+pytestmark = pytest.mark.slow
+
+HELD_OUT = {"taskset": {"salt": "held out", "prompt_bytes": [300]}, "turns": (4, 4), "wait_s": 0.4}
+
+
+def is_an_evals(request):
+    return len(request["input_ids"]) > 300
+
+
+@contextlib.contextmanager
+def evaluating(scripted, servers, **settings):
+    with contextlib.ExitStack() as stack:
+        started = [stack.enter_context(Server(scripted["model"], lambda _, seed: str(seed))) for _ in range(servers)]
+        settings |= {"env": {"taskset": {"id": "waiting-env"}}, "engine": {"urls": [each.url for each in started]}}
+        settings |= {"eval": {"interval": 3, "n_tasks": 2, "envs": [HELD_OUT]}, "steps": 7, "checkpoint_interval": 0}
+        yield scripted | settings, started
+
+
+def versions_by_step(run, mode):
+    found = {}
+    for sample in read_rollouts(run):
+        if (sample.fate == "evaluated") == (mode == "eval"):
+            trained = (v for each in sample.branches for v, m in zip(each.versions, each.loss_mask, strict=True) if m)
+            found.setdefault(sample.step, set()).update(trained)
+    return found
+
+
+def evaluated(folder):
+    return [line["step"] for line in metrics(folder / "run") if "time/eval" in line]
+
+
+@pytest.mark.parametrize(("servers", "staleness", "workers"), [(1, 0, 1), (1, 2, 0), (2, 0, 0), (2, 2, 1)])
+def test_an_eval_sees_one_version_while_training_goes_on(scripted, tmp_path, servers, staleness, workers):
+    with evaluating(scripted, servers, max_staleness=staleness, rollout_workers=workers) as (settings, started):
+        arrivals = []
+        for server in started:
+            server._fault = lambda request, server=server: arrivals.append((is_an_evals(request), server._label))
+        assert train(tmp_path, settings) == 0
+    assert versions_by_step(tmp_path / "run", "eval") == {step: {step} for step in (0, 3, 6, 7)}
+    assert evaluated(tmp_path) == [0, 3, 6, 7] and curve(tmp_path, "step") == list(range(8))
+    indexes = [sample.index for sample in read_rollouts(tmp_path / "run")]
+    assert len(set(indexes)) == len(indexes)
+    arrivals = [(is_eval, int(label.rpartition("/")[2])) for is_eval, label in arrivals]
+    of_step_3 = [at for at, arrival in enumerate(arrivals) if arrival == (True, 3)]
+    beside = {version for is_eval, version in arrivals[of_step_3[0] : of_step_3[-1]] if not is_eval}
+    assert max(beside) > 3 if servers > 1 else beside == {3}
+    assert saved(tmp_path)[-1] == "step-7" and len(saved(tmp_path)) <= 2
+
+
+def test_training_is_the_same_beside_an_eval_as_after_it(scripted, tmp_path, monkeypatch):
+    with evaluating(scripted, 2) as (settings, _):
+        assert train(tmp_path / "beside", settings) == 0
+        monkeypatch.setattr("harness.jobs.job.Job._evaluates_in_the_background", False)
+        assert train(tmp_path / "after", settings) == 0
+    runs = [tmp_path / name / "run" for name in ("beside", "after")]
+    assert list(read_rollouts(runs[0])) == list(read_rollouts(runs[1]))
+    torch.testing.assert_close(*(weights(run / "checkpoints/step-7") for run in runs), atol=0, rtol=0)
+
+
+def test_an_eval_that_loses_its_server_is_not_logged_and_a_resume_makes_it_up(scripted, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(fleet, "HEALTH_INTERVAL_S", 0.05)
+    with evaluating(scripted, 2, keep_checkpoints=1) as (settings, (_, reserved)):
+
+        def restart(request):
+            if is_an_evals(request) and reserved._label.endswith("/3") and not restarts:
+                restarts.append(reserved._label)
+                reserved._label = "default"
+
+        restarts, reserved._fault = [], restart
+        assert train(tmp_path, settings) == 0
+        assert evaluated(tmp_path) == [0, 6, 7] and saved(tmp_path) == ["step-3", "step-7"]
+        assert "the eval of step 3 lost its server" in caplog.text
+        assert train(tmp_path, settings, "--resume") == 0
+    assert evaluated(tmp_path) == [0, 3, 6, 7] and saved(tmp_path) == ["step-7"]
+    assert versions_by_step(tmp_path / "run", "eval") == {step: {step} for step in (0, 3, 6, 7)}
+
+
+def test_a_checkpoint_holds_its_own_step_though_it_is_written_after_the_next(scripted, tmp_path, monkeypatch):
+    from harness.trainer.rank import Rank
+
+    def late(rank, folder):
+        if folder.name.endswith("step-1"):
+            wait_until(lambda: len(metrics(tmp_path / "late/run")) == 2)
+        save_staged(rank, folder)
+
+    settings = scripted | {"checkpoint_interval": 1, "keep_checkpoints": 3}
+    save_staged = Rank.save_staged
+    monkeypatch.setattr(Rank, "save_staged", late)
+    assert train(tmp_path / "late", settings) == 0
+    monkeypatch.setattr("harness.trainer.checkpoint.available_memory", lambda: 0)  # So it is written at once.
+    assert train(tmp_path / "at-once", settings) == 0
+    runs = [tmp_path / name / "run/checkpoints" for name in ("late", "at-once")]
+    tensors = [{path.relative_to(run): load_file(path) for path in run.rglob("*.safetensors")} for run in runs]
+    torch.testing.assert_close(*tensors, atol=0, rtol=0)
+    texts = [{path.relative_to(run): path.read_text() for path in run.rglob("*.json")} for run in runs]
+    assert texts[0] == texts[1] and len(saved(tmp_path / "late")) == 3
+
+
+def test_a_checkpoint_that_fails_ends_the_run_with_its_last_step_saved(scripted, tmp_path, monkeypatch, capsys):
+    commit, has_failed = run_folder.commit, threading.Event()
+
+    def failing_once(partial, path):
+        if not has_failed.is_set():
+            has_failed.set()
+            raise OSError(28, "No space left on device")
+        commit(partial, path)
+
+    monkeypatch.setattr(run_folder, "commit", failing_once)
+    settings = scripted | {"checkpoint_interval": 1}
+    assert train(tmp_path, settings) == 1 and "No space left" in capsys.readouterr().err
+    assert saved(tmp_path) == ["step-2"]
+    assert_resumes_as_unbroken(tmp_path, settings)
