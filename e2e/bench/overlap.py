@@ -55,6 +55,9 @@ class SlowLearner:
         folder.mkdir(parents=True)
         save_file({"weight": np.zeros(1)}, folder / "model.safetensors")
 
+    async def wait_to_update(self):
+        pass
+
     async def stage(self):
         return False
 

@@ -130,8 +130,8 @@ class Engine(ABC):
     def set_cache_share(self, share: float) -> None:  # noqa: B027 (only servers have a cache to share)
         """Tells a worker's client which part of the servers' caches its episodes may fill."""
 
-    async def reserve_for_eval(self) -> bool:
-        """Keeps the present weights for an eval's requests, whatever is published later. Returns whether it can."""
+    async def reserve_for_eval(self, servers: int) -> bool:
+        """Keeps the present weights on up to so many servers, for an eval's requests. Returns whether it can."""
         return False
 
     async def release_from_eval(self) -> bool:
@@ -145,6 +145,7 @@ class Engine(ABC):
     async def publish(self, weights: Learner) -> None:
         """Serves the weights of a step, unless it made no update."""
         if weights.version != self.version:
+            await weights.wait_to_update()
             await self._load(weights)
 
     async def adopt(self, weights: Learner) -> None:

@@ -32,6 +32,7 @@ class Session:
     def __init__(self, clock: WorkClock, recent_queue_s: Callable[[], float], *, is_eval: bool) -> None:
         """`recent_queue_s` says how long the engine's servers have lately kept a request waiting."""
         self.is_eval = is_eval
+        self.is_closed = False
         self.number = next(_numbers)
         self.on_close: list[Callable[[], None]] = []
         self.queued_s = 0.0
@@ -69,5 +70,6 @@ class Session:
             self._open.remove(request)
 
     def close(self) -> None:
+        self.is_closed = True
         while self.on_close:
             self.on_close.pop()()

@@ -18,6 +18,8 @@ class Checkpoints:
 
     def __init__(self, args: Config, folder: RunFolder, step: int) -> None:
         self.saved_step = step
+        self.awaiting_eval: set[int] = set()
+        """The checkpoints of these steps stay, for a resume to evaluate."""
         self._args = args
         self._folder = folder
         self._begun_at = time.monotonic()
@@ -69,3 +71,7 @@ class Checkpoints:
     async def _write(self, step: int, position: Position, save: Callable[[Path], Awaitable[None]]) -> None:
         await self._folder.write_checkpoint(step, position, save)
         self.saved_step = step
+        await self.remove_old()
+
+    async def remove_old(self) -> None:
+        await self._folder.remove_old_checkpoints(but=self.awaiting_eval)

@@ -23,6 +23,7 @@ class Evals:
 
     def __init__(self, setup: Setup, log_metrics: Callable[[int, Metrics], None]) -> None:
         self.has_own_server = False
+        self._servers = 1
         self._setup = setup
         self._log_metrics = log_metrics
         self._running: asyncio.Task[None] | None = None
@@ -38,13 +39,16 @@ class Evals:
 
     async def start(self, step: int, numbers: EvalNumbers, *, may_reserve: bool) -> None:
         """An eval `may_reserve` a server only if its step has a checkpoint, or is about to."""
-        self.has_own_server = may_reserve and await self._setup.engine.reserve_for_eval()
+        self.has_own_server = may_reserve and await self._setup.engine.reserve_for_eval(self._servers)
         self._running = asyncio.create_task(self._run(step, numbers))
         if not self.has_own_server:
-            self.hold_updates()
+            self._setup.learner.update_after = self._running
         await asyncio.sleep(0)  # Its episodes get their places before the next step's.
 
-    def hold_updates(self) -> None:
+    def make_way(self) -> None:
+        """The next eval is due after the coming update, which must therefore reach every server."""
+        if self.has_own_server and self._running and not self._running.done():
+            self._servers = min(2 * self._servers, self._setup.engine.server_count)  # It has outlasted its interval.
         self._setup.learner.update_after = self._running
 
     async def _run(self, step: int, numbers: EvalNumbers) -> None:

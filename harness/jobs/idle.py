@@ -69,7 +69,7 @@ def advice(settings: dict[str, Any], lines: list[Metrics]) -> Iterator[str]:
     trainer, engine = mean("train/idle_share"), mean("engine/idle_share")
     yield f"The trainer waited for {trainer:.0%} of the time, and the engine for {engine:.0%}."
     remedies = {
-        "time/eval_wait": ("evals", "raise eval.interval, lower eval.n_tasks, or use two servers or more"),
+        "time/eval_wait": ("evals", "raise eval.interval, lower eval.n_tasks, or add a server"),
         "time/checkpoint": ("checkpoints", "raise checkpoint_interval or checkpoint_minutes, or use a faster disk"),
         "time/publish": ("weight updates", "trainer.lora.rank makes them small, and a [cluster] broadcasts them"),
     }
@@ -77,6 +77,7 @@ def advice(settings: dict[str, Any], lines: list[Metrics]) -> Iterator[str]:
         if share_of(name) > _WORTH_SAYING:
             yield f"  {share_of(name):.0%} went on {what}: {remedy}."
     times = {kind: mean(f"rollout/time/{kind}") for kind in KINDS}
+    engine -= sum(map(share_of, remedies))  # Moving GPUs would mend none of those waits.
     yield f"  {_remedy(settings, share_of('time/rollout'), engine, times)}"
 
 
@@ -84,7 +85,7 @@ def _remedy(settings: dict[str, Any], for_rollouts: float, engine_idle: float, t
     """`for_rollouts` is the share of the time for which the trainer waited for a batch."""
     has_cluster = "cluster" in settings
     if max(for_rollouts, engine_idle) <= _WORTH_SAYING:
-        return "The two are in balance."
+        return "Rollouts and training are in balance."
     if not settings["max_staleness"]:
         return "They take turns: with a device for each, max_staleness = 1 or more lets them overlap."
     if for_rollouts <= _WORTH_SAYING:

@@ -94,7 +94,7 @@ class Job:
         self._stop = stop
         self._position = self._source.state()
         self._checkpoints = Checkpoints(plan.args, setup.folder, self.step)
-        self._evals = Evals(setup, self._add_to_line)
+        self._evals = Evals(setup, self._log_eval)
         self._meter = IdleMeter()
         self._unrecorded: _Unrecorded | None = None
         self._line: Metrics = {}
@@ -129,7 +129,6 @@ class Job:
         self._meter = IdleMeter()
         await self._start_rollouts()
         while self._goes_on:
-            self._line = {}
             started = time.monotonic()
             with self.timed("rollout"):
                 batch = await self._source.collect(self.step + 1, self.learner.version)
@@ -137,8 +136,8 @@ class Job:
                 batch.probe_rows = partial(find_probe_rows, self._args, self._setup.manager, self.engine, batch.rows)
             storing = asyncio.create_task(self._folder.write_rollouts(batch.step, "train", batch.samples))
             self._unrecorded = _Unrecorded(batch, started, storing)
-            if self.evaluates_after(batch.step):  # The next eval needs every server to take this step's update.
-                self._evals.hold_updates()
+            if self.evaluates_after(batch.step):
+                self._evals.make_way()
             yield batch
             if self._unrecorded:
                 raise RunError(f"step {batch.step} was not recorded: call `job.record` before the next batch")
@@ -164,13 +163,12 @@ class Job:
             self._unexplained.check(batch.samples)
         self._streaks.check(batch, report)
         if numbers:
+            self._checkpoints.awaiting_eval.add(self.step)
             await self._evals.start(self.step, numbers, may_reserve=True)
         await self._start_rollouts()
         if self._goes_on and (self._checkpoints.is_due(self.step) or (numbers and self._evals.has_own_server)):
-            self._progress.doing = "checkpoint"
-            started = time.monotonic()
-            await self._checkpoints.begin(self.learner, self.step, self._position)
-            self._add_to_line(self.step, {"time/checkpoint": time.monotonic() - started})
+            with self.timed("checkpoint"):  # It is on the next line, whose time it is part of.
+                await self._checkpoints.begin(self.learner, self.step, self._position)
 
     async def evaluate(self) -> Batch:
         """Evaluates the weights that the engine serves now, into the line of the last recorded step."""
@@ -178,7 +176,7 @@ class Job:
         self._progress.doing = "eval"
         batch = await self._evals.play(self.step, None)
         self._position = self._source.state()  # Its samples have taken indexes.
-        self._add_to_line(self.step, batch.metrics)
+        self._log_eval(self.step, batch.metrics)
         return batch
 
     async def wait_for_eval(self) -> None:
@@ -201,7 +199,7 @@ class Job:
             if self._setup.plan.trains:
                 self._progress.doing = "checkpoint"
                 await uninterrupted(self._checkpoints.save(self.learner, self.step, self._position))
-                await self._folder.remove_old_checkpoints()
+                await self._checkpoints.remove_old()
 
     async def save_after_error(self) -> None:
         """Does as `finish` does, but lets no further error hide the first."""
@@ -237,7 +235,7 @@ class Job:
     def _evaluates_in_the_background(self) -> bool:
         """Episodes in this process reseed the generators that hooks draw from, which an exact resume must repeat."""
         args = self._args
-        return self._goes_on and bool(worker_count(args) or args.max_staleness or not self._setup.hooks.in_the_manager)
+        return self._goes_on and bool(worker_count(args) or args.max_staleness or not self._setup.hooks.any_in_the_job)
 
     async def _start_rollouts(self) -> None:
         if self._goes_on:
@@ -276,12 +274,13 @@ class Job:
     async def _make_up_evals(self) -> None:
         """Plays the eval before training, and any that a run had begun when it ended."""
         begun = {each.step: each for each in self._folder.awaiting_eval()} if self._setup.plan.evaluates else {}
+        self._checkpoints.awaiting_eval.update(begun)
         self._progress.doing = "eval"
         if earlier := [each for step, each in begun.items() if step < self.step]:
             for checkpoint in earlier:
                 await self._serve(checkpoint.path)
                 batch = await self._evals.play(checkpoint.step, EvalNumbers(*checkpoint.position()[EVAL_KEY]))
-                self._add_to_line(checkpoint.step, batch.metrics)
+                self._log_eval(checkpoint.step, batch.metrics)
             await self._serve(layout.checkpoints(self.path)[-1].path)
         if self.step in begun:
             numbers = EvalNumbers(*begun[self.step].position()[EVAL_KEY])
@@ -292,7 +291,7 @@ class Job:
         if self._evaluates_in_the_background:
             await self._evals.start(self.step, numbers, may_reserve=self.step in begun)
         else:
-            self._add_to_line(self.step, (await self._evals.play(self.step, numbers)).metrics)
+            self._log_eval(self.step, (await self._evals.play(self.step, numbers)).metrics)
 
     async def _serve(self, checkpoint: Path) -> None:
         await self.learner.load(checkpoint)
@@ -300,13 +299,14 @@ class Job:
 
     def _write_line(self) -> None:
         line = self._folder.write_metrics(self.step, self._line)
+        self._line = {}
         self._trackers.log(line)
         self._progress.show(line)
         for warning in self._health.warnings(line):
             log.warning("%s", warning)
 
-    def _add_to_line(self, step: int, metrics: Metrics) -> None:
-        added = self._folder.add_metrics(step, metrics)
+    def _log_eval(self, step: int, metrics: Metrics) -> None:
+        added = self._folder.add_eval_metrics(step, metrics)
+        self._checkpoints.awaiting_eval.discard(step)
         self._trackers.log(added)
-        if "time/eval" in added:
-            self._progress.show(added)
+        self._progress.show(added)

@@ -65,7 +65,7 @@ class Hooks:
         """Only so that a wrong one is refused early. Each rank loads its own."""
 
     @property
-    def in_the_manager(self) -> bool:
-        """Whether there is any that runs while a batch is gathered."""
+    def any_in_the_job(self) -> bool:
+        """Whether there is any that runs in the job's own process, as a batch is gathered or learnt from."""
         on_groups = (self.dynamic_filter, self.sample_filter, self.all_samples, self.advantages, self.convert)
-        return any(on_groups) or self.task_sampler is not None
+        return any((*on_groups, self.task_sampler, self.loss))

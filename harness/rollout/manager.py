@@ -74,6 +74,14 @@ class EvalNumbers(NamedTuple):
 
     first_index: int
     first_group: int
+    samples: int
+    """So many indexes are set aside."""
+    groups: int
+
+
+def _numbers(first: int, reserved: int) -> Iterator[int]:
+    """An episode may give several samples, and a resume more tasks. Those beyond get numbers far from any other."""
+    return (first + at % reserved + at // reserved * _FAR for at in itertools.count())
 
 
 class _Rejection(NamedTuple):
@@ -310,8 +318,8 @@ class RolloutManager:
 
     def reserve_numbers(self, groups: int) -> EvalNumbers:
         """Sets numbers aside for an eval, so that those of training do not depend on when it ends."""
-        numbers = EvalNumbers(self._next_index, self._next_group)
-        self._next_index += groups * self._args.eval_group_size
+        numbers = EvalNumbers(self._next_index, self._next_group, groups * self._args.eval_group_size, groups)
+        self._next_index += numbers.samples
         self._next_group += groups
         return numbers
 
@@ -320,16 +328,13 @@ class RolloutManager:
     ) -> Batch:
         """Returns a batch with no rows. Unless it `is_alone`, it leaves the process's settings to the training."""
         samples = []
-        first_index, first_group = numbers or self.reserve_numbers(len(draws))
-        episodes = len(draws) * self._args.eval_group_size
-        # How many samples an episode gives shows only in play. Those beyond the first have numbers far from any other.
-        beyond = (first_index + at % episodes + at // episodes * _FAR for at in itertools.count())
-        indexes = beyond if numbers else itertools.count(first_index)
+        first_index, first_group, reserved, reserved_groups = numbers or self.reserve_numbers(len(draws))
+        indexes = _numbers(first_index, reserved) if numbers else itertools.count(first_index)
         with self._gathering() if is_alone else self._scheduler.warning_of_stalls():
             groups = await self._scheduler.evaluate(draws, step, version)
         yielder = Yielder()
         first_keys: dict[tuple[str | None, str], str] = {}
-        for number, started in enumerate(groups, first_group):
+        for started, number in zip(groups, _numbers(first_group, reserved_groups), strict=False):
             await yielder.maybe_yield()
             draw = started.draw
             for sample in self._label_as(started, all_samples(started.playing.result()), step, number, indexes):

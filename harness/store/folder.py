@@ -6,7 +6,7 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -122,11 +122,12 @@ class RunFolder:
         append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
         return line
 
-    def add_metrics(self, step: int, metrics: Metrics) -> Metrics:
-        """Adds figures that came late to a step's line, and returns those."""
+    def add_eval_metrics(self, step: int, metrics: Metrics) -> Metrics:
+        """Adds an eval's figures to its step's line, in the place of any earlier eval's, and returns them."""
         added = self._line(step, metrics)
         lines = {line["step"]: line for line in layout.read_metrics(self.path)}
-        lines[step] = lines.get(step, {}) | added
+        kept = {name: value for name, value in lines.get(step, {}).items() if not name.startswith("eval/")}
+        lines[step] = kept | added
         self._rewrite_metrics([lines[each] for each in sorted(lines)])
         return added
 
@@ -142,7 +143,8 @@ class RunFolder:
         """Lists the checkpoints whose eval was begun and never logged."""
         evaluated = {line["step"] for line in layout.read_metrics(self.path) if "time/eval" in line}
         others = (each for each in layout.checkpoints(self.path) if each.step not in evaluated)
-        return [each for each in others if layout.EVAL_KEY in each.position()]
+        whole = (each for each in others if (each.path / layout.POSITION_FILE).exists())  # A user may trim an old one.
+        return [each for each in whole if layout.EVAL_KEY in each.position()]
 
     async def write_rollouts(self, step: int, mode: Mode, samples: list[RolloutState]) -> None:
         keep = self._args.keep_token_steps
@@ -170,12 +172,10 @@ class RunFolder:
             await asyncio.to_thread(commit, partial, path)
         finally:
             await asyncio.to_thread(remove, partial)
-        await self.remove_old_checkpoints()
 
-    async def remove_old_checkpoints(self) -> None:
-        needed = self.awaiting_eval()
+    async def remove_old_checkpoints(self, but: Container[int]) -> None:
         for old in layout.checkpoints(self.path)[: -self._args.keep_checkpoints]:
-            if old not in needed:
+            if old.step not in but:
                 await asyncio.to_thread(remove, old.path)
 
     def close(self) -> None:

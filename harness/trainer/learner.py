@@ -106,16 +106,16 @@ class Learner:
 
         Only a step whose update is held is given up, with no weight changed.
         """
-        waited_s = await self._wait_to_update() if takes_turns(self._args) or not batch.rows else 0.0
+        waited_s = await self.wait_to_update() if takes_turns(self._args) or not batch.rows else 0.0
         async with self.room() if batch.rows else nullcontext():
             if not self.update_after or self.update_after.done():
-                await self._wait_to_update()
+                await self.wait_to_update()
                 async with self._turn:
                     return await uninterrupted(self._step(batch, None, waited_s))
             try:
                 async with self._turn:
                     first = await uninterrupted(self._first_gradient(batch))
-                waited_s = await self._wait_to_update()
+                waited_s = await self.wait_to_update()
             except BaseException:
                 if self._ranks_are_idle and not self._step_is_unfinished:
                     await uninterrupted(self._run(lambda rank: rank.trainer.discard_gradient()))
@@ -123,8 +123,8 @@ class Learner:
             async with self._turn:
                 return await uninterrupted(self._step(batch, first, waited_s))
 
-    async def _wait_to_update(self) -> float:
-        """Returns the seconds that it took."""
+    async def wait_to_update(self) -> float:
+        """Waits for the eval that needs the weights as they are, if there is one. Returns the seconds that it took."""
         started = time.monotonic()
         if self.update_after:
             await asyncio.shield(self.update_after)

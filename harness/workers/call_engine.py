@@ -47,6 +47,7 @@ class CallEngine:
         self._mode = mode
         self._replies: list[_Reply] = []
         self.session = engine.open_session(mode)
+        self._sessions = {self.session}
         self._repaid_s = 0.0
 
     def __getattr__(self, name: str) -> Any:
@@ -83,6 +84,7 @@ class CallEngine:
     async def _generate(self, tokens: Sequence[int], sampling: Any, affinity: int | None) -> Generation:
         if of_a_loop := current_request.get():  # The function plays through a loop, whose runs have their own sessions.
             of_a_loop.session.is_eval = self.session.is_eval
+            self._sessions.add(of_a_loop.session)
             return await self._engine.generate(tokens, sampling, affinity=affinity)
         with self.session.requesting() as request:
             reply = await self._engine.generate(tokens, sampling, affinity=affinity)
@@ -91,7 +93,7 @@ class CallEngine:
 
     def overtime(self) -> float:
         """Gives back the time in queues. Any of the requests may have waited for another, so all of theirs counts."""
-        owed_s = self.session.waited_s - self._repaid_s
+        owed_s = sum(session.waited_s for session in self._sessions) - self._repaid_s
         self._repaid_s += max(0.0, owed_s)
         return owed_s
 

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from harness import Status
+from harness import Status, VerifiersRolloutFn
 from harness.engines.sglang import admission
 from harness.engines.start import open_engine
 from harness.runtime import ledger
@@ -136,6 +136,14 @@ async def test_an_episode_that_is_cancelled_while_it_waits_leaves_nothing_behind
     assert 901 not in [len(request["input_ids"]) for request in server.requests]
 
 
+async def test_a_request_that_outlives_its_episode_leaves_nothing_behind(serving):
+    async with serving(1200) as (engine, server):
+        with Talk(engine, 300) as ended:
+            pass
+        await ended.turn()
+        assert not engine._admission._contexts and engine._admission._servers[server.url].tokens == 0
+
+
 async def test_those_that_wait_move_on_when_their_server_is_lost(serving):
     async with serving(1200, 2, reply_s=0.1) as (engine, lost, left), asyncio.timeout(30):
         playing = asyncio.gather(*(play(engine, 900, 2) for _ in range(6)))
@@ -149,6 +157,7 @@ def waiting(turns=3, **env):
     return {"taskset": {"id": "waiting-env", "prompt_bytes": [700]}, "turns": (turns, turns), **env}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [({}, {"rollout_timeout_s": 1.5}), ({"agent": {"timeout": {"rollout": 1.5}}}, {})],
@@ -185,6 +194,21 @@ def test_a_rollout_functions_requests_are_admitted_and_their_waits_given_back(sc
         assert run_command("train", tmp_path, scripted | settings) == 0
     last = metrics(tmp_path / "run")[-1]
     assert last["time/rollout"] > 3 and last["rollout/failed_rate"] == 0
+
+
+@pytest.mark.long
+def test_a_function_around_the_loops_gets_their_waits_back(scripted, tmp_path, hook):
+    class Preparing(VerifiersRolloutFn):
+        async def __call__(self, *args):
+            await asyncio.sleep(1.5)
+            return await super().__call__(*args)
+
+    with CachingServer(scripted["model"], lambda _, seed: str(seed), cache_tokens=1200, reply_s=0.1) as server:
+        settings = {"engine": {"urls": [server.url]}, "env": waiting(4), "rollout_function_path": hook(Preparing)}
+        settings |= {"rollout_timeout_s": 3, "rollout_batch_size": 6, "n_samples_per_prompt": 2, "steps": 1}
+        assert run_command("train", tmp_path, scripted | settings) == 0
+    [line] = metrics(tmp_path / "run")
+    assert line["time/rollout"] > 4.5 and line["rollout/failed_rate"] == 0
 
 
 @pytest.mark.slow

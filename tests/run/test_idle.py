@@ -16,7 +16,7 @@ SLACK_S = 0.15
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "servers"), [(0, 1), (2, 2)])
+@pytest.mark.parametrize(("workers", "servers"), [pytest.param(0, 1, marks=pytest.mark.long), (2, 2)])
 def test_the_shares_are_those_of_the_known_waits(scripted, tmp_path, monkeypatch, capsys, workers, servers):
     backward, trained_s = Trainer.backward, []
 
@@ -63,6 +63,7 @@ def test_the_shares_are_those_of_the_known_waits(scripted, tmp_path, monkeypatch
         ({"time/rollout": 6, "engine/idle_share": 0.6}, {}, "rollout/time/tool: raise max_staleness"),
         ({"time/rollout": 6, "engine/idle_share": 0.6}, {"max_in_flight": 8}, "raise max_in_flight"),
         ({"time/eval_wait": 3}, {}, "30% went on evals: raise eval.interval"),
+        ({"time/eval_wait": 8, "engine/idle_share": 0.6}, {"cluster": {}}, "in balance"),
         ({"time/checkpoint": 3}, {}, "raise checkpoint_interval"),
     ],
 )

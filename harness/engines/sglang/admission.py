@@ -61,6 +61,8 @@ class CacheAdmission:
             yield context
         finally:
             context.idle_since = self._clock.now()
+            if session.is_closed:  # The request has outlived its episode.
+                session.close()
 
     def note_reply(self, context: Context, size: int, reply_tokens: int, seconds: float) -> None:
         weight = _MEMORY if self.turn_s else 1

@@ -142,8 +142,8 @@ class SGLangEngine(Router):
     async def round_trip(self, weights: Learner) -> None:
         await self.fleet.round_trip(weights)
 
-    async def reserve_for_eval(self) -> bool:
-        return await self.fleet.reserve_for_eval()
+    async def reserve_for_eval(self, servers: int) -> bool:
+        return await self.fleet.reserve_for_eval(servers)
 
     async def release_from_eval(self) -> bool:
         return await self.fleet.release_from_eval()

@@ -50,8 +50,8 @@ class Fleet:
         self._wants_routing = training and args.trainer.routing_replay
         self._update: Update | None = None
         """What the servers in the pool hold, or are being sent. None while their weights are not ours to manage."""
-        self._reserved: tuple[Server, Update] | None = None
-        """This server keeps that version for an eval, unless it has failed since."""
+        self._evaluated: Update | None = None
+        """Reserved servers keep this version for an eval."""
         self._can_reserve = training and weight_transfer(args) != "adapter" and not takes_turns(args)
         self._updating = False
         self._control = asyncio.Lock()  # Held while any server's weights are changed or released.
@@ -66,7 +66,7 @@ class Fleet:
     def routes(self) -> Routes:
         limit = min(server.info["max_req_input_len"] for server in self.servers)
         routes = Routes(
-            urls=tuple(server.url for server in self.servers if server.state is ServerState.SERVING),
+            urls=tuple(server.url for server in self._in(ServerState.SERVING)),
             capacities={server.url: server.capacity for server in self.servers if server.state in _WITH_TRAFFIC},
             version=self._update.version if self._update else None,
             label_prefix=self._labels.prefix,
@@ -76,32 +76,37 @@ class Fleet:
             abandoned=all(server.state is ServerState.ABANDONED for server in self.servers),
             context_length=min(limit, self._config.context_length or limit),
         )
-        if not self._reserved:
+        if not self._evaluated:
             return routes
-        server, update = self._reserved
-        urls = (server.url,) if server.state is ServerState.RESERVED else ()
-        return replace(routes, for_eval=replace(routes, urls=urls, version=update.version, is_fixed=True))
+        urls = tuple(server.url for server in self._in(ServerState.RESERVED))
+        return replace(routes, for_eval=replace(routes, urls=urls, version=self._evaluated.version, is_fixed=True))
 
-    async def reserve_for_eval(self) -> bool:
-        """Sets one server aside, if another is left for training."""
+    def _in(self, state: ServerState) -> list[Server]:
+        return [server for server in self.servers if server.state is state]
+
+    async def reserve_for_eval(self, count: int) -> bool:
+        """Sets up to so many servers aside, and leaves at least one for training."""
         async with self._taking_control():
-            serving = [server for server in self.servers if server.state is ServerState.SERVING]
-            if not (self._can_reserve and self._update and len(serving) > 1):
+            spare = self._in(ServerState.SERVING)[1:][-count:]
+            if not (self._can_reserve and self._update and spare):
                 return False
-            serving[-1].state = ServerState.RESERVED
-            self._reserved = serving[-1], self._update
+            for server in spare:
+                server.state = ServerState.RESERVED
+            self._evaluated = self._update
         await self._announce()
         return True
 
     async def release_from_eval(self) -> bool:
-        """Returns whether the server lasted. If it has missed an update, it is back in the pool with the next."""
+        """Returns whether any of them lasted. One that has missed an update is back in the pool with the next."""
         async with self._taking_control():
-            assert self._reserved
-            (server, update), self._reserved = self._reserved, None
-            if has_lasted := server.state is ServerState.RESERVED:
-                server.state = ServerState.SERVING if update is self._update else ServerState.BEHIND
+            reserved = self._in(ServerState.RESERVED)
+            lasted = await asyncio.gather(*map(self._is_healthy, reserved))
+            back = ServerState.SERVING if self._evaluated is self._update else ServerState.BEHIND
+            for server, has_lasted in zip(reserved, lasted, strict=True):
+                server.state = back if has_lasted else ServerState.OUT
+            self._evaluated = None
         await self._announce()
-        return has_lasted
+        return any(lasted)
 
     async def listen(self, listener: Listener) -> None:
         """`listener` is told the routes now, and at each change."""
@@ -217,10 +222,13 @@ class Fleet:
                     self._recovering.add(server)
                     await self._recover(server, restart=failed_recoveries > 0)
                     failed_recoveries = 0
-                elif server.state in _WITH_TRAFFIC and not self._control.locked():
+                elif self._is_needed(server):
+                    server.state = ServerState.OUT  # So that it is sent the present version.
+                    await self._announce()
+                elif self._can_check(server):
                     missed_checks = 0 if await self._is_healthy(server) else missed_checks + 1
                     # An update may have begun during the check, and changes the label.
-                    if missed_checks >= MISSED_CHECKS and not self._control.locked():
+                    if missed_checks >= MISSED_CHECKS and self._can_check(server):
                         log.warning("%s is down or lost its weights; its requests move on", server.url)
                         server.state = ServerState.OUT
                         missed_checks = 0
@@ -235,12 +243,23 @@ class Fleet:
             finally:
                 self._recovering.discard(server)
 
+    def _can_check(self, server: Server) -> bool:
+        is_left_alone = server.state is ServerState.SERVING and not self._control.locked()
+        return is_left_alone or server.state is ServerState.RESERVED
+
+    def _is_needed(self, server: Server) -> bool:
+        """With no server for rollouts, no update would ever come. An eval gives way, unless one is restarting."""
+        if self._in(ServerState.SERVING) or self._control.locked():
+            return False
+        is_any_coming = self._in(ServerState.BEHIND) or any(each.process for each in self._in(ServerState.OUT))
+        return server.state is ServerState.BEHIND or (server.state is ServerState.RESERVED and not is_any_coming)
+
     async def _is_healthy(self, server: Server) -> bool:
         try:
             label = await server.label()
         except ServerError:
             return False
-        held = self._reserved[1] if self._reserved and server.state is ServerState.RESERVED else self._update
+        held = self._evaluated if server.state is ServerState.RESERVED else self._update
         return held is None or label == held.label
 
     async def _recover(self, server: Server, *, restart: bool) -> None:

@@ -44,7 +44,7 @@ class Routes(EngineState):
     capacities: Mapping[str, int] = field(default_factory=dict)
     """The tokens that each server's KV cache holds."""
     for_eval: "Routes | None" = None
-    """They are set while a server keeps an eval's version, and lack its URL if it has failed."""
+    """They are set while servers keep an eval's version, and lack the URLs of those that have failed."""
     is_fixed: bool = False
     """Whether no later version may answer."""
     label_prefix: str = ""
@@ -65,7 +65,8 @@ class Router(Engine):
         self._routed_experts = RoutedExperts(args.model) if args.trainer.routing_replay else None
         self._http = Http(keys)
         self._routes = Routes()
-        self._open = asyncio.Event()  # Set while a request need not wait for a server.
+        self._open = {False: asyncio.Event(), True: asyncio.Event()}
+        """Each is set while a request for training, or with True for an eval, need not wait for a server."""
         self._in_flight: Counter[str] = Counter()
         self._homes: OrderedDict[int, str] = OrderedDict()  # affinity -> URL, least recently used first
         self._suspect_until: dict[str, float] = {}
@@ -79,10 +80,12 @@ class Router(Engine):
         routes = self._routes = state
         await super().apply_state(routes)
         self._admission.capacities = routes.capacities
-        if routes.abandoned or (routes.urls and not routes.updating):
-            self._open.set()
-        else:
-            self._open.clear()
+        for is_eval, event in self._open.items():
+            will_get_none = routes.abandoned or (is_eval and routes.for_eval and not routes.for_eval.urls)
+            if will_get_none or (self._routes_for(is_eval=is_eval).urls and not routes.updating):
+                event.set()
+            else:
+                event.clear()
         # A request on a server that has left the pool times out now, and so moves on.
         for scope, url in self._running.items():
             if url not in (*routes.urls, *self._routes_for(is_eval=True).urls) and not scope.expired():
@@ -150,11 +153,11 @@ class Router(Engine):
 
     async def _place(self, affinity: int | None, home: str | None = None, *, is_eval: bool) -> str:
         """Returns `home`, or the server with `affinity`'s prefix, or the least busy. One that just failed is last."""
-        if not self._open.is_set():
+        if not (is_open := self._open[is_eval]).is_set():
             with contextlib.suppress(TimeoutError):
                 async with self.clock.timeout(self._config.startup_timeout_s):
-                    while not self._open.is_set():
-                        await self._open.wait()
+                    while not is_open.is_set():
+                        await is_open.wait()
         if not (serving := self._routes_for(is_eval=is_eval).urls):
             raise EngineError("no SGLang server is up")
         now = time.monotonic()
