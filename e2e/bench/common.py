@@ -30,8 +30,8 @@ def _call(fn, *args):
 
 
 def apart(fn, *args):
-    """`fn(*args)` in a new process."""
-    with ProcessPoolExecutor(1, SPAWN) as pool:
+    """`fn(*args)` in a new process, which prints to stderr."""
+    with ProcessPoolExecutor(1, SPAWN, initializer=os.dup2, initargs=(2, 1)) as pool:
         return pool.submit(_call, fn, *args).result()
 
 

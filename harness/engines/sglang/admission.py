@@ -70,6 +70,7 @@ class CacheAdmission:
         self._reply_tokens += weight * (reply_tokens - self._reply_tokens)
         self._resize(context, size)
         context.peak = max(context.peak, size)
+        self.growth.note(size - context.opening)
 
     def move(self, context: Context, url: str) -> None:
         """Follows a request that goes to another server, as its own has failed."""

@@ -12,6 +12,7 @@ BLOCK = 128
 """Opening prompts are compared in blocks of so many tokens, as a server keeps what they share only once."""
 _HISTORY = 256
 _HORIZONS = 8
+_ENOUGH_ENDS = 32
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,21 +53,31 @@ class Growth:
 
     def __init__(self) -> None:
         self._seen: deque[int] = deque(maxlen=_HISTORY)
+        self._longest = 0
         self._sorted: np.ndarray | None = None
 
     def add(self, tokens: int) -> None:
+        """Takes the growth of a context that has ended."""
         self._seen.append(tokens)
         self._sorted = None
 
+    def note(self, tokens: int) -> None:
+        """Takes the growth so far of one that runs."""
+        if tokens > self._longest:
+            self._longest = tokens
+            self._sorted = None
+
     @property
     def ordered(self) -> np.ndarray:
+        """The first to end are the shortest. Until enough have, the others are guessed from the longest so far."""
         if self._sorted is None:
-            self._sorted = np.sort(np.array(self._seen, np.int64))
+            guessed = np.linspace(self._longest, 2 * self._longest, max(0, _ENOUGH_ENDS - len(self._seen)))
+            self._sorted = np.sort(np.concatenate([self._seen, guessed]))
         return self._sorted
 
     @property
     def most(self) -> int:
-        return int(self.ordered[-1]) if self._seen else 0
+        return int(self.ordered[-1])
 
     @property
     def mean(self) -> float:
@@ -77,8 +88,6 @@ class Growth:
         own = np.array([each.own for each in contexts])
         grown = np.array([max(0, each.size - each.opening) for each in contexts])
         ends = self.ordered
-        if not len(ends):
-            return float(own.sum())
         ahead = np.linspace(0, ends[-1], _HORIZONS + 1)[:, None]
         going_on = len(ends) - np.searchsorted(ends, grown + ahead)
         chances = np.where(going_on[0] > 0, going_on / np.maximum(going_on[0], 1), ahead == 0)
