@@ -13,6 +13,7 @@ from harness.algorithms.updates import token_weights
 from harness.engines.protocol import Generation
 from harness.models.loading import empty_model
 from harness.state import ROUTED_EXPERTS
+from harness.trainer.degrees import Degrees
 from harness.trainer.planner import Planner
 from harness.trainer.speed import flop_counter
 from tests.helpers.shapes import RECIPES, recipe_with_shapes
@@ -28,7 +29,7 @@ def planned_as(name, folder):
     """Returns the recipe's config, and the planner that its ranks would have."""
     args = recipe_with_shapes(next(path for path in RECIPES if path.stem == name), Path(folder))
     flops = flop_counter(empty_model(args.model, args.vision))
-    return args, Planner(args.trainer.micro_batch_tokens, args.cluster.trainer_ranks, flops=flops)
+    return args, Planner(args.trainer.micro_batch_tokens, Degrees.of(args), flops=flops)
 
 
 def rows_of(args, samples):
@@ -103,4 +104,4 @@ def rows(tiny):
         "packing_cpu_s": time.thread_time() - planned,
     }
     own = len(pickle.dumps(batch, pickle.HIGHEST_PROTOCOL))
-    return {"ratio": sum(sizes) / own, "ours": ours, "mb_of_the_batch": own / 1e6, "ranks": planner.ranks}
+    return {"ratio": sum(sizes) / own, "ours": ours, "mb_of_the_batch": own / 1e6, "ranks": planner.degrees.ranks}

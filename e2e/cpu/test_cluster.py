@@ -91,13 +91,13 @@ def run_out_of_memory_on_rank_1(rank):
     import torch
 
     def exhaust(gradient):
-        if any(state["step"] == 2 for state in rank.trainer.optimizer.state.values()):
+        if any(count == 2 for count in rank.trainer.optimizer.steps.values()):
             raise torch.OutOfMemoryError
 
     def watch(layer, inputs, output):
         output.register_hook(exhaust)
 
-    if rank.trainer.rank == 1:
+    if rank.trainer.mesh.rank == 1:
         rank.trainer.model.model.layers[1].mlp.register_forward_hook(watch)
 
 

@@ -14,7 +14,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from harness.hardware.devices import Hardware, takes_turns
 from harness.models.files import model_config
 from harness.state import ROUTED_EXPERTS
-from harness.trainer.memory_plan import HEADROOM, plan_memory
+from harness.trainer.memory_plan import plan_memory
+from harness.trainer.memory_room import HEADROOM
 from tests.helpers.gpu import WeightlessTrainer, group, on_ranks
 from tests.helpers.passes import share
 from tests.helpers.shapes import H100, H200, RECIPES, recipe_with_shapes

@@ -63,12 +63,21 @@ class HostActor:
 
 class ServerActor(LocalProcess):
     def __init__(
-        self, variables: dict[str, str], args: Config, cluster: ClusterConfig, log: Path, keys: Keys, training: bool
+        self,
+        variables: dict[str, str],
+        args: Config,
+        cluster: ClusterConfig,
+        log: Path,
+        keys: Keys,
+        training: bool,
+        gpu_share: float,
     ) -> None:
         adopt_variables(variables)
         gpus = cluster.gpus_per_server
         hardware = Hardware.for_actor(args, gpus)
         flags = training_flags(args, hardware.device) if training else {}
+        if training and gpus and cluster.colocate:
+            flags["mem_fraction_static"] = gpu_share
         super().__init__(args, hardware, log, keys, host=_own_address(cluster), flags=flags | {"tp_size": gpus or 1})
 
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 from ray.actor import ActorHandle
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from harness.cluster.actors import HostActor, RankActor, ServerActor
+from harness.cluster.places import RankPlaces, SharedGpus
 from harness.cluster.variables import shell_variables
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.sglang.http import Keys
@@ -106,9 +106,27 @@ class RayWorker:
 class RayServer:
     """An SGLang `Process`."""
 
-    def __init__(self, args: Config, cluster: ClusterConfig, log: Path, keys: Keys, *, training: bool) -> None:
-        kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_server, max_restarts=3)(ServerActor)
-        self._actor = kind.remote(shell_variables(), args.with_only_hook(None), cluster, log.absolute(), keys, training)
+    def __init__(
+        self,
+        args: Config,
+        cluster: ClusterConfig,
+        log: Path,
+        keys: Keys,
+        *,
+        training: bool,
+        shared: SharedGpus | None,
+        gpu_share: float,
+    ) -> None:
+        """Ray knows `shared` GPUs as the ranks', and cannot give out parts of several, so the server is just told."""
+        variables = shell_variables()
+        place: dict[str, Any] = {"num_gpus": cluster.gpus_per_server}
+        if shared:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(shared.ids)
+            place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(shared.node, soft=False)}
+        kind = ray.remote(num_cpus=0, max_restarts=3, **place)(ServerActor)
+        self._actor = kind.remote(
+            variables, args.with_only_hook(None), cluster, log.absolute(), keys, training, gpu_share
+        )
 
     async def start(self) -> str:
         return await _result(self._actor.start.remote())
@@ -130,14 +148,11 @@ class RayServer:
 class RayRanks:
     """The learner's `Ranks`."""
 
-    def __init__(self, cluster: ClusterConfig, places: PlacementGroup) -> None:
+    def __init__(self, cluster: ClusterConfig, places: RankPlaces) -> None:
         self._cluster = cluster
         self._sending = asyncio.Semaphore(PASSES_IN_TRANSIT)
         kind = ray.remote(num_cpus=0, num_gpus=cluster.gpus_per_rank)(RankActor)
-        self._actors = [
-            kind.options(scheduling_strategy=PlacementGroupSchedulingStrategy(places, rank)).remote(shell_variables())
-            for rank in range(cluster.trainer_ranks)
-        ]
+        self._actors = [kind.options(scheduling_strategy=each).remote(shell_variables()) for each in places.of_ranks]
 
     async def start(self, args: Config, hardware: Hardware) -> None:
         host, port = await _first_of_all([actor.listen.remote(self._cluster) for actor in self._actors])

@@ -5,16 +5,17 @@ import logging
 import math
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import ray
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from harness.cluster.handles import RayHosts, RayRanks, RayServer
+from harness.cluster.places import RankPlaces, SharedGpus
 from harness.cluster.start import staying_local
 from harness.config.schema import ClusterConfig, Config
 from harness.engines.protocol import Engine
@@ -23,7 +24,7 @@ from harness.engines.sglang.http import Keys
 from harness.engines.sglang.launcher import Process
 from harness.errors import RunError, UsageError
 from harness.hardware.devices import Hardware
-from harness.hardware.gpus import Gpu, visible_gpus
+from harness.hardware.gpus import Host, this_host
 from harness.runtime.aio import in_thread
 from harness.runtime.error_text import describe
 from harness.runtime.signals import restoring_handlers
@@ -36,7 +37,7 @@ NODES_JOIN_S = 120
 
 
 class ClusterServices:
-    _rank_places: PlacementGroup | None = None
+    _rank_places: RankPlaces | None = None
 
     def __init__(self, args: Config, cluster: ClusterConfig, stack: AsyncExitStack) -> None:
         """Joins the cluster, or starts one on this machine."""
@@ -64,7 +65,7 @@ class ClusterServices:
     async def _check_gpus(self, *, training: bool) -> None:
         """Ray would wait for ever for GPUs that it does not have. Nodes get a while to join a running cluster."""
         cluster = self._cluster
-        servers = 0 if self._args.engine.urls else cluster.servers
+        servers = 0 if self._args.engine.urls or (training and cluster.colocate) else cluster.servers
         ranks = cluster.trainer_ranks if training else 0
         wanted = servers * cluster.gpus_per_server + ranks * cluster.gpus_per_rank
         for _ in range(NODES_JOIN_S if cluster.address else 1):
@@ -79,34 +80,32 @@ class ClusterServices:
             "on CPUs, set gpus_per_server and gpus_per_rank to 0"
         )
 
-    async def _reserve_ranks(self) -> PlacementGroup:
+    async def _reserve_ranks(self) -> RankPlaces:
         """Ranks talk the most, so they go on the fewest nodes, before any server can take a GPU between them."""
         if self._rank_places:
             return self._rank_places
         await self._check_gpus(training=True)
         gpus = self._cluster.gpus_per_rank
         bundles = [{"GPU": gpus} if gpus else {"CPU": 0.01}] * self._cluster.trainer_ranks
-        self._rank_places = ray.util.placement_group(bundles, "PACK" if gpus else "SPREAD")
-        if not await in_thread(self._rank_places.wait, self._args.engine.startup_timeout_s):
+        group = ray.util.placement_group(bundles, "PACK" if gpus else "SPREAD")
+        if not await in_thread(group.wait, self._args.engine.startup_timeout_s):
             raise RunError("Ray found no free GPUs for the trainer ranks")
+        self._rank_places = RankPlaces(group)
         return self._rank_places
 
-    async def trainer_gpu(self) -> Gpu | None:
-        if not self._cluster.address:
-            return next(iter(await in_thread(visible_gpus)), None)
-        place = PlacementGroupSchedulingStrategy(await self._reserve_ranks(), 0)
-        return next(
-            iter(await ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=place)(visible_gpus).remote()), None
-        )
+    async def trainer_host(self) -> Host | None:
+        return await (await self._reserve_ranks()).host() if self._cluster.address else await in_thread(this_host)
 
     async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
+        cluster = self._cluster
         await (self._reserve_ranks() if training else self._check_gpus(training=False))
+        places: Sequence[SharedGpus | None] = [None] * cluster.servers
+        if self._rank_places and cluster.colocate and cluster.gpus_per_server:
+            places = await self._rank_places.for_servers(cluster.gpus_per_server)
 
         def spawn(logs: Path, keys: Keys) -> list[Process]:
-            numbers = range(self._cluster.servers)
-            return [
-                RayServer(self._args, self._cluster, logs / f"sglang-{i}.log", keys, training=training) for i in numbers
-            ]
+            server = partial(RayServer, self._args, cluster, keys=keys, training=training, gpu_share=gpu_share)
+            return [server(logs / f"sglang-{i}.log", shared=shared) for i, shared in enumerate(places)]
 
         engine = await SGLangEngine.start(self._args, folder, training=training, spawn=spawn)
         self._stack.push_async_callback(engine.close)

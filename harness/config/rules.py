@@ -122,11 +122,30 @@ def _check_any_training(args: Config) -> None:
         raise UsageError("client.base_url is for `harness eval`: training needs an engine's exact tokens")
     if args.engine.type == "sglang" and not args.engine.urls:
         check_server_flags(args.engine.args, "engine.args")
+    _check_colocation(args)
     if args.resume and args.output_dir is None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
     if args.eval.interval and not has_held_out_tasks(args) and not args.load_debug_rollout_data:
         remedy = "add [[eval.envs]]" if args.env else "set eval.n_tasks"
         raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")
+
+
+def _check_colocation(args: Config) -> None:
+    if not (cluster := args.cluster) or not cluster.colocate:
+        return
+    engine = args.engine
+    served_on = cluster.servers * cluster.gpus_per_server
+    needs = {
+        "max_staleness = 0: nothing can be sampled during a step": not args.max_staleness,
+        "servers of its own, and not engine.urls": not engine.urls,
+        "servers that release their memory: remove engine.release_memory": engine.release_memory is not False,
+        "another engine.weight_transfer: NCCL cannot broadcast within one GPU": engine.weight_transfer != "broadcast",
+        f"as many GPUs for cluster.servers as for cluster.trainer_ranks, and they have {served_on} and "
+        f"{cluster.trainer_ranks * cluster.gpus_per_rank}": served_on == cluster.trainer_ranks * cluster.gpus_per_rank,
+    }
+    for need, is_met in needs.items():
+        if not is_met:
+            raise UsageError(f"cluster.colocate needs {need}")
 
 
 def check_supervised(args: Config) -> None:
@@ -188,12 +207,13 @@ def warn_of_idle_settings(args: Config) -> None:
     if args.client.base_url:
         idle("engine.", engine, None, "with client.base_url")
         idle("renderer.", args.renderer, None, "with client.base_url")
+        idle("", args, ["rope_scaling"], "with client.base_url")
     elif engine.type == "embedded":
         idle("engine.", engine, (*launching, "weight_transfer", "release_memory"), "on the embedded engine")
     else:
         idle("engine.", engine, ["max_batch_size"], "on SGLang")
         if args.cluster:
-            idle("engine.", engine, ["release_memory"], "with [cluster], where no GPU is shared")
+            idle("engine.", engine, ["release_memory"], "with [cluster]; see cluster.colocate")
         if engine.urls:
             idle("engine.", engine, launching, "on the servers of engine.urls")
         elif args.cluster:

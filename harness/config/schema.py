@@ -92,6 +92,17 @@ class VisionConfig(Table):
     """In one prompt. A run that would go beyond is truncated."""
 
 
+class RopeScalingConfig(Table):
+    """YaRN, for a longer context than the model's config gives. It holds for trainer, engine and checkpoints alike."""
+
+    rope_type: Literal["yarn"] = "yarn"
+    """There is no other."""
+    factor: float = Field(gt=1)
+    """The context becomes this many times the original one."""
+    original_max_position_embeddings: int = Field(ge=1)
+    """The context that the model was trained with, as its makers give it: 32,768 for Qwen3."""
+
+
 class EngineConfig(Table):
     type: Literal["embedded", "sglang"] = "embedded"
     """`sglang` is implied by `urls`."""
@@ -108,8 +119,8 @@ class EngineConfig(Table):
     admin_key_var: str = "SGLANG_ADMIN_API_KEY"
     """The variable that holds the `--admin-api-key` of `urls`. Training needs it."""
     weight_transfer: Literal["auto", "disk", "broadcast", "adapter"] = "auto"
-    """For servers that the harness starts, `auto` is `adapter` if possible, else `broadcast` in a `[cluster]`.
-    Otherwise it is `disk`."""
+    """For servers that the harness starts, `auto` is `adapter` if possible, else `broadcast` in a `[cluster]`
+    that is not colocated. Otherwise it is `disk`."""
     release_memory: bool | None = None
     """Servers give up their GPU memory during each step. Default: if `max_staleness` is 0 and the GPU is shared."""
     verify_weights: bool | Literal["partial"] = True
@@ -205,11 +216,17 @@ class TrainerConfig(Table):
     max_logprob_gap: float = Field(default=0.5, gt=0)
     """A step whose `train/logprob_gap` is larger changes no weight, and three in a row end the run."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass; a longer row goes alone. Default: 768 on a CPU, 16,384 on CUDA."""
+    """Each rank's tokens in one forward pass; a longer row goes alone. Default: 768 on a CPU, 16,384 on CUDA."""
     prefix_tree: bool = True
     """Compute tokens that rows share once."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass. Always on for a row beyond `micro_batch_tokens`."""
+    context_parallel: int = Field(default=1, ge=1)
+    """So many ranks share the tokens of one pass. It must divide `cluster.trainer_ranks` and the attention heads."""
+    expert_parallel: int = Field(default=1, ge=1)
+    """So many ranks share each layer's experts. It must divide `cluster.trainer_ranks` and the experts."""
+    offload: bool = False
+    """Keep Adam's moments in the host's memory, which halves a rank's state on its GPU."""
     compile: bool = False
     """Compile each layer with `torch.compile`. It is meant for CUDA."""
     routing_replay: bool = False
@@ -377,6 +394,8 @@ class ClusterConfig(Table):
     """FSDP2 ranks."""
     gpus_per_rank: int = Field(default=1, ge=0, le=1)
     """0 is the CPU."""
+    colocate: bool = False
+    """Servers and ranks have the same GPUs, in turns. `servers * gpus_per_server` must then be `trainer_ranks`."""
 
 
 class WandbConfig(Table):
@@ -473,6 +492,7 @@ class Config(Table):
     sampling: SamplingConfig = SamplingConfig()
     renderer: RendererConfig = RendererConfig()
     vision: VisionConfig = VisionConfig()
+    rope_scaling: RopeScalingConfig | None = None
     engine: EngineConfig = EngineConfig()
     trainer: TrainerConfig = TrainerConfig()
     teacher: TeacherConfig = TeacherConfig()

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from harness.hardware.memory import available_memory
+
 _MIB = 2**20
 
 
@@ -15,6 +17,21 @@ class Gpu:
     total: int
     """In bytes, as `free` is."""
     free: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """This is a machine with GPUs, of which `gpu` is the first."""
+
+    gpu: Gpu
+    gpus: int
+    memory: int
+    """So many bytes of its own memory are free."""
+
+
+def this_host() -> Host | None:
+    gpus = visible_gpus()
+    return Host(gpu=gpus[0], gpus=len(gpus), memory=available_memory()) if gpus else None
 
 
 def visible_gpus() -> list[Gpu]:

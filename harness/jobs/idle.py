@@ -71,7 +71,10 @@ def advice(settings: dict[str, Any], lines: list[Metrics]) -> Iterator[str]:
     remedies = {
         "time/eval_wait": ("evals", "raise eval.interval, lower eval.n_tasks, or add a server"),
         "time/checkpoint": ("checkpoints", "raise checkpoint_interval or checkpoint_minutes, or use a faster disk"),
-        "time/publish": ("weight updates", "trainer.lora.rank makes them small, and a [cluster] broadcasts them"),
+        "time/publish": (
+            "weight updates",
+            "trainer.lora.rank shrinks them, and servers apart take a broadcast",
+        ),
     }
     for name, (what, remedy) in remedies.items():
         if share_of(name) > _WORTH_SAYING:

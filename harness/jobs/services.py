@@ -13,7 +13,7 @@ from harness.engines.relay import EngineHost
 from harness.engines.sglang.needs import nccl_variables
 from harness.engines.start import open_engine
 from harness.hardware.devices import Hardware
-from harness.hardware.gpus import Gpu, visible_gpus
+from harness.hardware.gpus import Host, this_host
 from harness.runtime.aio import in_thread
 from harness.trainer.learner import Learner
 from harness.workers.child import ChildWorker
@@ -33,8 +33,8 @@ class LocalServices:
         self._stack = stack
         self._host = EngineHost()
 
-    async def trainer_gpu(self) -> Gpu | None:
-        return next(iter(await in_thread(visible_gpus)), None)
+    async def trainer_host(self) -> Host | None:
+        return await in_thread(this_host)
 
     async def engine(self, folder: Path, *, training: bool, gpu_share: float) -> Engine:
         opening = open_engine(self._args, folder, training=training, gpu_share=gpu_share)

@@ -21,13 +21,14 @@ from harness.engines.protocol import Engine
 from harness.engines.sglang.teacher import ServedTeacher
 from harness.errors import UsageError
 from harness.hardware.devices import SHARE_BESIDE_TRAINER, Hardware
-from harness.hardware.gpus import Gpu
+from harness.hardware.gpus import Host
 from harness.jobs.images import Prefetcher
 from harness.jobs.plan import JobPlan
 from harness.jobs.resume import check_resume
 from harness.jobs.services import LocalServices, open_services
 from harness.jobs.tasks import JobTasks, read_in_worker
 from harness.models.files import check_teacher, check_trainable_model, eos_token_ids, fingerprint, model_config
+from harness.models.rope import rope_overrides
 from harness.models.vision.families import check_vision
 from harness.rollout.hooks import Hooks
 from harness.rollout.manager import RolloutManager
@@ -38,6 +39,7 @@ from harness.runtime.aio import in_thread
 from harness.runtime.error_text import describe
 from harness.runtime.seeds import seed_globals
 from harness.store.folder import RunFolder
+from harness.trainer.degrees import Degrees, check_degrees
 from harness.trainer.learner import Learner
 from harness.workers.admission import Admission
 from harness.workers.caller import RolloutCaller
@@ -96,8 +98,7 @@ class Setup:
             self.build_caller()
             await self.start_environments()
         if plan.trains:
-            check_trainable_model(self._args.model)
-            check_vision(self._args.model, self._args.vision)
+            self.check_model()
             await self.connect_teacher()
         tasks = TaskSource(self._args, self.tasksets, self.hooks.task_sampler)
 
@@ -144,6 +145,14 @@ class Setup:
             prefetcher.expect("eval", self.held_out[: self._args.max_in_flight])
             prefetcher.expect("train", tasks.upcoming(self._args.rollout_batch_size))
         return prefetcher
+
+    def check_model(self) -> None:
+        """Refuses what its config shows that it cannot be trained with."""
+        args = self._args
+        check_trainable_model(args.model)
+        check_vision(args.model, args.vision)
+        check_degrees(args, Degrees.of(args))
+        rope_overrides(args)
 
     def load_hooks(self) -> None:
         self.hooks = Hooks(self._args)
@@ -204,15 +213,15 @@ class Setup:
     def _services(self) -> "LocalServices | ClusterServices":
         return open_services(self._args, self._stack)
 
-    async def trainer_gpu(self) -> Gpu | None:
-        return await self._services.trainer_gpu() if Hardware.for_trainer(self._args).device == "cuda" else None
+    async def trainer_host(self) -> Host | None:
+        return await self._services.trainer_host() if Hardware.for_trainer(self._args).device == "cuda" else None
 
-    async def plan_memory(self, gpu: Gpu | None) -> "MemoryPlan | None":
+    async def plan_memory(self, host: Host | None) -> "MemoryPlan | None":
         """Returns None for a model that cannot be traced, which is no reason to refuse it."""
         from harness.trainer.memory_plan import plan_memory  # Here, as only training needs torch.
 
         try:
-            self._memory = await in_thread(plan_memory, self._args, Hardware.for_trainer(self._args), gpu)
+            self._memory = await in_thread(plan_memory, self._args, Hardware.for_trainer(self._args), host)
         except UsageError:
             raise
         except Exception as error:  # It may be any architecture.
@@ -220,7 +229,7 @@ class Setup:
         return self._memory
 
     async def _fit_to_gpu(self) -> None:
-        if (gpu := await self.trainer_gpu()) and (memory := await self.plan_memory(gpu)):
+        if (host := await self.trainer_host()) and (memory := await self.plan_memory(host)):
             log.log(logging.WARNING if memory.is_fitted else logging.INFO, "memory: %s", memory)
             if memory.risk:
                 log.warning("%s", memory.risk)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.runtime.error_text import describe
 
@@ -81,12 +80,6 @@ def check_trainable_model(model: str) -> None:
         raise UsageError(
             f"the model {model!r} is quantised ({method}), and cannot be trained; use its bfloat16 weights"
         )
-
-
-def context_limit(args: Config) -> int | None:
-    """Returns the limit as far as it is known before an engine has started."""
-    limits = (args.engine.context_length, model_config(args.model).get("max_position_embeddings"))
-    return min(filter(None, limits), default=None)
 
 
 def expert_count(model: str) -> int:

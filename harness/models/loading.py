@@ -31,9 +31,17 @@ def auto_class(name: str, vision: VisionConfig | None) -> Any:
 
 
 def load_model(
-    name: str, dtype: torch.dtype, mesh: DeviceMesh | None = None, *, vision: VisionConfig | None = None
+    name: str,
+    dtype: torch.dtype,
+    mesh: DeviceMesh | None = None,
+    *,
+    vision: VisionConfig | None = None,
+    overrides: dict[str, Any] | None = None,
 ) -> PreTrainedModel:
-    """With a `mesh`, each parameter is split along its first dimension, and only this rank's part is read."""
+    """With a `mesh`, each parameter is split along its first dimension, and only this rank's part is read.
+
+    `overrides` take the place of those keys of the model's config.
+    """
 
     def placed(parameter: Parameter) -> torch.Tensor:
         if mesh is None or type(parameter) is not Parameter:
@@ -55,6 +63,7 @@ def load_model(
             dtype=dtype,
             output_loading_info=True,
             use_kernels=False,  # Or a model on CUDA gets kernels from the hub, of which some have no backward pass.
+            **overrides or {},
         )
     if info["missing_keys"]:
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")

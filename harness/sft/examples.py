@@ -14,7 +14,8 @@ from harness.adapter.token_log import TokenLog
 from harness.chat.format import ChatFormat, chat_format
 from harness.config.schema import Config
 from harness.errors import BadImage, UsageError
-from harness.models.files import context_limit, has_vocabulary_of
+from harness.models.files import has_vocabulary_of
+from harness.models.rope import context_limit
 from harness.runtime.error_text import describe
 from harness.sft.conversation import Row
 from harness.sft.exported import as_trained, rows_of

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from harness.config.schema import Config
+from harness.errors import UsageError
 from harness.models.head import check_head
 from harness.models.loading import empty_model, replace_parameters
 from harness.models.trees import RecurrentLayers, enable_trees
@@ -32,7 +33,11 @@ def _densest(args: Config, name: str, device: torch.device) -> Packing:
     if not args.trainer.prefix_tree:
         return Packing.NONE
     recurrent = RecurrentLayers(model)
-    if reason := enable_trees(model, recurrent):
+    reason = enable_trees(model, recurrent)
+    if args.trainer.context_parallel > 1 and (reason or recurrent):
+        why = reason or "it has recurrent layers, which need a row on one rank"
+        raise UsageError(f"trainer.context_parallel cannot divide the rows of {name!r}, as {why}")
+    if reason:
         log.warning("training row by row, without a prefix tree, as %s", reason)
         return Packing.NONE
     return Packing.ROWS if recurrent else Packing.TREES

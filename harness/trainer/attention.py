@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from harness.models.trees import Layer, TreeAttention, masked_attention
 
@@ -14,6 +15,11 @@ BLOCK = 128
 CPU_QUERIES = 192
 MAX_GRAPHS = 256
 """Each shape of heads needs a graph with gradients and one without, and Dynamo's own limit is 8."""
+
+
+def causal_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """This serves a tree with no fork, in a layer with no window and no sinks."""
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
 
 
 def chunked_attention(ends: Tensor, positions: Tensor) -> TreeAttention:

@@ -1,6 +1,6 @@
 """A checkpoint's tensors: the model as transformers loads it, and what an exact resume needs.
 
-All of it is safetensors and JSON, so that reading one never unpickles. Shards fit any number of ranks.
+All of it is safetensors and JSON, so that reading one never unpickles. Shards fit any mesh.
 """
 
 import itertools
@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from harness.errors import RunError, UsageError
@@ -21,8 +20,9 @@ from harness.hardware.memory import available_memory
 from harness.models.files import load_tokenizer
 from harness.runtime.error_text import describe
 from harness.trainer.export import Exporter
+from harness.trainer.optimizer import ADAM_MOMENTS
 from harness.trainer.sharding import RankGroup
-from harness.trainer.trainer import ADAM_MOMENTS, Trainer
+from harness.trainer.trainer import Trainer
 
 FILE_BYTES = 2**27
 STAGING_SHARE = 0.8
@@ -36,7 +36,8 @@ def training_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     state = {}
     for name, parameter in trainer.trainable.items():
         state[name] = parameter.detach()
-        state |= {f"{name}.{moment}": trainer.optimizer.state[parameter][moment] for moment in ADAM_MOMENTS}
+        for moment, values in zip(ADAM_MOMENTS, trainer.optimizer.moments[name], strict=True):
+            state[f"{name}.{moment}"] = values
     return state
 
 
@@ -50,7 +51,7 @@ class Contents:
 
 
 def contents_of(trainer: Trainer, exporter: Exporter, version: int) -> Contents:
-    steps = {name: int(trainer.optimizer.state[p]["step"]) for name, p in trainer.trainable.items()}
+    steps = {name: int(count) for name, count in trainer.optimizer.steps.items()}
     description = {"version": version, "adam_steps": steps, "adapts": trainer.adapts}
     return Contents(training_state(trainer), exporter, description)
 
@@ -58,12 +59,10 @@ def contents_of(trainer: Trainer, exporter: Exporter, version: int) -> Contents:
 def staged(trainer: Trainer, live: Contents, ranks_group: RankGroup) -> Contents | None:
     """Copies them to the host. Returns None, on every rank, if some host lacks the memory."""
     trained = sum(parameter.numel() for parameter in trainer.trainable.values())
-    needed = staging_bytes(trained, trainer.ranks)
-    if trainer.rank == 0:  # It gathers the model's own files too.
+    needed = staging_bytes(trained, trainer.mesh.degrees.ranks)
+    if trainer.mesh.is_first:  # It gathers the model's own files too.
         needed += _model_bytes(live.exporter, trainer.dtype_name)
-    asked = [(socket.gethostname(), needed, available_memory())] * trainer.ranks
-    if trainer.ranks > 1:
-        dist.all_gather_object(asked, asked[0])
+    asked = trainer.mesh.of_each_rank((socket.gethostname(), needed, available_memory()))
     for host, _, available in asked:
         if sum(size for other, size, _ in asked if other == host) > STAGING_SHARE * available:
             return None
@@ -82,18 +81,19 @@ def _model_bytes(exporter: Exporter, dtype: str) -> int:
 
 def save(trainer: Trainer, contents: Contents, folder: Path, ranks_group: RankGroup) -> None:
     state = contents.state
+    ranks = trainer.mesh.degrees.ranks
     contents.exporter.save_model(folder, trainer.dtype_name, ranks_group)
     if trainer.adapter:
         contents.exporter.save_adapter(folder / "adapter", ranks_group)
     try:
         # The writer holds a whole file in memory, twice.
         offsets = itertools.accumulate(tensor.numel() * 4 for tensor in state.values())
-        files = {name: 1 + offset // (FILE_BYTES * trainer.ranks) for name, offset in zip(state, offsets, strict=True)}
+        files = {name: 1 + offset // (FILE_BYTES * ranks) for name, offset in zip(state, offsets, strict=True)}
         writer = dcp.HuggingFaceStorageWriter(str(folder / "trainer"), files, save_distributed=True)
-        dcp.save(state, storage_writer=writer, process_group=ranks_group.group, no_dist=trainer.ranks == 1)
+        dcp.save(state, storage_writer=writer, process_group=ranks_group.group, no_dist=ranks == 1)
     except dcp.CheckpointException as error:  # Not an Exception, so nothing above would report it.
         raise RunError(f"cannot write {folder}: {_first_cause(error)}") from None
-    if trainer.rank:
+    if not trainer.mesh.is_first:
         return
     (folder / "trainer" / "state.json").write_text(json.dumps(contents.description))
     load_tokenizer(trainer.args.model).save_pretrained(folder)
@@ -110,11 +110,11 @@ def load(trainer: Trainer, folder: Path) -> int:
     try:
         reader = dcp.HuggingFaceStorageReader(str(folder / "trainer"))
         state = {key: each for key, each in training_state(trainer).items() if not key.startswith(tuple(fresh))}
-        dcp.load(state, storage_reader=reader, no_dist=trainer.ranks == 1)
+        dcp.load(state, storage_reader=reader, no_dist=trainer.mesh.degrees.ranks == 1)
     except dcp.CheckpointException as error:
         raise UsageError(f"cannot resume from {folder}: {_first_cause(error)}") from None
-    for name, parameter in trainer.trainable.items():
-        trainer.optimizer.state[parameter]["step"].fill_(steps.get(name, 0))
+    for name, count in trainer.optimizer.steps.items():
+        count.fill_(steps.get(name, 0))
     return saved["version"]
 
 

@@ -34,7 +34,7 @@ class Exporter:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._model = model = trainer.model
-        self._is_first = trainer.rank == 0
+        self._is_first = trainer.mesh.is_first
         self._source = model_folder(trainer.args.model)
         # Taken once. These share memory with the shards, whereas a module's own attributes change during a step.
         self._state = model.state_dict()

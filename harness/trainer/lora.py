@@ -1,15 +1,18 @@
 """A low-rank adapter on the trainer's model."""
 
 import copy
+import functools
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
@@ -44,6 +47,20 @@ def _chosen_experts(model: PreTrainedModel, targets: list[str]) -> list[str]:
         if parameter.ndim == 3
     ]
     return [weight for weight in weights if not targets or _names_of(weight) & set(targets)]
+
+
+def _with_own_change(forward: Callable[..., Any], layer: Any, ranks: dist.DeviceMesh, *inputs: torch.Tensor) -> Any:
+    """Runs this rank's experts, with the one weight that peft's `layer` adapts changed meanwhile."""
+    if layer.disable_adapters:
+        return forward(*inputs)
+    *factors, scale = layer.get_delta_factors("default")
+    left, right = (factor.chunk(ranks.size())[ranks.get_local_rank()] for factor in factors)
+    attributes = vars(layer.get_base_layer())
+    attributes[layer.parameter_name] = torch.baddbmm(layer.get_param(), left, right, alpha=scale)
+    try:
+        return forward(*inputs)
+    finally:
+        del attributes[layer.parameter_name]
 
 
 class Adapter:
@@ -92,6 +109,13 @@ class Adapter:
             raise UsageError(f"trainer.lora.target_modules: the model has no layer to adapt called {', '.join(idle)}")
         if missed := [weight for weight in experts if weight not in self._layers_of]:
             raise UsageError(f"trainer.lora: peft cannot adapt the experts' {missed[0]}; name other target_modules")
+
+    def adapt_own_experts(self, ranks: dist.DeviceMesh) -> None:
+        """peft would add all experts' changes to this rank's few. Every rank keeps all factors, and uses its own."""
+        for layer in self._layers.values():
+            if is_experts(experts := layer.get_base_layer()):
+                vars(layer)["forward"] = layer.base_layer.__call__
+                vars(experts)["forward"] = functools.partial(_with_own_change, experts.forward, layer, ranks)
 
     def merged(
         self, name: str, state: dict[str, torch.Tensor], weight: torch.Tensor, ranks_group: RankGroup

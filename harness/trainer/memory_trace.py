@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
@@ -23,12 +22,20 @@ from harness.algorithms.streams import TEMPERATURES
 from harness.config.schema import Config
 from harness.hardware.devices import Hardware
 from harness.models.loading import empty_model, replace_parameters, shard_of
-from harness.models.trees import Layer, why_no_mask
+from harness.models.trees import why_no_mask
 from harness.state import ADVANTAGES, Branch
+from harness.trainer.attention import causal_attention
+from harness.trainer.degrees import Degrees
+from harness.trainer.memory_room import Footprint
+from harness.trainer.mesh import Mesh
+from harness.trainer.optimizer import ADAM_MOMENTS
 from harness.trainer.packing import Packing, pack
 from harness.trainer.scorer import LOGITS_PER_CHUNK
 from harness.trainer.tally import Tally
 from harness.trainer.trainer import Trainer
+
+BUSIEST_EXPERTS = 2
+"""With expert parallelism, a rank is planned for so many times its even share of the tokens."""
 
 
 class _Allocations(TorchDispatchMode):
@@ -73,9 +80,23 @@ class _Allocations(TorchDispatchMode):
             yield
 
 
-def _fused_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """It keeps for the backward pass what FlexAttention keeps, and runs without a GPU."""
-    return scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+@contextmanager
+def as_the_busiest_rank() -> Iterator[None]:
+    """Meanwhile, a rank sends its tokens evenly to all experts, and gets BUSIEST_EXPERTS times as many back."""
+    from transformers.distributed.expert_parallel import AllToAllEP
+
+    dispatch = AllToAllEP._dispatch_tokens
+
+    def dispatch_unevenly(self: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Any:
+        ranks = self.ep_mesh.size()
+        sent = [len(part) for part in np.array_split(np.empty(chosen.numel(), bool), ranks)]
+        sizes = [sent, [BUSIEST_EXPERTS * count for count in sent]]
+        # It reads the sizes from a tensor that has no values here.
+        with mock.patch.object(type(chosen), "tolist", lambda _: sizes):
+            return dispatch(self, hidden, chosen, weights)
+
+    with mock.patch.object(AllToAllEP, "_dispatch_tokens", dispatch_unevenly):
+        yield
 
 
 def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) -> tuple[Tensor, None]:
@@ -86,16 +107,16 @@ def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) ->
 
 
 class _FakeTrainer(Trainer):
-    def _make_mesh(self) -> dist.DeviceMesh:
+    def _make_mesh(self, degrees: Degrees) -> Mesh:
         with _disable_current_modes():
-            return super()._make_mesh()
+            return super()._make_mesh(degrees)
 
     def _choose_packing(self) -> Packing:
         return Packing.NONE
 
-    def _load(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
+    def _load(self, name: str, dtype: torch.dtype, overrides: dict[str, Any]) -> PreTrainedModel:
         model = empty_model(name, self.args.vision)
-        replace_parameters(model, lambda parameter: shard_of(torch.empty(parameter.shape, dtype=dtype), self._mesh))
+        replace_parameters(model, lambda each: shard_of(torch.empty(each.shape, dtype=dtype), self.mesh.weights))
         if name == self.args.model and not why_no_mask(model, recurrent=True):
             self.packing = Packing.ROWS
         return model
@@ -115,26 +136,33 @@ class Tracer:
             args.model_copy(update={"trainer": config}), Hardware("cpu", hardware.dtype)
         )
         for scorer in filter(None, (trainer.scorer, trainer.reference, trainer.teacher)):
-            scorer.attention = lambda ends, positions: _fused_attention
+            scorer.attention = lambda ends, positions: causal_attention  # It keeps what FlexAttention keeps.
             scorer.chains_need_no_mask = False  # For fake tensors, transformers would make a dense one.
             scorer.logits_per_chunk = LOGITS_PER_CHUNK[hardware.device]
         self.packs_rows = config.prefix_tree and trainer.packing is not Packing.NONE
-        self.parameters = sum(parameter.numel() for parameter in trainer.model.parameters())
         self.trained_parameters = sum(parameter.numel() for parameter in trainer.trainable.values())
-        self.between_steps = allocations.now
-        """Weights and Adam's state."""
+        between_steps = allocations.now
         for parameter in trainer.trainable.values():  # As in any micro-batch but a step's first.
             parameter.grad = torch.zeros_like(parameter)
-        self.with_gradients = allocations.now
+        self._state = allocations.now
+        gradients = self._state - between_steps
+        self.footprint = Footprint(
+            weights=between_steps - len(ADAM_MOMENTS) * gradients,
+            gradients=gradients,
+            moments=len(ADAM_MOMENTS) * gradients,
+            served_model=sum(each.numel() for each in trainer.model.parameters()) * trainer.dtype.itemsize,
+        )
 
-    def peak(self, tokens: int, *, recompute: bool) -> int:
-        """Traces a pass in which all `tokens` are trained."""
+    def activations(self, tokens: int, *, recompute: bool) -> int:
+        """Returns the most that a pass adds to the footprint, if all its `tokens` are trained."""
         branch = Branch([0] * (tokens + 1), [0] + [1] * tokens, [0.0] * (tokens + 1))
         tree = pack([Row(branch, dict.fromkeys((ADVANTAGES, TEMPERATURES), np.ones((), np.float32)))])
         self._allocations.peak = 0
         trainer = self._trainer
         trainer.scorer.recompute = recompute
         with ExitStack() as patches:
+            if trainer.mesh.experts:
+                patches.enter_context(as_the_busiest_rank())
             for scorer in filter(None, (trainer.scorer, trainer.teacher)):
                 family = sys.modules[type(scorer.model).__module__]
                 patches.enter_context(
@@ -144,7 +172,7 @@ class Tracer:
             scored = trainer.forward(tree, 0, None, Tally())
             may_use_entropy = trainer.args.trainer.entropy_coef or trainer.args.custom_loss_function_path
             (scored.logprobs + scored.entropy if may_use_entropy else scored.logprobs).sum().backward()
-        return self._allocations.peak
+        return self._allocations.peak - self._state
 
 
 @contextmanager

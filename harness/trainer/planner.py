@@ -13,6 +13,7 @@ import numpy as np
 from harness.algorithms.batch import Row
 from harness.state.compact import detached, trained_count
 from harness.state.prefixes import PrefixTree
+from harness.trainer.degrees import Degrees
 from harness.trainer.flops import FlopCounter
 from harness.trainer.packing import MicroBatch, Packing, filler, inputs_of, length_of, shared_tokens
 
@@ -22,19 +23,21 @@ PASS_COST = 1 / 16
 
 @dataclass(frozen=True)
 class Pass:
-    """A pass is one micro-batch of one rank, with the weight of each row's tokens in the loss."""
+    """A pass is one micro-batch, with the weight of each row's tokens in the loss."""
 
     rows: MicroBatch
     weights: list[float]
     flops: float = 0
     is_filler: bool = False
     """A rank with no rows left takes part with a filler, as each pass is a collective."""
+    recompute: bool = False
+    """Whether it must keep no activations, whatever the config says."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """A compact row refers to its sample's whole history, of which only its own part should travel."""
         parts = detached([(row.branch, row.streams) for row in self.rows])
         rows = [replace(row, branch=branch, streams=own) for row, (branch, own) in zip(self.rows, parts, strict=True)]
-        return Pass, (rows, self.weights, self.flops, self.is_filler)
+        return Pass, (rows, self.weights, self.flops, self.is_filler, self.recompute)
 
 
 Share = list[Pass]
@@ -46,20 +49,30 @@ class Planner:
     """A planner knows what a pass may hold and what it costs."""
 
     budget: int
-    ranks: int = 1
+    """A pass may hold so many tokens, on all its ranks together."""
+    degrees: Degrees = field(default_factory=Degrees)
     packing: Packing = Packing.TREES
     flops: FlopCounter = field(default_factory=FlopCounter)
 
     def shares(self, rows: list[Row], weights: Mapping[int, float] | None = None) -> list[Share]:
-        """`weights` are by `Row.sequence`. No path is cut: a row beyond the budget goes alone."""
+        """Returns each rank's. `weights` are by `Row.sequence`. No path is cut: a row beyond the budget goes alone."""
+        at_once = self.degrees.data
         passes = [
-            Pass(batch, [weights[row.sequence] for row in batch] if weights else [], flops)
+            Pass(
+                batch,
+                [weights[row.sequence] for row in batch] if weights else [],
+                flops,
+                recompute=length_of(batch[0]) > self.budget,
+            )
             for batch, flops in self._micro_batches(rows)
         ]
         passes.sort(key=lambda each: -each.flops)
-        if missing := -len(passes) % self.ranks:
+        if missing := -len(passes) % at_once:
             passes += [Pass(filler(rows[0]), [], is_filler=True)] * missing
-        return [passes[rank :: self.ranks] for rank in range(self.ranks)]
+        if self.degrees.expert > 1:  # A layer that is computed again exchanges its tokens again, which takes all ranks.
+            turns = {number // at_once for number, each in enumerate(passes) if each.recompute}
+            passes = [replace(each, recompute=number // at_once in turns) for number, each in enumerate(passes)]
+        return [passes[rank // self.degrees.context :: at_once] for rank in range(self.degrees.ranks)]
 
     def _micro_batches(self, rows: list[Row]) -> list[tuple[MicroBatch, float]]:
         prefixes = PrefixTree()
@@ -72,15 +85,16 @@ class Planner:
         trained = [trained_count(row.branch) for row in ordered]
         as_first = list(map(self.flops.of, itertools.repeat(0), lengths, trained))
         as_later = list(map(self.flops.of, shared, lengths, trained))
+        at_once = self.degrees.data
         # Or one rank would get all of a small batch.
-        budget = min(self.budget, -(-sum(unshared) // self.ranks)) if self.ranks > 1 else self.budget
+        budget = min(self.budget, -(-sum(unshared) // at_once)) if at_once > 1 else self.budget
 
         def flops_at(cuts: Sequence[int]) -> list[float]:
             return [as_first[start] + sum(as_later[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
 
         def cost(cuts: Sequence[int]) -> float:
             overhead = self.flops.per_token * budget * PASS_COST
-            return sum(slowest + overhead for slowest in sorted(flops_at(cuts), reverse=True)[:: self.ranks])
+            return sum(slowest + overhead for slowest in sorted(flops_at(cuts), reverse=True)[::at_once])
 
         cuts: Sequence[int] = range(len(rows) + 1)
         if self.packing is not Packing.NONE:

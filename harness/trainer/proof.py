@@ -27,7 +27,7 @@ def _kind(name: str) -> str:
 class Proof:
     def __init__(self, trainer: Trainer, exporter: Exporter) -> None:
         self._exporter = exporter
-        self._is_first = trainer.rank == 0
+        self._is_first = trainer.mesh.is_first
         self._kv_heads = getattr(trainer.model.config.get_text_config(), "num_key_value_heads", None)
         self._trains_tower = trainer.args.vision.train
 

@@ -32,10 +32,10 @@ class Rank:
         self.trainer = Trainer(args, hardware)
         self.exporter = Exporter(self.trainer)
         self.proof = Proof(self.trainer, self.exporter)
-        self.broadcaster = Broadcaster(self.trainer.device) if self.trainer.rank == 0 else None
+        self.broadcaster = Broadcaster(self.trainer.device) if self.trainer.mesh.is_first else None
         self.shares: dict[int, Share] = defaultdict(list)
         """These are its rows of the step under way, by the number of their update."""
-        self._background, self._spare = (SideGroup(self.trainer.device, self.trainer.ranks) for _ in range(2))
+        self._background, self._spare = (SideGroup(self.trainer.device, self.trainer.mesh.degrees) for _ in range(2))
         self._staged: checkpoint.Contents | None = None
 
     def do(self, work: Callable[[Self], T]) -> T:

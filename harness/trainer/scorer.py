@@ -1,10 +1,12 @@
 """A model's logprobs for the trained tokens of a tree, with logits made only there, a chunk at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
@@ -19,7 +21,8 @@ from harness.models.trees import RecurrentLayers, has_only_causal_attention, tre
 from harness.models.vision.families import why_no_vision
 from harness.models.vision.tower import Tower
 from harness.state import ROUTED_EXPERTS, SAMPLING_MASK
-from harness.trainer.attention import BLOCK, chunked_attention, flex_tree_attention
+from harness.trainer.attention import BLOCK, causal_attention, chunked_attention, flex_tree_attention
+from harness.trainer.context_parallel import ContextGroup
 from harness.trainer.packing import Packing, Tree
 from harness.trainer.softmax import LogprobsAndEntropy
 
@@ -42,8 +45,15 @@ class Scorer(torch.nn.Module):
     """A scorer runs one model over a tree."""
 
     def __init__(
-        self, model: PreTrainedModel, tower: Tower | None, device: torch.device, packing: Packing, config: TrainerConfig
+        self,
+        model: PreTrainedModel,
+        tower: Tower | None,
+        device: torch.device,
+        packing: Packing,
+        config: TrainerConfig,
+        context: dist.DeviceMesh | None,
     ) -> None:
+        """The ranks of `context` share each pass."""
         super().__init__()
         self.model = model
         self.tower = tower
@@ -52,11 +62,13 @@ class Scorer(torch.nn.Module):
         self.turn_ends: Tensor | None = None
         """In distillation, the ids that count as one end of a turn. Only then has a pass `Scores.untempered`."""
         self.attention = flex_tree_attention if device.type == "cuda" else chunked_attention
-        self.padded_to = 4 * BLOCK if device.type == "cuda" else 1
+        self.padded_to = math.lcm(4 * BLOCK if device.type == "cuda" else 1, context.size() if context else 1)
         """FlexAttention needs whole blocks, and cuDNN plans its kernel anew for each size."""
         self.logits_per_chunk = LOGITS_PER_CHUNK[device.type]
         self._device = device
         self._packing = packing
+        self._context = ContextGroup(context) if context else None
+        self._own = self._context.own if self._context else slice(0, None, 1)
         self.chains_need_no_mask = has_only_causal_attention(model)
         self._recurrent = RecurrentLayers(model)
         self._routers = Routers(model) if config.routing_replay else None
@@ -85,10 +97,12 @@ class Scorer(torch.nn.Module):
 
     def forward(self, tree: Tree) -> Scores:
         """Take their gradient before the next pass."""
-        hidden = self._hidden(tree)[0, self.tensor(tree.sources)]  # [trained tokens, hidden]
-        columns = [hidden, self.tensor(tree.targets), self.tensor(tree.streams[TEMPERATURES])]
+        rows, ranks = np.divmod(tree.sources, self._own.step)
+        own = np.flatnonzero(ranks == self._own.start)
+        hidden = self._hidden(tree)[0, self.tensor(rows[own])]  # [own trained tokens, hidden]
+        columns = [hidden, self.tensor(tree.targets[own]), self.tensor(tree.streams[TEMPERATURES][own])]
         if SAMPLING_MASK in tree.streams:
-            columns.append(self.tensor(tree.streams[SAMPLING_MASK]).long())
+            columns.append(self.tensor(tree.streams[SAMPLING_MASK][own]).long())
         # The chunks' gradients are summed in the dtype of what they share, and FSDP hands out bfloat16.
         head = self.model.get_output_embeddings().named_parameters()
         widened = {name: parameter.float() for name, parameter in head if parameter.requires_grad}
@@ -96,12 +110,13 @@ class Scorer(torch.nn.Module):
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
         scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
-        return Scores(*map(torch.cat, zip(*scores, self._score(widened, *last), strict=True)))
+        found = [torch.cat(chunks) for chunks in zip(*scores, self._score(widened, *last), strict=True)]
+        return Scores(*self._context.joined(found, self.tensor(own), len(tree.sources)) if self._context else found)
 
     def _hidden(self, tree: Tree) -> Tensor:
-        """[1, tokens, hidden]"""
+        """[1, own tokens, hidden]"""
         if self.tower:
-            return self.tower.forward(tree.tokens, tree.pictures, self._inputs(tree))[0]
+            return self.tower.forward(tree.tokens, tree.pictures, self._inputs(tree), self._own)[0]
         if tree.pictures.shown:
             raise RunError(f"a rollout has images, but {why_no_vision(self.model.name_or_path)}")
         return self.model.base_model(**self._inputs(tree))[0]
@@ -112,18 +127,23 @@ class Scorer(torch.nn.Module):
         is_plain = self._packing is Packing.NONE or (tree.is_chain and self.chains_need_no_mask and is_fused)
         size = len(tree.tokens)
         padding = 0 if self._packing is Packing.NONE else -size % self.padded_to
-        tokens = pad(self.tensor(tree.tokens), (0, padding))
+        own = self._own
+        tokens = pad(self.tensor(tree.tokens), (0, padding))[own]
         if self._routers:
-            self._routers.routes = pad(self.tensor(tree.input_streams[ROUTED_EXPERTS]), (0, 0, 0, 0, 0, padding))
-        if is_plain:
+            routes = self.tensor(np.ascontiguousarray(tree.input_streams[ROUTED_EXPERTS][own]))
+            self._routers.routes = pad(routes, (0, 0, 0, 0, 0, len(tokens) - len(routes)))
+        if is_plain and not self._context:
             self._recurrent.row_lengths = None
             return {"input_ids": tokens[None], "use_cache": False}
         row_ends = tree.ends[tree.positions == 0]
         self._recurrent.row_lengths = np.diff(np.union1d(row_ends, [0, size + padding])).tolist()
         positions = pad(self.tensor(tree.positions), (0, padding))
         ends = self.tensor(np.append(tree.ends, np.arange(size, size + padding) + 1))  # Padding sees itself alone.
+        attention = causal_attention if is_plain else self.attention(ends, positions)
+        if self._context:
+            attention = self._context.dividing(attention)
         # Left out of a compiled layer, which would be compiled anew for each mask.
-        return tree_inputs(tokens, positions, torch.compiler.disable(self.attention(ends, positions)))
+        return tree_inputs(tokens, positions[own], torch.compiler.disable(attention))
 
     def _score(
         self, head: dict[str, Tensor], hidden: Tensor, targets: Tensor, temperatures: Tensor, kept: Tensor | None = None

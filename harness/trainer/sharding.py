@@ -2,19 +2,48 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from harness.trainer.degrees import Degrees
+from harness.trainer.mesh import Mesh
 
-def shard(root: torch.nn.Module, blocks: list[torch.nn.Module], mesh: dist.DeviceMesh, dtype: torch.dtype) -> None:
+
+def shard(
+    root: torch.nn.Module, blocks: list[torch.nn.Module], experts: list[torch.nn.Module], mesh: Mesh, dtype: torch.dtype
+) -> None:
+    """`experts` have been divided among the ranks already."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in experts:
+        assert mesh.experts
+        same_experts = mesh.experts["same_experts"]
+        unit = fully_shard(module, mesh=same_experts, mp_policy=precision)
+        unit.set_gradient_divide_factor(mesh.loss_scale)  # Their tokens come from all ranks.
+        # gloo cannot scale as it sums. With nothing to sum over, this would make FSDP divide twice.
+        unit.set_force_sum_reduction_for_comms(same_experts.size() > 1)
     for module in (*blocks, root):
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+        fully_shard(module, mesh=mesh.weights, mp_policy=precision)
+
+
+def sharded_like(parameter: Any, loaded: Any) -> torch.Tensor:
+    """A model is loaded with every weight sharded over all ranks, which is not how divided experts lie."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if parameter.device_mesh == loaded.device_mesh:
+        return loaded
+    return distribute_tensor(MAIN.whole(loaded), parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard, on the same memory."""
+    from torch.distributed.tensor import DTensor
+
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def reshard(root: torch.nn.Module) -> None:
@@ -27,15 +56,18 @@ def reshard(root: torch.nn.Module) -> None:
 class RankGroup:
     """The ranks reach each other through this: by default, the process group that they train on."""
 
-    group: dist.ProcessGroup | None = None
-    host_mesh: dist.DeviceMesh | None = None
-    is_on_host: bool = False
+    host: Mesh | None = None
+    """With it, they meet in the hosts' memory."""
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self.host.weights.get_group() if self.host and self.host.weights else None
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """A sharded tensor gathered, which every rank must ask for together."""
         from torch.distributed.tensor import DTensor
 
-        tensor = self.on_host(tensor, copy=False) if self.is_on_host else tensor.detach()
+        tensor = self.on_host(tensor, copy=False) if self.host else tensor.detach()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def on_host(self, tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
@@ -45,8 +77,15 @@ class RankGroup:
         tensor = tensor.detach()
         if not isinstance(tensor, DTensor):
             return tensor.to("cpu", copy=copy)
-        local = tensor.to_local().to("cpu", copy=copy)
-        return DTensor.from_local(local, self.host_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride())
+        mesh = self.host and (self.host.weights if tensor.device_mesh.ndim == 1 else self.host.experts)
+        assert mesh and tensor.device_mesh.mesh_dim_names
+        return DTensor.from_local(
+            tensor.to_local().to("cpu", copy=copy),
+            mesh[tensor.device_mesh.mesh_dim_names],
+            tensor.placements,
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
 
 
 MAIN = RankGroup()
@@ -55,11 +94,9 @@ MAIN = RankGroup()
 class SideGroup:
     """This gloo group is for saving while the ranks train, or while one waits in a collective that will never end."""
 
-    def __init__(self, device: torch.device, ranks: int) -> None:
+    def __init__(self, device: torch.device, degrees: Degrees) -> None:
         self._on_gpu = device.type == "cuda"
-        group = cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if ranks > 1 else None
-        mesh = None if group is None else dist.DeviceMesh.from_group(group, "cpu")
-        self.ranks_group = RankGroup(group, mesh, is_on_host=True)
+        self.ranks_group = RankGroup(Mesh("cpu", replace(degrees, context=1), "gloo"))
 
     @contextmanager
     def open(self) -> Iterator[RankGroup]:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import Self
 
 import torch
-import torch.distributed as dist
 
 from harness.state import Metrics
+from harness.trainer.mesh import Mesh
 
 
 class Tally:
@@ -26,14 +26,11 @@ class Tally:
         for name, (total, count) in other._sums.items():
             self.add(name, total, count)
 
-    def over_ranks(self, ranks: int) -> "Tally":
+    def over_ranks(self, mesh: Mesh) -> "Tally":
         """A collective. Ranks need not have the same names: one may have had no rows."""
         mine = {name: list(map(float, pair)) for name, pair in self._sums.items()}
-        gathered = [mine] * ranks
-        if ranks > 1:
-            dist.all_gather_object(gathered, mine)
         whole = Tally()
-        for sums in gathered:
+        for sums in mesh.of_each_pass(mine):
             for name, (total, count) in sums.items():
                 whole.add(name, total, count)
         return whole

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,21 +20,25 @@ from harness.config.schema import Config, TrainerConfig
 from harness.hardware.devices import Hardware
 from harness.models.head import use_float32_logits
 from harness.models.loading import load_model, replace_parameters
+from harness.models.rope import rope_overrides
 from harness.models.vision.tower import tower_of
 from harness.state import SAMPLING_MASK_LOGPROB, Metrics
 from harness.trainer.architecture import choose_packing
+from harness.trainer.degrees import Degrees, check_degrees
+from harness.trainer.expert_parallel import divide_experts
 from harness.trainer.gap_limit import DRIFT, GAP
 from harness.trainer.gradient_check import GradientCheck
 from harness.trainer.lora import Adapter, hash_of_base, plain_name
+from harness.trainer.mesh import Mesh
+from harness.trainer.optimizer import Optimizer
 from harness.trainer.packing import Packing, Tree, pack
 from harness.trainer.planner import Planner, Share
 from harness.trainer.scorer import Scorer, Scores
-from harness.trainer.sharding import MAIN, reshard, shard
+from harness.trainer.sharding import reshard, shard, sharded_like
 from harness.trainer.speed import flop_counter, peak_flops
 from harness.trainer.tally import Tally
 
 MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
-ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 ENGINE_ROUNDING = 1e-4
 """An engine's last digits depend on which requests it happened to batch. Within this, a current token's ratio is 1,
@@ -48,36 +53,30 @@ class Trainer:
         self.device = torch.device(hardware.device)
         self.dtype_name = hardware.dtype
         self.dtype: torch.dtype = getattr(torch, hardware.dtype)
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._config = config = args.trainer
         self._algorithm = algorithm_of(args)
-        self.budget = config.micro_batch_tokens or MICRO_BATCH_TOKENS[hardware.device]
-        self._mesh = self._make_mesh() if self.ranks > 1 else None
+        degrees = Degrees.of(args, dist.get_world_size() if dist.is_initialized() else 1)
+        check_degrees(args, degrees)
+        self.mesh = self._make_mesh(degrees)
+        self.budget = (config.micro_batch_tokens or MICRO_BATCH_TOKENS[hardware.device]) * degrees.context
 
         self.packing = self._choose_packing()
-        self.model = self._load(args.model, torch.float32)
+        self.model = self._load(args.model, torch.float32, rope_overrides(args))
         self.adapts = {"base": self._hash_of_base(), "alpha": config.lora.alpha} if config.lora.rank else None
         """What gives an adapter its meaning."""
         self.scorer, self.adapter = self._place(self.model, args.model, config, adapted=bool(config.lora.rank))
         # With an adapter, the starting model is this one with the adapter switched off.
         self.reference = self.scorer
         if self._algorithm.needs_reference and not self.adapter:
-            self.reference = self._frozen(args.model, torch.float32, config)
-        self.teacher = self._frozen(args.teacher.model, self.dtype, TrainerConfig()) if args.teacher.model else None
+            self.reference = self._frozen(args.model, torch.float32, rope_overrides(args), config)
+        self.teacher = self._frozen(args.teacher.model, self.dtype, {}, TrainerConfig()) if args.teacher.model else None
         if args.teacher.is_set:
             for scorer in filter(None, (self.scorer, self.teacher)):
                 scorer.turn_ends = torch.tensor(turn_ends(args), dtype=torch.long, device=self.device)
         self._flop_counter = flop_counter(self.model)
 
         self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.AdamW(
-            self.trainable.values(), config.lr, config.betas, config.eps, config.weight_decay, fused=True
-        )
-        # Made by the first update, they would lie in a pass's freed blocks, which a server could then never have.
-        for parameter in self.trainable.values():
-            zeros = {moment: torch.zeros_like(parameter) for moment in ADAM_MOMENTS}
-            self.optimizer.state[parameter] = zeros | {"step": torch.zeros((), device=self.device)}
+        self.optimizer = Optimizer(self.trainable, config)
         self._gradient_check = GradientCheck(self.model, self.scorer.tower)
         self._step_tally = Tally()
         self._start_logprobs: deque[list[Tensor]] = deque()
@@ -87,20 +86,20 @@ class Trainer:
 
     @property
     def planner(self) -> Planner:
-        return Planner(self.budget, self.ranks, self.packing, self._flop_counter)
+        return Planner(self.budget, self.mesh.degrees, self.packing, self._flop_counter)
 
-    def _make_mesh(self) -> dist.DeviceMesh:
-        return dist.init_device_mesh(self.device.type, (self.ranks,))
+    def _make_mesh(self, degrees: Degrees) -> Mesh:
+        return Mesh(self.device.type, degrees)
 
     def _choose_packing(self) -> Packing:
         return choose_packing(self.args, self.device)
 
-    def _load(self, name: str, dtype: torch.dtype) -> PreTrainedModel:
-        model = load_model(name, dtype, self._mesh, vision=self.args.vision)
-        return model if self._mesh else model.to(self.device)
+    def _load(self, name: str, dtype: torch.dtype, overrides: dict[str, Any]) -> PreTrainedModel:
+        model = load_model(name, dtype, self.mesh.weights, vision=self.args.vision, overrides=overrides)
+        return model if self.mesh.weights else model.to(self.device)
 
-    def _frozen(self, name: str, dtype: torch.dtype, config: TrainerConfig) -> Scorer:
-        return self._place(self._load(name, dtype).requires_grad_(False), name, config, adapted=False)[0]
+    def _frozen(self, name: str, dtype: torch.dtype, overrides: dict[str, Any], config: TrainerConfig) -> Scorer:
+        return self._place(self._load(name, dtype, overrides).requires_grad_(False), name, config, adapted=False)[0]
 
     def _hash_of_base(self) -> str:
         return hash_of_base(self.model)
@@ -112,7 +111,7 @@ class Trainer:
         if self.args.float32_logits:
             use_float32_logits(model)
         loaded = dict(model.named_parameters(remove_duplicate=False))
-        if self._mesh:  # peft makes an adapter where its base is, so not yet on the meta device.
+        if self.mesh.weights:  # peft makes an adapter where its base is, so not yet on the meta device.
             replace_parameters(model, lambda parameter: torch.zeros((), dtype=parameter.dtype).expand(parameter.shape))
         base = set(model.parameters())
         tower = tower_of(model, name, self.args.vision)
@@ -120,14 +119,15 @@ class Trainer:
         for module in () if self.args.vision.train else tower_modules:
             module.requires_grad_(False)
         adapter = Adapter(model, self.args, tower_modules) if adapted else None
-        scorer = Scorer(model, tower, self.device, self.packing, config)
-        if not self._mesh:
+        scorer = Scorer(model, tower, self.device, self.packing, config, self.mesh.context)
+        if not self.mesh.weights:
             return scorer, adapter
         replace_parameters(model, lambda p: torch.empty(p.shape, dtype=p.dtype, device="meta") if p in base else p)
-        shard(scorer, scorer.blocks(), self._mesh, self.dtype)
-        shards = {
-            key: loaded[plain_name(key)] for key, p in model.named_parameters(remove_duplicate=False) if p.is_meta
-        }
+        divided = self.mesh.experts if config.expert_parallel > 1 else None  # A teacher's experts stay together.
+        experts = divide_experts(model, divided, adapter) if divided else []
+        shard(scorer, scorer.blocks(), experts, self.mesh, self.dtype)
+        empty = {key: p for key, p in model.named_parameters(remove_duplicate=False) if p.is_meta}
+        shards = {key: sharded_like(p, loaded.pop(plain_name(key))) for key, p in empty.items()}
         model.load_state_dict(shards, strict=False, assign=True)
         return scorer, adapter
 
@@ -135,14 +135,13 @@ class Trainer:
         """`later_updates` are the shares of each update but the first, which are scored before any weight changes."""
         self._started = time.monotonic()
         self._step_tally = Tally()
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        self.optimizer.lr = lr
         self._later_gaps = Tally()
         self._start_logprobs = deque([[], *(self._compared(each, version, self._later_gaps) for each in later_updates)])
 
     def step_gaps(self) -> Metrics:
         """Returns the logprob gap and drift of all the step's rows. Call it after the step's first `backward`."""
-        tally = self._later_gaps.over_ranks(self.ranks)
+        tally = self._later_gaps.over_ranks(self.mesh)
         tally.add_all(self._step_tally)
         return {name: mean for name, mean in tally.means().items() if name in (GAP, DRIFT)}
 
@@ -173,7 +172,7 @@ class Trainer:
         tally = Tally()
         for each in share:
             tree = pack(each.rows, self.packing)
-            self.scorer.recompute = self._config.activation_checkpointing or len(tree.tokens) > self.budget
+            self.scorer.recompute = self._config.activation_checkpointing or each.recompute
             tokens = self.forward(tree, version, next(starts, None), Tally() if each.is_filler else tally)
             if each.is_filler:
                 (0 * tokens.logprobs).sum().backward()
@@ -181,7 +180,7 @@ class Trainer:
             losses = self._algorithm.loss(tokens)
             weights = self.scorer.tensor(np.array(each.weights)[tree.rows])
             loss = (losses.values * weights).sum()
-            (loss * self.ranks).backward()  # FSDP divides by the ranks.
+            (loss * self.mesh.loss_scale).backward()
             for name, values in {"entropy": tokens.entropy, **losses.metrics}.items():
                 tally.add_each(name, values)
             tally.add("loss", loss.detach(), 0)
@@ -189,7 +188,7 @@ class Trainer:
             tally.add("computed tokens", len(tree.tokens), 0)
             tally.add("model flops", each.flops, 0)
         self._gradient_check.after_backward()
-        tally = tally.over_ranks(self.ranks)
+        tally = tally.over_ranks(self.mesh)
         tally.add("loss", 0, 1)  # Its weights have made it a mean already.
         self._step_tally.add_all(tally)
         return _figures(tally)
@@ -236,11 +235,16 @@ class Trainer:
         """On rows that are not trained."""
         tally = Tally()
         self._compared(share, version, tally)
-        return {name: mean for name, mean in tally.over_ranks(self.ranks).means().items() if name == GAP}
+        return {name: mean for name, mean in tally.over_ranks(self.mesh).means().items() if name == GAP}
 
     def clip_gradient(self) -> float:
         """Returns its norm before clipping."""
-        return float(MAIN.whole(torch.nn.utils.clip_grad_norm_(self.trainable.values(), self._config.max_grad_norm)))
+        shards = list(self.optimizer.gradients().values())
+        norm = self.mesh.norm(shards)
+        scale = (self._config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        for each in shards:
+            each.mul_(scale)
+        return float(norm)
 
     def update(self) -> None:
         self.optimizer.step()
@@ -258,7 +262,7 @@ class Trainer:
         tally = self._step_tally
         metrics = _figures(tally) | {"train/tokens_per_s": tally.total("computed tokens") / seconds}
         if self.dtype == torch.bfloat16 and (peak := peak_flops(self.device)):
-            metrics["train/mfu"] = tally.total("model flops") / (seconds * self.ranks * peak)
+            metrics["train/mfu"] = tally.total("model flops") / (seconds * self.mesh.degrees.ranks * peak)
         return metrics
 
     def score(self, tree: Tree, scorer: Scorer) -> Scores:

@@ -38,9 +38,11 @@ class WeightlessTrainer(Trainer):
     def _choose_packing(self):
         return Packing.TREES
 
-    def _load(self, name, dtype):
+    def _load(self, name, dtype, overrides):
         model = empty_model(name, self.args.vision)
-        replace_parameters(model, lambda p: shard_of(torch.zeros(p.shape, dtype=dtype, device="cuda"), self._mesh))
+        replace_parameters(
+            model, lambda p: shard_of(torch.zeros(p.shape, dtype=dtype, device="cuda"), self.mesh.weights)
+        )
         return model.cuda()
 
 

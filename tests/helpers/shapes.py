@@ -5,14 +5,16 @@ import shutil
 from pathlib import Path
 
 from harness import load_config
-from harness.hardware.gpus import Gpu
+from harness.hardware.gpus import Gpu, Host
 from harness.testing import stub_model
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.toml"))
 
 
-def card(name, mib):
-    return Gpu(name=name, driver="580.95.05", total=mib * 2**20, free=(mib - 600) * 2**20)
+def card(name, mib, host_gb=1500):
+    """Returns a node with eight of them."""
+    gpu = Gpu(name=name, driver="580.95.05", total=mib * 2**20, free=(mib - 600) * 2**20)
+    return Host(gpu=gpu, gpus=8, memory=host_gb * 10**9)
 
 
 H100 = card("NVIDIA H100 80GB HBM3", 81_559)
@@ -39,6 +41,8 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
     "Qwen/Qwen3-8B": _QWEN3 | _8B,
+    "Qwen/Qwen3-32B": _QWEN3
+    | {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25_600, "num_attention_heads": 64},
     "Qwen/Qwen3-VL-8B-Instruct": {
         "model_type": "qwen3_vl",
         "text_config": _QWEN3 | _8B | {"model_type": "qwen3_vl_text", "max_position_embeddings": 262_144},

@@ -13,6 +13,7 @@ from harness.hardware.devices import Hardware, takes_turns
 from harness.hardware.gpus import visible_gpus
 from harness.jobs.check import node
 from harness.trainer import memory_trace
+from harness.trainer.attention import causal_attention
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import FAMILIES, make_family
@@ -64,7 +65,7 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
     hardware = Hardware("cpu", "bfloat16")
     planned = plan_memory(args, hardware, None).peak
     trainer = Trainer(args, hardware)
-    trainer.scorer.attention = lambda *_: memory_trace._fused_attention
+    trainer.scorer.attention = lambda *_: causal_attention
     weights = sum(parameter.nbytes for parameter in trainer.model.parameters())
     weights += 2 * sum(parameter.nbytes for parameter in trainer.trainable.values())  # Adam's moments.
     gc.collect()  # An earlier test's tensors, freed during the profile, would be taken off the peak.
@@ -83,7 +84,7 @@ def test_the_trace_is_near_what_real_tensors_take(tmp_path, monkeypatch, family,
 def test_every_family_can_be_traced(tmp_path, family):
     args = config(model=make_family(tmp_path, family))
     with memory_trace.tracing(args, CUDA, 2) as tracer:
-        assert tracer.with_gradients < tracer.peak(4096, recompute=True) < tracer.peak(4096, recompute=False)
+        assert 0 < tracer.activations(4096, recompute=True) < tracer.activations(4096, recompute=False)
 
 
 @pytest.mark.slow
@@ -118,7 +119,7 @@ def test_a_server_gets_most_of_a_gpu_only_if_it_takes_turns(tmp_path):
     assert takes_turns(turns) and not takes_turns(beside)
     plans = [plan_memory(args, CUDA, H100) for args in (turns, beside)]
     assert [plan.server_share for plan in plans] == [0.8, 0.35]
-    assert [round(plan.room / H100.total, 1) for plan in plans] == [0.9, 0.5]
+    assert [round(plan.room / H100.gpu.total, 1) for plan in plans] == [0.9, 0.5]
     with pytest.raises(UsageError, match="mem_fraction_static must be below"):
         plan_memory(
             config(model=model, device="cuda", engine={"type": "sglang", "args": {"mem_fraction_static": 0.9}}),

@@ -32,7 +32,7 @@ async def test_a_parameter_that_got_no_gradient_ends_the_step_by_name(tiny_model
         without_backward(learner.rank.trainer.model.get_submodule(f"model.layers.1.{layer}"))
         with pytest.raises(RunError, match=f"{named}.* no gradient"):
             await step(learner, ROWS)
-        assert not any(state["step"] for state in learner.rank.trainer.optimizer.state.values())
+        assert not any(learner.rank.trainer.optimizer.steps.values())
 
 
 def test_a_layer_that_took_no_part_needs_no_gradient(tiny_model):

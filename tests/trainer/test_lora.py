@@ -64,5 +64,5 @@ async def test_a_checkpoint_whose_adapter_left_the_experts_out_goes_on(tmp_path,
         trainer = learner.rank.trainer
         assert torch.equal(logprobs(trainer), logprobs(saved))
         await step(learner, ROWS)
-    steps = {(".experts." in name, int(trainer.optimizer.state[p]["step"])) for name, p in trainer.trainable.items()}
+    steps = {(".experts." in name, int(count)) for name, count in trainer.optimizer.steps.items()}
     assert steps == {(False, 2), (True, 1)}

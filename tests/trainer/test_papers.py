@@ -1,4 +1,4 @@
-"""The trainer against `papers.py`, in value and gradient: packed as trees, on one rank and on two."""
+"""The trainer against `papers.py`, in value and gradient: on one rank, and on two with a pass each or a shared one."""
 
 import os
 
@@ -44,22 +44,23 @@ CASES = {
 }
 
 
-def make_trainer(folder, name, dtype="float32"):
+def make_trainer(folder, name, dtype="float32", context=1):
     settings = CASES[name]
     teacher = {"teacher": {"model": f"{folder}/teacher"}} if "teacher" in settings else {}
+    usual = {"sampling_replay": False, "micro_batch_tokens": 7, "context_parallel": context}
     args = config(
         **settings
         | {key: settings[key] | value for key, value in teacher.items()}
-        | {"trainer": {"sampling_replay": False, "micro_batch_tokens": 7} | settings["trainer"]},
+        | {"trainer": usual | settings["trainer"]},
         model=f"{folder}/model",
         sampling={"temperature": papers.TEMPERATURE, "max_tokens": papers.MAX_TOKENS},
     )
     return Trainer(args, Hardware("cpu", dtype))
 
 
-def two_updates(folder, name):
+def two_updates(folder, name, context=1):
     """Each one's weights, loss and gradient; and the step's figures."""
-    trainer = make_trainer(folder, name)
+    trainer = make_trainer(folder, name, context=context)
     assert trainer.packing is Packing.TREES
     samples, _ = papers.make_groups(load_model(f"{folder}/model", torch.float32))
     updates = split_into_updates(to_train_batch(trainer.args, samples).rows, 2)
@@ -82,7 +83,7 @@ def one_of_two(number, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=number, world_size=2)
-    found = {name: two_updates(folder, name) for name in CASES}
+    found = {name: [two_updates(folder, name, context) for context in (1, 2)] for name in CASES}
     trainer = make_trainer(folder, "teacher", "bfloat16")
     samples, _ = papers.make_groups(load_model(f"{folder}/model", torch.float32))
     found["bfloat16"] = trainer.backward(share(trainer, to_train_batch(trainer.args, samples).rows), 0)
@@ -111,7 +112,7 @@ def test_two_updates_have_the_papers_loss_and_gradient(folder, two_ranks, name):
     start, policy, teacher = (load_model(f"{folder}/{each}", torch.float32) for each in ("model", "model", "teacher"))
     _, groups = papers.make_groups(start)
     alone, figures = two_updates(folder, name)
-    for updates in (alone, two_ranks[name][0]):
+    for updates in (alone, *(found for found, _ in two_ranks[name])):
         for half, (weights, loss, gradient) in zip((groups[:2], groups[2:]), updates, strict=True):
             policy.load_state_dict(weights)
             expected = papers.paper_loss(CASES[name], half, policy, start, teacher)
@@ -121,7 +122,8 @@ def test_two_updates_have_the_papers_loss_and_gradient(folder, two_ranks, name):
             assert max(each.abs().max() for each in expected_gradient) > 1e-2
 
     del figures["train/tokens_per_s"]
-    assert {key: two_ranks[name][1][key] for key in figures} == pytest.approx(figures, abs=1e-3)
+    for _, found in two_ranks[name]:
+        assert {key: found[key] for key in figures} == pytest.approx(figures, abs=1e-3)
     if name == "own loss":
         assert figures["train/seven"] == 7 and 0 < figures["train/positive"] < 1
     else:  # Or the bounds were never met, and so not tested.

@@ -11,6 +11,7 @@ from harness import RolloutState, to_train_batch
 from harness.adapter.token_log import TokenLog
 from harness.engines.protocol import Generation
 from harness.state import ROUTED_EXPERTS
+from harness.trainer.degrees import Degrees
 from harness.trainer.flops import FlopCounter
 from harness.trainer.planner import Planner
 from tests.helpers.support import config
@@ -45,7 +46,7 @@ def contents(row):
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 5), st.integers(4, 80), st.integers(1, 4))
 def test_each_row_arrives_once_and_unchanged(turns, size, budget, ranks):
-    shares = pickle.loads(pickle.dumps(Planner(budget, ranks).shares(rows_of(turns, size))))
+    shares = pickle.loads(pickle.dumps(Planner(budget, Degrees(ranks)).shares(rows_of(turns, size))))
     assert len(shares) == ranks and len(set(map(len, shares))) == 1
     arrived = [contents(row) for share in shares for one in share if not one.is_filler for row in one.rows]
     assert sorted(arrived) == sorted(map(contents, rows_of(turns, size)))
@@ -53,7 +54,7 @@ def test_each_row_arrives_once_and_unchanged(turns, size, budget, ranks):
 
 def test_a_pass_travels_without_the_rest_of_its_sample():
     rows = rows_of([20], 200)
-    first = min((one for [one] in Planner(1, len(rows)).shares(rows)), key=lambda one: one.flops)
+    first = min((one for [one] in Planner(1, Degrees(len(rows))).shares(rows)), key=lambda one: one.flops)
     assert len(first.rows) == 1 and len(pickle.dumps(first)) < len(pickle.dumps(rows)) / 10
 
 
@@ -61,7 +62,7 @@ def test_passes_of_equal_tokens_are_paired_by_their_flops():
     long = [row([number] * 64) for number in range(2)]
     short = [row([number] * 8) for number in range(10, 28)]
     flops = FlopCounter(per_pair=1, full_layers=1)
-    first, second = Planner(64, 2, flops=flops).shares([long[0], *short, long[1]])
+    first, second = Planner(64, Degrees(2), flops=flops).shares([long[0], *short, long[1]])
     assert [len(share[0].rows) for share in (first, second)] == [1, 1] and first[0].flops > 3 * first[1].flops
 
 

@@ -150,7 +150,7 @@ async def test_a_gradient_that_is_not_finite_skips_the_update(tiny_model):
 async def test_gradients_are_clipped(tiny_model):
     async with open_learner(tiny_model, trainer={"max_grad_norm": 1e-3}) as learner:
         assert (await step(learner, ROWS))["train/grad_norm"] > 0.1
-    moments = torch.cat([state["exp_avg"].flatten() for state in learner.rank.trainer.optimizer.state.values()])
+    moments = torch.cat([first.flatten() for first, _ in learner.rank.trainer.optimizer.moments.values()])
     assert moments.norm().item() == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
 

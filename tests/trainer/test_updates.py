@@ -96,7 +96,7 @@ async def test_two_updates_make_one_version_and_the_gap_is_from_before_the_first
     async with open_learner(tiny_model, trainer={"updates_per_batch": 2, "lr": 0.05}) as learner:
         trainer = learner.rank.trainer
         report = await step(learner, score_exactly(trainer.model, groups(4)))
-    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {2}
+    assert {int(count) for count in trainer.optimizer.steps.values()} == {2}
     assert (learner.version, report.metrics["train/updates"], report.metrics["train/tokens"]) == (1, 2, 24)
     assert report.metrics["train/logprob_gap"] < 1e-5
     assert report.metrics["train/clipped_fraction"] > 0  # The second update saw other weights.
@@ -125,7 +125,7 @@ async def test_a_gap_of_5_leaves_no_trace_in_weights_or_optimizer(tiny_model, up
                 assert (report.updated, learner.version, report.metrics["train/skipped"]) == (False, 0, 1)
                 assert report.metrics["train/logprob_gap"] == pytest.approx(5) and "max_logprob_gap" in report.refusal
             assert (await step(learner, shifted(trainer.model, (0.45, 0.45)))).updated
-        found.append((trainer.trainable, list(trainer.optimizer.state.values())))
+        found.append((trainer.trainable, trainer.optimizer.moments, trainer.optimizer.steps))
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 

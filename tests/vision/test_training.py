@@ -136,8 +136,8 @@ async def test_a_probe_for_an_overlapped_run_has_its_images(model, rows):
 RANKS = {"frozen": {}, "trained": {"train": True}, "lora": {"train": True, "lora": {"rank": 2}}}
 
 
-def gradients(model, rows, name):
-    trainer = trainer_for(model, micro_batch_tokens=60, **RANKS[name])
+def gradients(model, rows, name, context=1):
+    trainer = trainer_for(model, micro_batch_tokens=60, context_parallel=context, **RANKS[name])
     trainer.backward(share(trainer, rows), 0)
     return {key: MAIN.whole(parameter.grad) for key, parameter in trainer.trainable.items()}
 
@@ -146,14 +146,15 @@ def one_of_two(number, folder, model, rows):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=number, world_size=2)
-    torch.save({name: gradients(model, rows, name) for name in RANKS}, folder / f"{number}.pt")
+    found = [{name: gradients(model, rows, name, context) for name in RANKS} for context in (1, 2)]
+    torch.save(found, folder / f"{number}.pt")
     dist.destroy_process_group()
 
 
-def test_ranks_with_other_images_or_none_give_the_gradient_of_one_process(model, rows, tmp_path):
+def test_ranks_with_other_images_or_none_or_a_part_of_each_give_the_gradient_of_one_process(model, rows, tmp_path):
     rows = [rows[0], rows[-1], row([9] * 70)]
     with Forked(one_of_two, 0, tmp_path, model, rows) as first, Forked(one_of_two, 1, tmp_path, model, rows) as second:
         finished(first)
         finished(second)
     expected = {name: gradients(model, rows, name) for name in RANKS}
-    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), [expected] * 2, atol=1e-5, rtol=1e-4)

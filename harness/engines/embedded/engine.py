@@ -19,6 +19,7 @@ from harness.hardware.devices import Hardware
 from harness.models.files import eos_token_ids, load_tokenizer
 from harness.models.head import use_float32_logits
 from harness.models.loading import load_model
+from harness.models.rope import rope_overrides
 from harness.models.trees import enable_trees, has_only_causal_attention
 from harness.models.vision.tower import tower_of
 from harness.runtime import ledger
@@ -48,7 +49,9 @@ class EmbeddedEngine(Engine):
     def __init__(self, args: Config, hardware: Hardware) -> None:
         super().__init__(args)
         self.dtype = hardware.dtype
-        self._model = load_model(args.model, getattr(torch, hardware.dtype), vision=args.vision)
+        self._model = load_model(
+            args.model, getattr(torch, hardware.dtype), vision=args.vision, overrides=rope_overrides(args)
+        )
         self._model.to(hardware.device).requires_grad_(False)
         if args.float32_logits:
             use_float32_logits(self._model)

@@ -17,7 +17,7 @@ from harness.engines.sglang.fleet import Fleet
 from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.labels import Labels
 from harness.engines.sglang.launcher import LocalProcess, Process, gpus_per_server
-from harness.engines.sglang.needs import check_flags, training_flags
+from harness.engines.sglang.needs import check_flags, check_no_other_rope, check_rope, training_flags
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
 from harness.errors import UsageError, first_error
@@ -61,9 +61,13 @@ class SGLangEngine(Router):
             labels = Labels(folder if training and args.engine.urls else None)
             if args.engine.urls:
                 servers = await engine._connect()
+                for server in servers:
+                    check_rope(args, server.url, server.info)
                 for server in servers if training else ():
                     await engine._claim(server, labels)
             else:
+                if training:
+                    check_no_other_rope(args, "engine.args", args.engine.args)
                 logs = folder / "logs"
                 processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training, gpu_share)
                 servers = await engine._launch(processes)
@@ -93,6 +97,7 @@ class SGLangEngine(Router):
     async def _claim(self, server: Server, labels: Labels) -> None:
         check_server_flags(server.info, server.url)
         check_flags(self._args, server.url, server.info)
+        check_no_other_rope(self._args, server.url, server.info)
         try:
             await labels.claim(server)
         except ServerError as error:
@@ -151,7 +156,8 @@ class SGLangEngine(Router):
     def offloaded(self, weights: Learner) -> AbstractAsyncContextManager[None]:
         if not takes_turns(self._args):
             return nullcontext()
-        return self.fleet.released(self.fleet.servers if self._args.engine.urls else self.fleet.servers[:1], weights)
+        all_share = self._args.engine.urls or self._args.cluster
+        return self.fleet.released(self.fleet.servers if all_share else self.fleet.servers[:1], weights)
 
     async def close(self) -> None:
         await self._cleanup.aclose()

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from harness.config.schema import Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.install import cuda_report_of, find_python
+from harness.engines.sglang.needs import rope_flags
 from harness.hardware.cuda_report import CudaReport
 from harness.hardware.devices import Hardware
 from harness.models.files import name_and_revision
@@ -91,6 +92,7 @@ class LocalProcess:
             **(_VISION_FLAGS if family_of(args.model, args.vision) else {}),
             **self._flags,
             **args.engine.args,
+            **rope_flags(args),
         }
         with socket.create_server((flags["host"], 0)) as probe:
             flags.setdefault("port", probe.getsockname()[1])

@@ -22,7 +22,7 @@ from harness.jobs.health import gap_limit
 from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
 from harness.jobs.tasks import content
-from harness.models.files import check_trainable_model, context_limit
+from harness.models.rope import context_limit
 from harness.rollout.scoring import check_group
 from harness.rollout.tasks import Draw, TaskSource, check_has_lists
 from harness.rollout.workers import Assignment
@@ -196,7 +196,7 @@ class Preflight:
     async def _config(self) -> str:
         args = self._args
         self._setup = Setup(make_plan(args, "check"), self._stack)
-        check_trainable_model(args.model)
+        self._setup.check_model()
         return f"{args.model}, {args.steps} steps of {args.rollout_batch_size} x {args.n_samples_per_prompt}"
 
     async def _hooks(self) -> str:
@@ -261,7 +261,7 @@ class Preflight:
         return "it has the model's tokenizer"
 
     async def _memory(self) -> str:
-        memory = await self._setup.plan_memory(await self._setup.trainer_gpu())
+        memory = await self._setup.plan_memory(await self._setup.trainer_host())
         self._fits = True
         if not memory:
             raise Skipped("this model's step cannot be traced")

@@ -62,8 +62,10 @@ class Tower:
         """After its weights have changed."""
         self._kept = None
 
-    def forward(self, tokens: np.ndarray, places: ImagePositions, inputs: dict[str, Any]) -> Any:
-        """Runs the base model. `inputs` are its arguments for text, whose ids are `tokens` and then any padding."""
+    def forward(
+        self, tokens: np.ndarray, places: ImagePositions, inputs: dict[str, Any], own: slice = slice(0, None, 1)
+    ) -> Any:
+        """Runs the base model. `inputs` are its arguments for text: the `own` part of `tokens`, and any padding."""
         inputs = dict(inputs)
         embeddings = self._model.get_input_embeddings()(inputs.pop("input_ids"))[0]  # [tokens, hidden]
         device = embeddings.device
@@ -75,8 +77,10 @@ class Tower:
         }
         where, seen = self._embeddings_in(tokens, places, is_trained=bool(trained))
         if seen:
-            index = torch.from_numpy(where).to(device)
-            first, *deeper = torch.cat([each.to(device) for each in seen]).unbind(1)
+            is_own = torch.from_numpy(where % own.step == own.start)
+            index = torch.from_numpy(where // own.step)[is_own].to(device)
+            parts = zip(seen, is_own.split(list(map(len, seen))), strict=True)
+            first, *deeper = torch.cat([each[chosen].to(device) for each, chosen in parts]).unbind(1)
             embeddings = embeddings.index_copy(0, index, first.to(embeddings.dtype))
             if deeper:
                 mask = torch.zeros(len(embeddings), dtype=torch.bool, device=device).index_fill(0, index, True)
@@ -87,8 +91,8 @@ class Tower:
                 reached = _leaves(seen)
                 self.cut_off = {name for name, parameter in trained.items() if parameter not in reached}
         if self._has_grid:
-            positions = torch.from_numpy(places.grid_positions()).to(device)
-            inputs["position_ids"] = pad(positions, (0, len(embeddings) - len(tokens)))[:, None]
+            positions = torch.from_numpy(places.grid_positions())[:, own].to(device)
+            inputs["position_ids"] = pad(positions, (0, len(embeddings) - positions.shape[1]))[:, None]
         return self._model.get_decoder()(inputs_embeds=embeddings[None], **inputs)
 
     def _embeddings_in(
