@@ -3,6 +3,7 @@
 On simulated cards nothing is computed, but torch's allocator, FSDP and Inductor's buffers are real.
 """
 
+from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from harness.models.files import model_config
 from harness.state import ROUTED_EXPERTS
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.memory_room import HEADROOM
+from harness.trainer.memory_trace import as_the_busiest_rank
 from tests.helpers.gpu import WeightlessTrainer, group, on_ranks
 from tests.helpers.passes import share
 from tests.helpers.shapes import H100, H200, RECIPES, recipe_with_shapes
@@ -46,9 +48,13 @@ def memory_of_two_steps(args):
     ranks = args.cluster.trainer_ranks if args.cluster else 1
     if ranks > 1:
         dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    trainer = WeightlessTrainer(args, CUDA)
-    first, *later = batches(args, trainer.budget, ranks)
-    with mock.patch("harness.trainer.tally.Tally.over_ranks", lambda tally, _: tally):
+    with mock.patch("torch.zeros_like", torch.empty_like):  # Offloaded moments would fill a small machine.
+        trainer = WeightlessTrainer(args, CUDA)
+    first, *later = batches(args, trainer.budget, trainer.mesh.degrees.data)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("harness.trainer.tally.Tally.over_ranks", lambda tally, _: tally))
+        if trainer.mesh.experts:
+            stack.enter_context(as_the_busiest_rank())
         for step in ([first], later):
             for rows in step:
                 trainer.backward(share(trainer, rows), 0)

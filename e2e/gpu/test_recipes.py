@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.gpus(1), pytest.mark.needs("bwrap"), pytest.mark.sprea
 FAMILY_OF = {
     "Qwen/Qwen3-0.6B": ("Qwen3", {}),
     "Qwen/Qwen3-8B": ("Qwen3", {"tie_word_embeddings": False}),
+    "Qwen/Qwen3-32B": ("Qwen3", {"tie_word_embeddings": False}),
     "Qwen/Qwen3-30B-A3B": ("Qwen3-MoE", {}),
     "Qwen/Qwen3-VL-8B-Instruct": ("Qwen3-VL", {}),
 }
@@ -46,6 +47,9 @@ AT_MOST = {
     "eval.n_samples": 2,
     "cluster.rollout_workers": 2,
     "cluster.servers": 2,
+    "cluster.gpus_per_server": 1,
+    "trainer.context_parallel": 2,
+    "trainer.expert_parallel": 2,
 }
 
 
@@ -104,7 +108,7 @@ def prepared(tmp_path_factory):
         args = load_config(write_recipe(folder, settings))
         for env in args.eval.envs:
             TaskReader(args.seed).read(env, args.eval.n_tasks)
-        lesson = (load_config(recipe).model, args.env[0].name)
+        lesson = (load_config(recipe).model, args.env[0].name, bool(args.rope_scaling))
         if lesson not in taught:
             asyncio.run(teach(args, model := tmp_path_factory.mktemp("taught")))
             taught[lesson] = model
@@ -134,6 +138,7 @@ def on_one_node():
         cluster = load_config(recipe).cluster
         if not (cluster and cluster.address):
             gpus = min(cluster.servers + cluster.trainer_ranks, 5) if cluster else 1
+            gpus = 2 if cluster and cluster.colocate else gpus
             marks = [*needs_namespace, pytest.mark.gpus(gpus)]
             if "harbor" in recipe.name:
                 marks += [*needs_images, pytest.mark.needs("slirp4netns")]
@@ -154,7 +159,7 @@ def test_a_recipe_trains_saves_and_resumes_offline(prepared, recipe, tmp_path):
 
 
 @pytest.mark.simulation("its two nodes would share this machine's cards")
-@pytest.mark.parametrize("name", [pytest.param("multi-node.toml", marks=needs_slurm)])
+@pytest.mark.parametrize("name", [pytest.param(f"multi-node{end}.toml", marks=needs_slurm) for end in ("", "-131k")])
 def test_the_recipe_for_two_nodes_runs_under_slurm(prepared, name, tmp_path):
     """With two cards on each, the ranks are on one node and the servers on the other."""
     settings = prepared(RECIPES[0].with_name(name), tmp_path)

@@ -25,9 +25,7 @@ from harness.models.loading import empty_model, replace_parameters, shard_of
 from harness.models.trees import why_no_mask
 from harness.state import ADVANTAGES, Branch
 from harness.trainer.attention import causal_attention
-from harness.trainer.degrees import Degrees
 from harness.trainer.memory_room import Footprint
-from harness.trainer.mesh import Mesh
 from harness.trainer.optimizer import ADAM_MOMENTS
 from harness.trainer.packing import Packing, pack
 from harness.trainer.scorer import LOGITS_PER_CHUNK
@@ -106,10 +104,16 @@ def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) ->
     return (query * key).sum(-1, keepdim=True) * value * states.square().sum(), None
 
 
-class _FakeTrainer(Trainer):
-    def _make_mesh(self, degrees: Degrees) -> Mesh:
+def _with_real_tensors(function: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         with _disable_current_modes():
-            return super()._make_mesh(degrees)
+            return function(*args, **kwargs)
+
+    return call
+
+
+class _FakeTrainer(Trainer):
+    _make_mesh = _with_real_tensors(Trainer._make_mesh)
 
     def _choose_packing(self) -> Packing:
         return Packing.NONE
@@ -189,6 +193,10 @@ def tracing(args: Config, hardware: Hardware, ranks: int) -> Iterator[Tracer]:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         allocations = _Allocations()
         stack.enter_context(allocations.counting())
+        # FSDP makes a mesh for divided experts, which needs real tensors.
+        stack.enter_context(
+            mock.patch.object(dist.DeviceMesh, "__init__", _with_real_tensors(dist.DeviceMesh.__init__))
+        )
         # peft moves its layers to where they are already, which torch cannot do with fake ones.
         with mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
             tracer = Tracer(args, hardware, allocations)

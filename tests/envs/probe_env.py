@@ -79,6 +79,8 @@ class ProbeTask(vf.Task[vf.TaskData, Counter, ProbeTaskConfig]):
                 return float(said) if said.replace(".", "").isdigit() or said == "nan" else 0.0
             case "parity":
                 return sum(said.encode()) % 2
+            case "letters":
+                return sum(map(str.islower, said)) / max(1, len(said))
             case "total":
                 return trace.state.total
             case "total is 42":

@@ -1,6 +1,7 @@
 """Teaches a tiny model to solve about half of a recipe's rollouts, so that its groups have something to train on."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 from code_repair.programs import PROGRAMS
@@ -70,13 +71,17 @@ async def teach(args, folder):
     samples = await _rollouts(args)
     rows = [Row(branch, ones, sequence=number) for number, sample in enumerate(samples) for branch in sample.branches]
     settings = {"lr": 5e-3, "betas": (0.9, 0.95), "micro_batch_tokens": 16_384}
-    supervised = config(model=args.model, vision=args.vision.model_dump(), sft={"data": "."}, trainer=settings)
+    same = args.model_dump(include={"model", "vision", "rope_scaling"})
+    supervised = config(**same, sft={"data": "."}, trainer=settings)
     trainer = Trainer(supervised, Hardware("cpu", "float32"))
     for _ in range(MAX_UPDATES):
         report = trainer.backward(share(trainer, rows), 0)
         if report["train/loss"] * report["train/tokens"] / len(samples) < np.log(TASKS) + 0.1:
             shutil.copytree(args.model, folder, dirs_exist_ok=True)
-            return Exporter(trainer).save_model(folder, "bfloat16")
+            Exporter(trainer).save_model(folder, "bfloat16")
+            if args.rope_scaling:  # The job must scale it by itself, as it does a published model.
+                shutil.copy(Path(args.model, "config.json"), folder)
+            return
         trainer.clip_gradient()
         trainer.update()
     raise AssertionError(f"the model has not learned its replies: {report}")

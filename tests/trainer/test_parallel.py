@@ -2,18 +2,23 @@
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from harness.errors import UsageError
+from harness.hardware.devices import Hardware
 from harness.state import ROUTED_EXPERTS
 from harness.trainer.architecture import choose_packing
 from harness.trainer.checkpoint import training_state
 from harness.trainer.degrees import Degrees, check_degrees
 from harness.trainer.planner import Planner
+from harness.trainer.rank import Rank
+from tests.helpers import trainer
 from tests.helpers.families import FAMILIES, make_family
 from tests.helpers.gpu import group
 from tests.helpers.layouts import (
@@ -36,7 +41,9 @@ pytestmark = pytest.mark.slow
 ROWS = [*group(20, 9, 2), *group(13, 6, 2, seed=1), *group(30, 27, 1, seed=2), row([5, 6])]
 """At 40 tokens a pass: two trees, a row that is too long, and one with fewer tokens than ranks."""
 LORA = {"lora": {"rank": 3}, "kl_coef": 0.1, "activation_checkpointing": True}
-REFUSED = {"Qwen3.5": "context", "qwen3_5_moe": "context"}
+RELEASED = Path(__file__).with_name("format-2-mixture")
+"""Written by b513e96 on two ranks: a checkpoint, and the weights after the next step."""
+RECURRENT = {"Qwen3.5", "qwen3_5_moe"}
 MIXTURES = {"Qwen3-MoE", "GLM-4 MoE", "gpt-oss", "qwen3_5_moe", "qwen3_vl_moe"}
 
 
@@ -70,7 +77,7 @@ def test_each_layout_that_a_family_allows_trains_as_one_rank(model_of, family, r
     assert allowed == [
         degrees
         for degrees in LAYOUTS[ranks]
-        if (degrees.expert == 1 or family in MIXTURES) and (degrees.context == 1 or family not in REFUSED)
+        if (degrees.expert == 1 or family in MIXTURES) and (degrees.context == 1 or family not in RECURRENT)
     ]
     record_property("error", worst_error([(case, degrees) for degrees in allowed or [Degrees(ranks)]]))
 
@@ -157,6 +164,20 @@ def test_a_checkpoint_of_any_layout_resumes_in_any_other(model_of, tmp_path, exp
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "alone"), atol=1e-5, rtol=0)
 
 
+def goes_on_from_the_release(degrees, folder):
+    saved = RELEASED / "step-1"
+    divided = {"context_parallel": degrees.context, "expert_parallel": degrees.expert, "offload": True}
+    rank = Rank(config(model=str(saved), trainer={"lr": 1e-3} | divided), Hardware("cpu", "float32"))
+    assert rank.load(saved) == 1
+    step(rank.trainer, trainer.ROWS)
+    rank.save(folder, 2)
+
+
+def test_a_checkpoint_of_the_last_release_goes_on_divided_as_it_went_on_there(tmp_path):
+    on_cpu_ranks(2, goes_on_from_the_release, Degrees(2, 2, 2), tmp_path)
+    torch.testing.assert_close(weights(tmp_path), load_file(RELEASED / "step-2.safetensors"), atol=1e-5, rtol=0)
+
+
 def test_ranks_that_share_experts_recompute_together():
     rows = [row([1] * 30), *(row([first] * 9) for first in range(2, 5))]
 
@@ -168,7 +189,7 @@ def test_ranks_that_share_experts_recompute_together():
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "trainer", "message"),
+    ("family", "ranks", "settings", "message"),
     [
         ("Qwen3", 4, {"context_parallel": 3}, "context_parallel = 3 must divide cluster.trainer_ranks, which is 4"),
         ("Qwen3-MoE", 1, {"expert_parallel": 2}, "expert_parallel = 2 must divide cluster.trainer_ranks, which is 1"),
@@ -179,8 +200,8 @@ def test_ranks_that_share_experts_recompute_together():
         ("Qwen3-MoE", 3, {"expert_parallel": 3}, "must divide the 4 experts"),
     ],
 )
-def test_what_cannot_be_divided_is_refused_by_name(model_of, family, ranks, trainer, message):
-    args = config(model=model_of(family), trainer=trainer)
+def test_what_cannot_be_divided_is_refused_by_name(model_of, family, ranks, settings, message):
+    args = config(model=model_of(family), trainer=settings)
     with pytest.raises(UsageError, match=message):
         check_degrees(args, Degrees.of(args, ranks))
 
