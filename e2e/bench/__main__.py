@@ -19,6 +19,7 @@ BENCHMARKS = {
     "prefill": "prefill:compare",
     "balance": "ranks:balance",
     "rows": "ranks:rows",
+    "context": "context:compare",
     "stalls": "stalls:compare",
     "tree": "tree:compare",
     "tree-agent": "tree_agent:compare",

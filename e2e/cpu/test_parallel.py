@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 1024}
 ON_CPUS = {"gpus_per_server": 0, "gpus_per_rank": 0}
-STEPS = 16
+STEPS = 24
 
 
 @pytest.mark.parametrize(
@@ -26,18 +26,19 @@ def test_a_job_learns_with_both_kinds(tmp_path, cluster):
     settings = {
         "model": make_family(tmp_path / "model", "Qwen3-MoE"),
         "rope_scaling": YARN,
-        "env": probe({"reward": "letters"}, followups=["Again."]),
+        "env": probe({"reward": "letters"}, agent={"harness": {"id": "chat"}}, followups=["Again."]),
         "sampling": {"max_tokens": 12},
         "engine": {"type": "sglang"},
         "trainer": {"lr": 5e-3, "context_parallel": 2, "expert_parallel": 2, "offload": True, "routing_replay": True},
         "cluster": cluster | ON_CPUS,
     }
     command = ("train", write_recipe(tmp_path, settings), "--output-dir", tmp_path / "run")
-    assert "warning" not in finished(start_harness(*command, "--steps", STEPS)).stderr
+    log = finished(start_harness(*command, "--steps", STEPS)).stderr
+    assert "warning" not in log.lower() and "torch/" not in log, log
     other_layout = ("--trainer.context-parallel", 1, "--trainer.expert-parallel", cluster["trainer_ranks"])
     finished(start_harness(*command, "--steps", STEPS + 2, "--resume", *other_layout))
     lines = metrics(tmp_path / "run")
-    rewards = [line["rollout/reward"] for line in lines]
+    rewards = [line["rollout/reward_mean"] for line in lines]
     gaps = [line["train/logprob_gap"] for line in lines if not line["train/skipped"]]
     print("reward by step:", *(f"{each:.2f}" for each in rewards), f"; largest gap: {max(gaps):.1e}")
     assert rewards[0] < 0.25 and fmean(rewards[-3:]) > 0.6

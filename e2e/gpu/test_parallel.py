@@ -20,7 +20,17 @@ from harness.trainer.sharding import local
 from tests.helpers.families import FAMILIES
 from tests.helpers.gpu import error, group, make_gpu_family, on_ranks
 from tests.helpers.jobs import run_main_job
-from tests.helpers.layouts import ALL_FAMILIES, LAYOUTS, Case, check_same, each_two_steps, step, two_steps, whole
+from tests.helpers.layouts import (
+    ALL_FAMILIES,
+    LAYOUTS,
+    Case,
+    check_same,
+    each_two_steps,
+    routed_to,
+    step,
+    two_steps,
+    whole,
+)
 from tests.helpers.seeing import make_seeing
 
 pytestmark = [pytest.mark.gpus(2), pytest.mark.spread]
@@ -67,7 +77,8 @@ def in_bfloat16(case, degrees):
 
 
 def test_dividing_adds_nothing_to_the_rounding_of_bfloat16(case_of):
-    case = case_of("Qwen3-MoE")
+    """The experts are given, as any rounding would send a few tokens to others."""
+    case = replace(case_of("Qwen3-MoE"), rows=routed_to(ROWS, [1, 2]), trainer={"routing_replay": True})
     exact = np.concatenate([each.flatten() for each in two_steps(case)["steps"][0][1].values()])
     divided = on_ranks(2, in_bfloat16, case, Degrees(2, 2, 2))[-1]
     assert error(divided, exact) <= 2 * error(in_bfloat16(case, Degrees()), exact)

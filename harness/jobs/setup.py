@@ -96,9 +96,11 @@ class Setup:
         if plan.modes:
             self.read_tasks()
             self.build_caller()
-            await self.start_environments()
         if plan.trains:
             self.check_model()
+        if plan.modes:
+            await self.start_environments()
+        if plan.trains:
             await self.connect_teacher()
         tasks = TaskSource(self._args, self.tasksets, self.hooks.task_sampler)
 

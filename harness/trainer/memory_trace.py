@@ -1,5 +1,6 @@
 """A rank's memory during a step, found by running the real trainer on tensors that hold no data."""
 
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -81,19 +82,21 @@ class _Allocations(TorchDispatchMode):
 @contextmanager
 def as_the_busiest_rank() -> Iterator[None]:
     """Meanwhile, a rank sends its tokens evenly to all experts, and gets BUSIEST_EXPERTS times as many back."""
-    from transformers.distributed.expert_parallel import AllToAllEP
+    from transformers.distributed import expert_parallel
 
-    dispatch = AllToAllEP._dispatch_tokens
+    dispatch = expert_parallel.AllToAllEP._dispatch_tokens
 
     def dispatch_unevenly(self: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Any:
-        ranks = self.ep_mesh.size()
+        ranks, experts = self.ep_mesh.size(), self.num_local_experts
         sent = [len(part) for part in np.array_split(np.empty(chosen.numel(), bool), ranks)]
-        sizes = [sent, [BUSIEST_EXPERTS * count for count in sent]]
-        # It reads the sizes from a tensor that has no values here.
-        with mock.patch.object(type(chosen), "tolist", lambda _: sizes):
+        for_each_expert = math.ceil(BUSIEST_EXPERTS * sent[0] / experts)
+        with (  # It exchanges the counts, and reads them from a tensor that has no values here.
+            mock.patch.object(expert_parallel, "all_to_all_single", lambda got, *_, **__: got.fill_(for_each_expert)),
+            mock.patch.object(type(chosen), "tolist", lambda _: [sent, [for_each_expert * experts] * ranks]),
+        ):
             return dispatch(self, hidden, chosen, weights)
 
-    with mock.patch.object(AllToAllEP, "_dispatch_tokens", dispatch_unevenly):
+    with mock.patch.object(expert_parallel.AllToAllEP, "_dispatch_tokens", dispatch_unevenly):
         yield
 
 
@@ -102,6 +105,12 @@ def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) ->
     query, key = (each.repeat_interleave(value.shape[2] // each.shape[2], 2) for each in (query, key))
     states = key[:, ::64, :, :, None] * value[:, ::64, :, None, :]  # [1, chunks, heads, key dim, value dim]
     return (query * key).sum(-1, keepdim=True) * value * states.square().sum(), None
+
+
+def _sum_as_on_cuda(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Only CUDA's autocast sums in float32, and the gradient then takes a whole tensor to come back from that."""
+    is_widened = values.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")
+    return torch.sum(values, *args, **{"dtype": torch.float32 if is_widened else None} | kwargs)
 
 
 def _with_real_tensors(function: Any) -> Any:
@@ -134,6 +143,7 @@ class Tracer:
 
     def __init__(self, args: Config, hardware: Hardware, allocations: _Allocations) -> None:
         self._allocations = allocations
+        self._is_for_cuda = hardware.device == "cuda"
         # Compiling only lowers the peak. A replayed route takes the place of the router's own.
         config = args.trainer.model_copy(update={"compile": False, "routing_replay": False})
         self._trainer = trainer = _FakeTrainer(
@@ -165,6 +175,8 @@ class Tracer:
         trainer = self._trainer
         trainer.scorer.recompute = recompute
         with ExitStack() as patches:
+            if self._is_for_cuda:
+                patches.enter_context(mock.patch.object(FakeTensor, "sum", _sum_as_on_cuda))
             if trainer.mesh.experts:
                 patches.enter_context(as_the_busiest_rank())
             for scorer in filter(None, (trainer.scorer, trainer.teacher)):

@@ -1,5 +1,6 @@
 """FSDP2: spreading a model over the ranks, and gathering its tensors again."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -10,6 +11,9 @@ import torch.distributed as dist
 
 from harness.trainer.degrees import Degrees
 from harness.trainer.mesh import Mesh
+
+# Divided experts are gathered along two axes, one after the other, which is as it must be.
+logging.getLogger("torch.distributed.tensor._redistribute").addFilter(lambda note: "sequential" not in str(note.msg))
 
 
 def shard(

@@ -3,13 +3,15 @@
 import os
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from harness.hardware.devices import Hardware
+from harness.state import ROUTED_EXPERTS
 from harness.trainer.degrees import Degrees, why_not_divisible
 from harness.trainer.rank import Rank
 from harness.trainer.sharding import MAIN
@@ -46,6 +48,12 @@ class Case:
 
     def rank(self, degrees, device="cpu"):
         return Rank(self.args(degrees), Hardware(device, "float32"))
+
+
+def routed_to(rows, experts):
+    """Every token goes to the same two experts."""
+    routes = (np.broadcast_to(np.uint8(experts) + 1, (len(each.branch.tokens), 2, 2)) for each in rows)
+    return [replace(one, streams=one.streams | {ROUTED_EXPERTS: own}) for one, own in zip(rows, routes, strict=True)]
 
 
 def whole(tensors):

@@ -1,7 +1,9 @@
 """The memory plan, and what `harness check` says of a GPU node. The node's programs are stand-ins."""
 
 import gc
+import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from harness.hardware.gpus import visible_gpus
 from harness.jobs.check import node
 from harness.trainer import memory_trace
 from harness.trainer.attention import causal_attention
+from harness.trainer.memory_changes import changed, least_change
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import FAMILIES, make_family
@@ -23,6 +26,7 @@ from tests.helpers.support import config, make_tiny_model, probe, run_command
 from tests.helpers.trainer import row
 
 DOCS = Path(__file__).parents[2] / "docs/gpus.md"
+LONG = pytest.mark.long
 CUDA = Hardware("cuda", "bfloat16")
 
 
@@ -91,7 +95,8 @@ def test_every_family_can_be_traced(tmp_path, family):
 def test_an_8b_model_at_the_defaults_is_refused_on_one_h200_before_it_loads(tmp_path, program, capsys):
     settings = {"model": shape_of("Qwen/Qwen3-8B", tmp_path / "model"), "env": probe(), "device": "cuda"}
     assert run_command("train", tmp_path, settings) == 2
-    assert "needs at least 131.1 GB on each GPU" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "needs at least 131.1 GB on each GPU" in said and "it would fit with" in said
 
 
 def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
@@ -111,6 +116,66 @@ def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
     ]
     with pytest.raises(UsageError, match="needs at least"):
         fitted(2000)
+
+
+def small(tmp_path, name="Qwen/Qwen3-30B-A3B", trainer=None, context=1024, **cluster):
+    """Returns a job on a cluster, with two layers of the model and a small vocabulary."""
+    model = shape_of(name, tmp_path / name, num_hidden_layers=2, vocab_size=265)
+    trainer = {"micro_batch_tokens": 1024, "activation_checkpointing": True} | (trainer or {})
+    return config(model=model, engine={"type": "sglang", "context_length": context}, trainer=trainer, cluster=cluster)
+
+
+@pytest.mark.slow
+def test_the_plan_knows_each_way_to_divide_a_job(tmp_path):
+    def plan(trainer=None, **cluster):
+        return plan_memory(small(tmp_path, trainer=trainer, context=32_768, trainer_ranks=4, **cluster), CUDA, H200)
+
+    plain, offloaded = plan(), plan({"offload": True})
+    assert offloaded.state == pytest.approx(plain.state / 2, rel=1e-3)
+    assert offloaded.on_the_host - plain.on_the_host == 4 * (plain.state - offloaded.state)
+    assert plan({"expert_parallel": 4}).peak - plain.state < (plain.peak - plain.state) / 2
+    assert plan({"context_parallel": 4}).reserved_for_longest_row < plain.reserved_for_longest_row
+    colocated = plan(colocate=True, servers=4)
+    assert colocated.room < plain.room and colocated.server_share == 0.8
+    assert colocated.on_the_host == 5 * plain.on_the_host
+
+
+def applied(args, message):
+    """Returns the config with the first change that the message names."""
+    named = re.search("it would fit with (.*?)(, or |$)", message)[1]
+    return changed(args, {key: json.loads(value) for key, value in re.findall(r"(\S+) = (\S+)", named)}), named
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mib", "host_gb", "job", "least"),
+    [
+        (6500, 100, {}, "trainer.offload = true"),
+        (6500, 2, {}, "cluster.trainer_ranks = 2"),
+        (13_000, 2, {"trainer": {"offload": True}}, "trainer.offload = false"),
+        pytest.param(
+            9000, 100, {"name": "Qwen/Qwen3-30B-A3B", "trainer_ranks": 4}, "trainer.expert_parallel = 4", marks=LONG
+        ),
+        pytest.param(10_000, 100, {"context": 40_960, "trainer_ranks": 4}, "trainer.context_parallel = 4", marks=LONG),
+    ],
+)
+def test_a_job_that_does_not_fit_is_told_the_least_change(tmp_path, mib, host_gb, job, least):
+    args, host = small(tmp_path, **{"name": "Qwen/Qwen3-8B"} | job), card("small card", mib, host_gb)
+    try:
+        message = plan_memory(args, CUDA, host).risk
+    except UsageError as error:
+        message = str(error)
+    mended, named = applied(args, message)
+    assert named == least and not plan_memory(mended, CUDA, host).risk
+
+
+def test_the_gpus_that_a_job_has_are_tried_before_more(tmp_path):
+    args = changed(small(tmp_path, trainer_ranks=2, servers=2), {"max_staleness": 1})
+    found = least_change(args, lambda other: other.cluster.trainer_ranks >= 4, may_add_gpus=True)
+    assert (
+        found == "cluster.colocate = true and cluster.trainer_ranks = 4 and cluster.servers = 4 and max_staleness = 0"
+    )
+    assert least_change(args, lambda other: other.cluster.trainer_ranks >= 8, may_add_gpus=False) is None
 
 
 def test_a_server_gets_most_of_a_gpu_only_if_it_takes_turns(tmp_path):

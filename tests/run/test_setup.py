@@ -153,3 +153,23 @@ def test_a_function_that_wraps_the_default_one_trains_as_that_does(scripted, tmp
     assert run_command("train", tmp_path / "default", scripted) == 0
     assert run_command("train", tmp_path / "wrapped", scripted | {"rollout_function_path": hook(Wrapper)}) == 0
     assert list(read_rollouts(tmp_path / "wrapped/run")) == list(read_rollouts(tmp_path / "default/run"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_staleness": 1}, "cluster.colocate needs max_staleness = 0"),
+        ({"engine": {"urls": ["http://127.0.0.1:1"]}}, "not engine.urls"),
+        ({"engine": {"type": "sglang", "weight_transfer": "broadcast"}}, "cannot broadcast within one GPU"),
+        ({"engine": {"type": "sglang", "release_memory": False}}, "remove engine.release_memory"),
+        ({"cluster": {"colocate": True, "trainer_ranks": 2}}, "they have 1 and 2"),
+        ({"trainer": {"context_parallel": 2}}, "must divide cluster.trainer_ranks"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused_before_ray_starts(
+    tiny_model, tmp_path, capsys, monkeypatch, settings, message
+):
+    monkeypatch.setattr("harness.jobs.setup.open_services", None)
+    usual = {"model": tiny_model, "env": probe(), "engine": {"type": "sglang"}, "cluster": {"colocate": True}}
+    assert run_command("train", tmp_path, usual | settings) == 2
+    assert message in capsys.readouterr().err

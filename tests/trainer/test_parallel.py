@@ -4,7 +4,6 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +11,6 @@ from safetensors.torch import load_file
 
 from harness.errors import UsageError
 from harness.hardware.devices import Hardware
-from harness.state import ROUTED_EXPERTS
 from harness.trainer.architecture import choose_packing
 from harness.trainer.checkpoint import training_state
 from harness.trainer.degrees import Degrees, check_degrees
@@ -28,6 +26,7 @@ from tests.helpers.layouts import (
     check_same,
     each_two_steps,
     on_cpu_ranks,
+    routed_to,
     step,
     two_steps,
     whole,
@@ -60,12 +59,6 @@ def worst_error(pairs):
     [ranks] = {degrees.ranks for _, degrees in pairs}
     found = on_cpu_ranks(ranks, each_two_steps, pairs)
     return max(check_same(each, two_steps(case)) for (case, _), each in zip(pairs, found, strict=True))
-
-
-def routed_to(rows, experts):
-    """Every token goes to the same two experts."""
-    routes = (np.broadcast_to(np.uint8(experts) + 1, (len(each.branch.tokens), 2, 2)) for each in rows)
-    return [replace(one, streams=one.streams | {ROUTED_EXPERTS: own}) for one, own in zip(rows, routes, strict=True)]
 
 
 @pytest.mark.long
