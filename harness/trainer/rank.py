@@ -48,7 +48,7 @@ class Rank:
             pass  # Out here its traceback is gone, and with it the activations, which leaves room to save.
         raise RunError(
             "the trainer ran out of GPU memory: lower trainer.micro_batch_tokens, "
-            "or set trainer.activation_checkpointing"
+            "or set trainer.activation_checkpointing, trainer.offload or trainer.context_parallel"
         )
 
     def receive(self, update: int, one: Pass) -> None:

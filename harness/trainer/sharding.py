@@ -47,7 +47,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's shard, on the same memory."""
     from torch.distributed.tensor import DTensor
 
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def reshard(root: torch.nn.Module) -> None:
