@@ -63,9 +63,9 @@ async def test_the_server_the_trainer_and_a_checkpoint_scale_rope_alike(tmp_path
             running = {"model": model, "engine": {"urls": list(engine.fleet.routes.urls)}}
             async with open_engine(config(**running, rope_scaling=YARN), None, training=False):
                 pass
-            with pytest.raises(UsageError, match="must be started with --json-model-override-args"):
+            with pytest.raises(UsageError, match="must have --json-model-override-args"):
                 async with open_engine(config(**running, rope_scaling=YARN | {"factor": 2}), None, training=False):
                     pass
-            with pytest.raises(UsageError, match="overrides rope_parameters, which the trainer would not"):
+            with pytest.raises(UsageError, match="scales its rope in another way"):
                 async with open_engine(config(**running), None, training=True):
                     pass

@@ -76,9 +76,11 @@ def in_bfloat16(case, degrees):
     return np.concatenate([each.flatten() for each in step(trainer, case.rows)[1].values()])
 
 
-def test_dividing_adds_nothing_to_the_rounding_of_bfloat16(case_of):
-    """The experts are given, as any rounding would send a few tokens to others."""
-    case = replace(case_of("Qwen3-MoE"), rows=routed_to(ROWS, [1, 2]), trainer={"routing_replay": True})
+@pytest.mark.parametrize("experts", [[1, 2], [0, 1]], ids=["of both ranks", "of one rank"])
+def test_dividing_adds_nothing_to_the_rounding_of_bfloat16(case_of, experts):
+    """The experts are given, as any rounding would send a few tokens to others. The row leaves no padding to route."""
+    rows = routed_to(group(100, 413, 1), experts)
+    case = replace(case_of("Qwen3-MoE"), rows=rows, trainer={"routing_replay": True})
     exact = np.concatenate([each.flatten() for each in two_steps(case)["steps"][0][1].values()])
     divided = on_ranks(2, in_bfloat16, case, Degrees(2, 2, 2))[-1]
     assert error(divided, exact) <= 2 * error(in_bfloat16(case, Degrees()), exact)

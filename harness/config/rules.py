@@ -122,7 +122,8 @@ def _check_any_training(args: Config) -> None:
         raise UsageError("client.base_url is for `harness eval`: training needs an engine's exact tokens")
     if args.engine.type == "sglang" and not args.engine.urls:
         check_server_flags(args.engine.args, "engine.args")
-    _check_colocation(args)
+    if need := unmet_for_colocation(args):
+        raise UsageError(f"cluster.colocate needs {need}")
     if args.resume and args.output_dir is None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
     if args.eval.interval and not has_held_out_tasks(args) and not args.load_debug_rollout_data:
@@ -130,9 +131,9 @@ def _check_any_training(args: Config) -> None:
         raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")
 
 
-def _check_colocation(args: Config) -> None:
+def unmet_for_colocation(args: Config) -> str | None:
     if not (cluster := args.cluster) or not cluster.colocate:
-        return
+        return None
     engine = args.engine
     served_on = cluster.servers * cluster.gpus_per_server
     needs = {
@@ -143,9 +144,7 @@ def _check_colocation(args: Config) -> None:
         f"as many GPUs for cluster.servers as for cluster.trainer_ranks, and they have {served_on} and "
         f"{cluster.trainer_ranks * cluster.gpus_per_rank}": served_on == cluster.trainer_ranks * cluster.gpus_per_rank,
     }
-    for need, is_met in needs.items():
-        if not is_met:
-            raise UsageError(f"cluster.colocate needs {need}")
+    return next((need for need, is_met in needs.items() if not is_met), None)
 
 
 def check_supervised(args: Config) -> None:

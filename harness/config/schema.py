@@ -226,7 +226,7 @@ class TrainerConfig(Table):
     expert_parallel: int = Field(default=1, ge=1)
     """So many ranks share each layer's experts. It must divide `cluster.trainer_ranks` and the experts."""
     offload: bool = False
-    """Keep Adam's moments in the host's memory, which halves a rank's state on its GPU."""
+    """Keep Adam's moments in the host's memory: half of what a trained parameter takes on a GPU."""
     compile: bool = False
     """Compile each layer with `torch.compile`. It is meant for CUDA."""
     routing_replay: bool = False

@@ -65,8 +65,10 @@ def detect_device() -> Device:
 def takes_turns(args: Config) -> bool:
     """Says whether servers are colocated with the trainer, and give up their memory during each step."""
     engine = args.engine
-    if engine.type != "sglang" or args.cluster:
-        return bool(args.cluster and args.cluster.colocate)
+    if args.cluster:
+        return args.cluster.colocate
+    if engine.type != "sglang":
+        return False
     if engine.release_memory is not None:
         return engine.release_memory
     return not engine.urls and args.max_staleness == 0 and Hardware.for_server(args).device == "cuda"

@@ -15,6 +15,8 @@ from harness.runtime.error_text import describe
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+MASKED_LAYERS = {"full_attention", "sliding_attention"}
+"""In these of a config's `layer_types`, tokens meet only through a mask."""
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 """In the order in which transformers prefers them."""

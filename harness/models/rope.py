@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.config.schema import Config
+from harness.config.schema import Config, RopeScalingConfig
 from harness.errors import UsageError
 from harness.models.files import model_config
 
@@ -12,7 +12,7 @@ _DEFAULT_THETA = 10_000.0
 
 
 def rope_overrides(args: Config) -> dict[str, Any]:
-    """They are empty if the model has this scaling already, as a checkpoint that was trained with it has."""
+    """The model may have this scaling already, as a checkpoint that was trained with it has."""
     if not (scaling := args.rope_scaling):
         return {}
     config = model_config(args.model)
@@ -21,17 +21,27 @@ def rope_overrides(args: Config) -> dict[str, Any]:
             f"rope_scaling is for the families {', '.join(_FAMILIES)}, and {args.model!r} is of another: "
             "write the scaling into its config.json"
         )
-    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    theta = own.get("rope_theta", config.get("rope_theta", _DEFAULT_THETA))
-    overrides = {
-        "rope_parameters": scaling.model_dump() | {"rope_theta": theta},
+    if yarn_of(config) != scaling.model_dump() and (own := _rope_of(config))["rope_type"] != "default":
+        raise UsageError(f"rope_scaling is set, but {args.model!r} has a scaling of its own, {own}: remove one")
+    return {
+        "rope_parameters": _rope_of(config) | scaling.model_dump(),
         "max_position_embeddings": int(scaling.factor * scaling.original_max_position_embeddings),
     }
-    if overrides.items() <= config.items():
-        return {}
-    if own.get("rope_type", own.get("type", "default")) != "default":
-        raise UsageError(f"rope_scaling is set, but {args.model!r} has a scaling of its own, {own}: remove one")
-    return overrides
+
+
+def yarn_of(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns a config's scaling with the keys of `rope_scaling`, if it is YaRN."""
+    own = _rope_of(config)
+    if own["rope_type"] != "yarn":
+        return None
+    defaults = {"factor": 1, "original_max_position_embeddings": config.get("max_position_embeddings", 0)}
+    return {key: (defaults | own)[key] for key in RopeScalingConfig.model_fields}
+
+
+def _rope_of(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 and 5 spell it differently."""
+    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {"rope_type": own.get("type", "default"), "rope_theta": config.get("rope_theta", _DEFAULT_THETA)} | own
 
 
 def context_limit(args: Config) -> int | None:

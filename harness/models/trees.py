@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from harness.models.files import MASKED_LAYERS
 from harness.runtime.error_text import describe
 
-_MASKED_LAYERS = {"full_attention", "sliding_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 
 
@@ -124,7 +124,7 @@ def has_only_causal_attention(model: PreTrainedModel) -> bool:
 def why_no_mask(model: PreTrainedModel, *, recurrent: bool) -> str | None:
     """What its config holds against tree attention. `recurrent` layers are allowed if rows will share nothing."""
     config = model.config.get_text_config()
-    known = _MASKED_LAYERS | _RECURRENT_LAYERS if recurrent else _MASKED_LAYERS
+    known = MASKED_LAYERS | _RECURRENT_LAYERS if recurrent else MASKED_LAYERS
     if other := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {', '.join(sorted(other))} layers"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):

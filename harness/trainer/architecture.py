@@ -34,13 +34,16 @@ def _densest(args: Config, name: str, device: torch.device) -> Packing:
         return Packing.NONE
     recurrent = RecurrentLayers(model)
     reason = enable_trees(model, recurrent)
-    if args.trainer.context_parallel > 1 and (reason or recurrent):
-        why = reason or "it has recurrent layers, which need a row on one rank"
-        raise UsageError(f"trainer.context_parallel cannot divide the rows of {name!r}, as {why}")
+    check_divisible(args, name, reason or ("it has recurrent layers" if recurrent else None))
     if reason:
         log.warning("training row by row, without a prefix tree, as %s", reason)
         return Packing.NONE
     return Packing.ROWS if recurrent else Packing.TREES
+
+
+def check_divisible(args: Config, name: str, why_no_trees: str | None) -> None:
+    if args.trainer.context_parallel > 1 and why_no_trees:
+        raise UsageError(f"trainer.context_parallel cannot divide the rows of {name!r}, as {why_no_trees}")
 
 
 def _stand_in(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:

@@ -5,9 +5,7 @@ from typing import Self
 
 from harness.config.schema import Config
 from harness.errors import UsageError
-from harness.models.files import expert_count, model_config
-
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+from harness.models.files import MASKED_LAYERS, expert_count, model_config
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def _why_no_context(args: Config, degree: int) -> str | None:
         return "needs trainer.prefix_tree, whose attention it divides"
     for model in filter(None, (args.model, args.teacher.model)):
         config = model_config(model)
-        if other := set(config.get("layer_types") or ()) - _ATTENTION_LAYERS:
+        if other := set(config.get("layer_types") or ()) - MASKED_LAYERS:
             return f"cannot divide the {', '.join(sorted(other))} layers of {model!r}, which need a row on one rank"
         if (heads := config.get("num_attention_heads", degree)) % degree:
             return f"must divide the {heads} attention heads of {model!r}"

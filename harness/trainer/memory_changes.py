@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from harness.config.rules import unmet_for_colocation
 from harness.config.schema import ClusterConfig, Config
 from harness.trainer.degrees import Degrees, why_not_divisible
 
@@ -14,9 +15,12 @@ _MOST_RANKS = 1024
 _LORA = {"trainer.lora.rank": 32}
 
 
-def least_change(args: Config, fits: Callable[[Config], bool], *, may_add_gpus: bool) -> str | None:
+def least_change(
+    args: Config, fits: Callable[[Config], bool], gpus_of_a_node: int, *, may_add_gpus: bool
+) -> str | None:
     """Fewer GPUs come first, and then fewer keys. LoRA, which changes what is learnt, is named beside the others."""
-    found = next((each for base in _layouts(args, may_add_gpus) if (each := _least_on(base, args, fits))), None)
+    tries = (_least_on(layout, args, fits, gpus_of_a_node) for layout in _layouts(args, may_add_gpus))
+    found = next(filter(None, tries), None)
     changes = [found] if found else []
     if may_add_gpus and not args.trainer.lora.rank and fits(changed(args, _LORA)):
         changes.append(_LORA)
@@ -55,13 +59,14 @@ def _layouts(args: Config, may_add_gpus: bool) -> Iterator[Change]:
         more *= 2
 
 
-def _least_on(layout: Change, args: Config, fits: Callable[[Config], bool]) -> Change | None:
+def _least_on(layout: Change, args: Config, fits: Callable[[Config], bool], gpus_of_a_node: int) -> Change | None:
     placed = changed(args, layout)
-    if why_not_divisible(placed, Degrees.of(placed)):
+    if why_not_divisible(placed, Degrees.of(placed)) or unmet_for_colocation(placed):
         return None
-    contexts, experts = (_higher_degrees(placed, kind) for kind in ("context_parallel", "expert_parallel"))
+    most = min(Degrees.of(placed).ranks, gpus_of_a_node)  # Exchanges between nodes are slow.
+    contexts, experts = (_higher_degrees(placed, kind, most) for kind in ("context_parallel", "expert_parallel"))
     offloads: list[Change] = [{}, {"trainer.offload": not args.trainer.offload}]
-    divisions = [{}, *contexts, *experts[-1:], *(each | most for each in contexts[-1:] for most in experts[-1:])]
+    divisions = [{}, *contexts, *experts, *(each | widest for each in contexts for widest in experts[-1:])]
     # Each try takes seconds, so first the divisions that save the most.
     best = [*contexts[-1:], *divisions[-1:]]
     if not any(fits(changed(placed, division | offload)) for division in best for offload in offloads):
@@ -70,7 +75,7 @@ def _least_on(layout: Change, args: Config, fits: Callable[[Config], bool]) -> C
     return layout | next(change for change in changes if fits(changed(placed, change)))
 
 
-def _higher_degrees(args: Config, key: str) -> list[Change]:
-    degrees = range(getattr(args.trainer, key) + 1, Degrees.of(args).ranks + 1)
+def _higher_degrees(args: Config, key: str, most: int) -> list[Change]:
+    degrees = range(getattr(args.trainer, key) + 1, most + 1)
     tried = (({f"trainer.{key}": degree}, changed(args, {f"trainer.{key}": degree})) for degree in degrees)
     return [change for change, other in tried if not why_not_divisible(other, Degrees.of(other))]

@@ -84,8 +84,11 @@ def plan_memory(args: Config, hardware: Hardware, host: Host | None) -> MemoryPl
             is_longer = context > tokens * degrees.context
             of_longest_row = tracer.activations(context, recompute=True) if is_longer else activations
     if lack:
-        change = least_change(args, _Trial(room, hardware, None), may_add_gpus=True)
-        raise UsageError(f"{lack}; it would fit with {change}" if change else lack)
+        # A context that the job has asked for is one that it means to fill.
+        change = args.engine.context_length and _Trial(room, hardware, context).least_change(may_add_gpus=True)
+        rows = "" if change else ", if its rows are short enough"
+        change = change or _Trial(room, hardware, 0).least_change(may_add_gpus=True)
+        raise UsageError(f"{lack}; it would fit with {change}{rows}" if change else lack)
     plan = MemoryPlan(
         micro_batch_tokens=tokens,
         activation_checkpointing=recompute,
@@ -105,7 +108,7 @@ def plan_memory(args: Config, hardware: Hardware, host: Host | None) -> MemoryPl
         return plan
     trial = _Trial(room, hardware, context)
     trial.note(args, room.footprint, of_longest_row)
-    change = least_change(args, trial, may_add_gpus=False)
+    change = trial.least_change(may_add_gpus=False)
     return replace(
         plan,
         risk=f"a row of {context:,} tokens would need {gb(plan.reserved_for_longest_row)} of the GPU, and the trainer "
@@ -114,9 +117,9 @@ def plan_memory(args: Config, hardware: Hardware, host: Host | None) -> MemoryPl
 
 
 class _Trial:
-    """Says whether the job would fit with other settings: a row of `tokens`, or else the smallest micro-batch."""
+    """Says whether the job would fit with other settings: a row of `tokens`, and the smallest micro-batch."""
 
-    def __init__(self, room: Room, hardware: Hardware, tokens: int | None) -> None:
+    def __init__(self, room: Room, hardware: Hardware, tokens: int) -> None:
         self._room = room
         self._hardware = hardware
         self._tokens = tokens
@@ -125,15 +128,19 @@ class _Trial:
     def note(self, args: Config, footprint: Footprint, activations: int) -> None:
         self._traced[Degrees.of(args), args.trainer.lora.rank] = (footprint, activations)
 
-    def __call__(self, args: Config) -> bool:
+    def least_change(self, *, may_add_gpus: bool) -> str | None:
+        assert self._room.host
+        return least_change(self._room.args, self._would_fit, self._room.host.gpus, may_add_gpus=may_add_gpus)
+
+    def _would_fit(self, args: Config) -> bool:
         degrees = Degrees.of(args)
         key = (degrees, args.trainer.lora.rank)
         if key not in self._traced:
-            if key[1] == self._room.args.trainer.lora.rank and not self._fits(args, self._spread(degrees.ranks), 0):
+            if key[1] == self._room.args.trainer.lora.rank and not self._fits(args, *self._estimate(degrees, key[1])):
                 return False
-            self._traced[key] = None  # It stays so if the model does not allow these settings.
-            with suppress(UsageError), tracing(args, self._hardware, degrees.ranks) as tracer:
-                tokens = self._tokens or SMALLEST_MICRO_BATCH * degrees.context
+            self._traced[key] = None  # It stays so if these settings cannot be traced, which must not hide the lack.
+            with suppress(Exception), tracing(args, self._hardware, degrees.ranks) as tracer:
+                tokens = max(self._tokens, SMALLEST_MICRO_BATCH * degrees.context)
                 self.note(args, tracer.footprint, tracer.activations(tokens, recompute=True))
         traced = self._traced[key]
         return traced is not None and self._fits(args, *traced)
@@ -142,8 +149,10 @@ class _Trial:
         room = Room(args, footprint, self._room.host)
         return not (room.lack_on_the_gpu(activations) or room.lack_beside_it())
 
-    def _spread(self, ranks: int) -> Footprint:
-        """Estimates the state on so many ranks, which rules many settings out with no trace."""
+    def _estimate(self, degrees: Degrees, lora: int) -> tuple[Footprint, int]:
+        """More ranks divide the state, and leave a pass as it was. That rules many settings out with no trace."""
         known = self._room.footprint
-        share = Degrees.of(self._room.args).ranks / ranks
-        return replace(known, **{key: int(share * getattr(known, key)) for key in ("weights", "gradients", "moments")})
+        share = Degrees.of(self._room.args).ranks / degrees.ranks
+        divided = {key: int(share * getattr(known, key)) for key in ("weights", "gradients", "moments")}
+        halved = self._traced.get((replace(degrees, ranks=degrees.ranks // 2), lora))
+        return replace(known, **divided), halved[1] if halved and degrees.ranks > 2 and degrees.expert == 1 else 0

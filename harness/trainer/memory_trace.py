@@ -25,6 +25,7 @@ from harness.hardware.devices import Hardware
 from harness.models.loading import empty_model, replace_parameters, shard_of
 from harness.models.trees import why_no_mask
 from harness.state import ADVANTAGES, Branch
+from harness.trainer.architecture import check_divisible
 from harness.trainer.attention import causal_attention
 from harness.trainer.memory_room import Footprint
 from harness.trainer.optimizer import ADAM_MOMENTS
@@ -130,6 +131,7 @@ class _FakeTrainer(Trainer):
     def _load(self, name: str, dtype: torch.dtype, overrides: dict[str, Any]) -> PreTrainedModel:
         model = empty_model(name, self.args.vision)
         replace_parameters(model, lambda each: shard_of(torch.empty(each.shape, dtype=dtype), self.mesh.weights))
+        check_divisible(self.args, name, why_no_mask(model, recurrent=False))
         if name == self.args.model and not why_no_mask(model, recurrent=True):
             self.packing = Packing.ROWS
         return model

@@ -29,7 +29,10 @@ class Mesh:
         self.context = grid(data=degrees.data, context=context)["context"] if context > 1 else None
         """These ranks share this rank's passes."""
         self.experts = grid(same_experts=ranks // expert, experts=expert, alone=1) if expert > 1 else None
-        """Ranks along `experts` exchange tokens, and those along `same_experts` shard the same experts' weights."""
+        """Ranks along `experts` exchange tokens, and those along `same_experts` shard the same experts' weights.
+
+        `alone` is the mesh of tensor parallelism, which transformers asks for.
+        """
 
     @property
     def is_first(self) -> bool:

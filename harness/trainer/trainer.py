@@ -124,7 +124,7 @@ class Trainer:
             return scorer, adapter
         replace_parameters(model, lambda p: torch.empty(p.shape, dtype=p.dtype, device="meta") if p in base else p)
         divided = self.mesh.experts if config.expert_parallel > 1 else None  # A teacher's experts stay together.
-        experts = divide_experts(model, divided, adapter) if divided else []
+        experts = divide_experts(model, divided, adapter, self.dtype) if divided else []
         shard(scorer, scorer.blocks(), experts, self.mesh, self.dtype)
         empty = {key: p for key, p in model.named_parameters(remove_duplicate=False) if p.is_meta}
         shards = {key: sharded_like(p, loaded.pop(plain_name(key))) for key, p in empty.items()}

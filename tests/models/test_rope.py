@@ -1,9 +1,10 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from e2e import conformance
-from harness.engines.sglang.needs import check_no_other_rope, rope_flags
+from harness.engines.sglang.rope import check_rope, rope_flags
 from harness.errors import UsageError
 from harness.models.rope import context_limit, rope_overrides
 from tests.helpers.support import config, make_tiny_model
@@ -12,6 +13,7 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 1024}
 
 
 def with_config(folder, scaling=YARN, engine=None, **keys):
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", "max_position_embeddings": 1500} | keys))
     return config(model=str(folder), rope_scaling=scaling, engine=engine or {})
 
@@ -25,7 +27,7 @@ async def test_the_embedded_engine_the_trainer_and_a_checkpoint_scale_alike(tmp_
         assert (await learner.measure(rows))["train/logprob_gap"] < 1e-4
         await learner.save(tmp_path / "saved")
     assert conformance.gap_to(tmp_path / "saved", rows) < 1e-4 < 1e-2 < conformance.gap_to(model, rows)
-    assert rope_overrides(config(**settings | {"model": str(tmp_path / "saved")})) == {}
+    assert rope_overrides(config(**settings | {"model": str(tmp_path / "saved")})) == rope_overrides(config(**settings))
 
 
 @pytest.mark.parametrize(
@@ -46,10 +48,34 @@ def test_a_model_that_it_does_not_suit_is_refused(tmp_path, keys, message):
 
 
 @pytest.mark.parametrize("spelt", [dict, json.dumps])
-def test_a_servers_other_overrides_stay_but_none_may_scale_its_rope_alone(tmp_path, spelt):
+def test_a_servers_other_overrides_stay(tmp_path, spelt):
     args = with_config(tmp_path, engine={"args": {"json_model_override_args": spelt({"other": 1})}})
     assert rope_flags(args) == {"json_model_override_args": {"other": 1} | rope_overrides(args)}
-    with pytest.raises(UsageError, match="set rope_scaling instead"):
-        check_no_other_rope(
-            with_config(tmp_path, None), "it", {"json_model_override_args": spelt({"rope_scaling": YARN})}
-        )
+
+
+SCALED = {"rope_scaling": YARN | {"type": "yarn"}}
+
+
+@pytest.mark.parametrize(
+    ("model", "scaling", "served", "flag", "is_same"),
+    [
+        ("base", YARN, "base", SCALED, True),
+        ("base", YARN, "scaled", {}, True),
+        ("base", YARN, "base", {}, False),
+        ("base", YARN, "unseen", {}, False),
+        ("base", YARN | {"factor": 2}, "base", SCALED, False),
+        ("scaled", YARN, "base", {}, False),
+        ("scaled", YARN, "base", SCALED, True),
+        ("scaled", None, "base", {}, False),
+        ("scaled", None, "base", SCALED, True),
+        ("base", None, "scaled", {}, False),
+        ("base", None, "base", {"text_config": SCALED}, False),
+        ("base", None, "base", {"rope_theta": 5}, False),
+        ("base", None, "unseen", {"other": 1}, True),
+    ],
+)
+def test_a_server_with_another_rope_than_the_trainers_is_refused(tmp_path, model, scaling, served, flag, is_same):
+    jobs = {name: with_config(tmp_path / name, scaling, **keys) for name, keys in (("base", {}), ("scaled", SCALED))}
+    info = {"model_path": str(tmp_path / served), "json_model_override_args": json.dumps(flag)}
+    with nullcontext() if is_same else pytest.raises(UsageError, match="rope"):
+        check_rope(jobs[model], "the server", info)

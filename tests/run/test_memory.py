@@ -92,11 +92,12 @@ def test_every_family_can_be_traced(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_an_8b_model_at_the_defaults_is_refused_on_one_h200_before_it_loads(tmp_path, program, capsys):
+def test_an_8b_model_at_the_defaults_is_refused_on_one_h200_before_it_loads(tmp_path, program, capsys, monkeypatch):
+    monkeypatch.setattr("harness.hardware.gpus.available_memory", lambda: 10**12)
     settings = {"model": shape_of("Qwen/Qwen3-8B", tmp_path / "model"), "env": probe(), "device": "cuda"}
     assert run_command("train", tmp_path, settings) == 2
     said = capsys.readouterr().err
-    assert "needs at least 131.1 GB on each GPU" in said and "it would fit with" in said
+    assert "needs at least 131.1 GB on each GPU" in said and "it would fit with trainer.offload = true, or with" in said
 
 
 def test_a_job_is_fitted_by_checkpointing_and_then_by_smaller_passes(tmp_path):
@@ -151,7 +152,10 @@ def applied(args, message):
     ("mib", "host_gb", "job", "least"),
     [
         (6500, 100, {}, "trainer.offload = true"),
-        (6500, 2, {}, "cluster.trainer_ranks = 2"),
+        (7000, 2, {}, "cluster.trainer_ranks = 2"),
+        pytest.param(
+            6500, 100, {"context": 16_384}, "cluster.trainer_ranks = 4 and trainer.context_parallel = 4", marks=LONG
+        ),
         (13_000, 2, {"trainer": {"offload": True}}, "trainer.offload = false"),
         pytest.param(
             9000, 100, {"name": "Qwen/Qwen3-30B-A3B", "trainer_ranks": 4}, "trainer.expert_parallel = 4", marks=LONG
@@ -171,11 +175,28 @@ def test_a_job_that_does_not_fit_is_told_the_least_change(tmp_path, mib, host_gb
 
 def test_the_gpus_that_a_job_has_are_tried_before_more(tmp_path):
     args = changed(small(tmp_path, trainer_ranks=2, servers=2), {"max_staleness": 1})
-    found = least_change(args, lambda other: other.cluster.trainer_ranks >= 4, may_add_gpus=True)
+    found = least_change(args, lambda other: other.cluster.trainer_ranks >= 4, 8, may_add_gpus=True)
     assert (
         found == "cluster.colocate = true and cluster.trainer_ranks = 4 and cluster.servers = 4 and max_staleness = 0"
     )
-    assert least_change(args, lambda other: other.cluster.trainer_ranks >= 8, may_add_gpus=False) is None
+    assert least_change(args, lambda other: other.cluster.trainer_ranks >= 8, 8, may_add_gpus=False) is None
+    broadcasting = changed(args, {"engine.weight_transfer": "broadcast"})
+    assert least_change(broadcasting, lambda other: other.cluster.trainer_ranks >= 4, 8, may_add_gpus=False) is None
+
+
+def test_the_least_degree_is_named_and_none_beyond_a_node(tmp_path):
+    args = small(tmp_path, trainer_ranks=16)
+    found = [
+        least_change(args, lambda other, n=n: other.trainer.expert_parallel >= n, 8, may_add_gpus=False)
+        for n in (2, 16)
+    ]
+    assert found == ["trainer.expert_parallel = 2", None]
+
+
+def test_a_change_that_cannot_be_traced_does_not_hide_the_refusal(tmp_path, monkeypatch):
+    monkeypatch.setattr("harness.trainer.trainer.Adapter", None)
+    with pytest.raises(UsageError, match=r"it would fit with trainer\.offload = true$"):
+        plan_memory(small(tmp_path, "Qwen/Qwen3-8B"), CUDA, card("small card", 6500))
 
 
 def test_a_server_gets_most_of_a_gpu_only_if_it_takes_turns(tmp_path):

@@ -17,7 +17,8 @@ from harness.engines.sglang.fleet import Fleet
 from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.labels import Labels
 from harness.engines.sglang.launcher import LocalProcess, Process, gpus_per_server
-from harness.engines.sglang.needs import check_flags, check_no_other_rope, check_rope, training_flags
+from harness.engines.sglang.needs import check_flags, training_flags
+from harness.engines.sglang.rope import check_rope, rope_flags
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
 from harness.errors import UsageError, first_error
@@ -61,13 +62,13 @@ class SGLangEngine(Router):
             labels = Labels(folder if training and args.engine.urls else None)
             if args.engine.urls:
                 servers = await engine._connect()
-                for server in servers:
+                for server in servers if training or args.rope_scaling else ():
                     check_rope(args, server.url, server.info)
                 for server in servers if training else ():
                     await engine._claim(server, labels)
             else:
                 if training:
-                    check_no_other_rope(args, "engine.args", args.engine.args)
+                    check_rope(args, "engine.args", args.engine.args | rope_flags(args))
                 logs = folder / "logs"
                 processes = spawn(logs, engine.keys) if spawn else engine._local(logs, training, gpu_share)
                 servers = await engine._launch(processes)
@@ -97,7 +98,6 @@ class SGLangEngine(Router):
     async def _claim(self, server: Server, labels: Labels) -> None:
         check_server_flags(server.info, server.url)
         check_flags(self._args, server.url, server.info)
-        check_no_other_rope(self._args, server.url, server.info)
         try:
             await labels.claim(server)
         except ServerError as error:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from harness.config.schema import Config
 from harness.engines.sglang.http import Keys
 from harness.engines.sglang.install import cuda_report_of, find_python
-from harness.engines.sglang.needs import rope_flags
+from harness.engines.sglang.rope import rope_flags
 from harness.hardware.cuda_report import CudaReport
 from harness.hardware.devices import Hardware
 from harness.models.files import name_and_revision

@@ -1,6 +1,5 @@
 """Decides how weights reach a training job's servers, and which flags the servers need for that."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,9 +8,7 @@ from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.hardware.devices import takes_turns
 from harness.models.files import expert_count, model_config
-from harness.models.rope import rope_overrides
 
-_OVERRIDES = "json_model_override_args"
 _ADAPTER_FAMILIES = ("llama", "qwen3", "qwen3_moe", "gemma3_text", "glm4")
 """Those whose adapters the conformance suite has seen SGLang apply. Of others, it may skip layers without a word."""
 _ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
@@ -76,36 +73,6 @@ def check_flags(args: Config, url: str, info: Mapping[str, Any]) -> None:
     for name in (*training_flags(args, info["device"]), *["enable_fp32_lm_head"] * args.float32_logits):
         if name.startswith("enable_") and not info.get(name):
             raise UsageError(f"for this recipe, {url} must be started with --{name.replace('_', '-')}")
-
-
-def _model_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
-    given = flags.get(_OVERRIDES) or {}
-    try:
-        return dict(json.loads(given) if isinstance(given, str) else given)
-    except (TypeError, ValueError):
-        raise UsageError(f"engine.args.{_OVERRIDES} must be a table, or a JSON object") from None
-
-
-def rope_flags(args: Config) -> dict[str, Any]:
-    """Returns the flag that gives a server the job's `rope_scaling`, beside any overrides of `engine.args`."""
-    ours = rope_overrides(args)
-    return {_OVERRIDES: _model_overrides(args.engine.args) | ours} if ours else {}
-
-
-def check_rope(args: Config, url: str, info: Mapping[str, Any]) -> None:
-    ours = rope_overrides(args)
-    if not ours.items() <= _model_overrides(info).items():
-        raise UsageError(
-            f"for rope_scaling, {url} must be started with --json-model-override-args '{json.dumps(ours)}'"
-        )
-
-
-def check_no_other_rope(args: Config, source: str, info: Mapping[str, Any]) -> None:
-    """A scaling that only the engine has moves the logprobs too little to be refused as a gap."""
-    ours = rope_overrides(args)
-    for key, value in _model_overrides(info).items():
-        if "rope" in key and value != ours.get(key):
-            raise UsageError(f"{source} overrides {key}, which the trainer would not: set rope_scaling instead")
 
 
 def nccl_variables(flags: Mapping[str, Any]) -> dict[str, str]:
