@@ -54,6 +54,8 @@ def evaluated(folder):
 )
 def test_an_eval_sees_one_version_while_training_goes_on(scripted, tmp_path, servers, staleness, workers):
     with evaluating(scripted, servers, max_staleness=staleness, rollout_workers=workers) as (settings, started):
+        if servers > 1 and not staleness:  # Two whole steps must fit into the eval, on a busy machine too.
+            settings["eval"]["envs"] = [HELD_OUT | {"wait_s": 2}]
         arrivals = []
         for server in started:
             server._fault = lambda request, server=server: arrivals.append((is_an_evals(request), server._label))

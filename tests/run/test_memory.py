@@ -27,6 +27,8 @@ from tests.helpers.trainer import row
 
 DOCS = Path(__file__).parents[2] / "docs/gpus.md"
 LONG = pytest.mark.long
+UNLIKE = ("one-gpu", "distillation", "8xh200", "8xh200-moe-131k")
+"""Of the recipes, these differ the most."""
 CUDA = Hardware("cuda", "bfloat16")
 
 
@@ -51,7 +53,9 @@ def program(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(path, id=path.stem, marks=[LONG] * (path.stem not in UNLIKE)) for path in RECIPES]
+)
 def test_a_recipe_fits_its_card_as_it_is(recipe, tmp_path):
     args = recipe_with_shapes(recipe, tmp_path)
     plan = plan_memory(args, CUDA, H200 if args.cluster else H100)
@@ -91,7 +95,7 @@ def test_every_family_can_be_traced(tmp_path, family):
         assert 0 < tracer.activations(4096, recompute=True) < tracer.activations(4096, recompute=False)
 
 
-@pytest.mark.slow
+@LONG
 def test_an_8b_model_at_the_defaults_is_refused_on_one_h200_before_it_loads(tmp_path, program, capsys, monkeypatch):
     monkeypatch.setattr("harness.hardware.gpus.available_memory", lambda: 10**12)
     settings = {"model": shape_of("Qwen/Qwen3-8B", tmp_path / "model"), "env": probe(), "device": "cuda"}
@@ -126,7 +130,7 @@ def small(tmp_path, name="Qwen/Qwen3-30B-A3B", trainer=None, context=1024, **clu
     return config(model=model, engine={"type": "sglang", "context_length": context}, trainer=trainer, cluster=cluster)
 
 
-@pytest.mark.slow
+@LONG
 def test_the_plan_knows_each_way_to_divide_a_job(tmp_path):
     def plan(trainer=None, **cluster):
         return plan_memory(small(tmp_path, trainer=trainer, context=32_768, trainer_ranks=4, **cluster), CUDA, H200)
