@@ -50,7 +50,8 @@ def sections(schema: type[BaseModel] = Config, prefix: str = "") -> Iterator[Sec
     tables = []
     for name, field in schema.model_fields.items():
         if field.description:
-            default = "" if field.default in (None, "") else json.dumps(field.default, default=str)
+            has_default = not field.is_required() and field.default not in (None, "")
+            default = json.dumps(field.default, default=str) if has_default else ""
             keys.append(Key(name, default, " ".join(field.description.split())))
         elif table := table_type(field.annotation):
             tables.append((table, f"{prefix}{name}."))

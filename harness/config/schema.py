@@ -98,9 +98,9 @@ class RopeScalingConfig(Table):
     rope_type: Literal["yarn"] = "yarn"
     """There is no other."""
     factor: float = Field(gt=1)
-    """The context becomes this many times the original one."""
+    """Required. The context becomes this many times the original one."""
     original_max_position_embeddings: int = Field(ge=1)
-    """The context that the model was trained with, as its makers give it: 32,768 for Qwen3."""
+    """Required. The context that the model was trained with, as its makers give it: 32,768 for Qwen3."""
 
 
 class EngineConfig(Table):

@@ -71,5 +71,5 @@ def test_only_a_few_chunks_of_logits_are_alive_at_once(tmp_path, coef):
     model = make_tiny_model(tmp_path, vocab_size=vocabulary, hidden_size=8, num_hidden_layers=1)
     args = config(model=model, trainer={"entropy_coef": coef})
     with memory_trace.tracing(args, Hardware("cuda", "bfloat16"), 1) as tracer:
-        chunks = (tracer.peak(tokens, recompute=False) - tracer.with_gradients) / (4 * 2**28)
+        chunks = tracer.activations(tokens, recompute=False) / (4 * 2**28)
     assert vocabulary * tokens == 8 * 2**28 and chunks < 3.6

@@ -18,6 +18,7 @@ from harness.hardware.devices import Hardware
 from harness.models.loading import load_model
 from harness.state import ROUTED_EXPERTS
 from harness.trainer import scorer
+from harness.trainer import trainer as trainer_module
 from harness.trainer.packing import Packing, pack
 from harness.trainer.trainer import Trainer
 from tests.helpers.families import make_family
@@ -178,14 +179,14 @@ def load_as_one_of_eight(model, small_model):
             seen.append(own_bytes())
             time.sleep(0.001)
 
-    class Reporting(torch.optim.AdamW):
+    class Reporting(trainer_module.Optimizer):
         def __init__(self, *args, **options):
             print(max(seen) - seen[0])
             super().__init__(*args, **options)
 
     dist.init_process_group("fake", rank=3, world_size=8, store=FakeStore())
     make_trainer(small_model)  # For the imports.
-    torch.optim.AdamW = Reporting
+    trainer_module.Optimizer = Reporting
     seen = [own_bytes()]
     threading.Thread(target=watch, daemon=True).start()
     make_trainer(model)
