@@ -1,8 +1,6 @@
-import functools
 import logging
 import os
 import shutil
-import subprocess
 import sys
 import types
 
@@ -28,9 +26,9 @@ logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a 
 
 PROGRAMS = {
     "bwrap": "sudo apt-get install bubblewrap",
-    "overlays": "bubblewrap 0.11 or newer; see docs/images.md",
     "skopeo": "sudo apt-get install skopeo",
-    "umoci": "sudo apt-get install umoci",
+    "buildah": "version 1.33 or newer; see docs/images.md",
+    "newuidmap": "sudo apt-get install uidmap",
     "busybox": "sudo apt-get install busybox-static",
     "slirp4netns": "sudo apt-get install slirp4netns",
     "docker-registry": "make programs",
@@ -83,16 +81,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not item.nodeid.startswith(folder) for folder in LONGEST_FIRST])
 
 
-@functools.cache
-def is_installed(need):
-    if need == "overlays":
-        return shutil.which("bwrap") and b"--overlay" in subprocess.run(["bwrap", "--help"], capture_output=True).stdout
-    return shutil.which(need)
-
-
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        if not is_installed(mark.args[0]) and not os.environ.get("CI"):
+        if not shutil.which(mark.args[0]) and not os.environ.get("CI"):
             pytest.skip(f"{item.name} needs {mark.args[0]}: {PROGRAMS[mark.args[0]]}")
 
 

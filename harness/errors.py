@@ -7,6 +7,13 @@ class UsageError(ValueError):
     """Bad input: a key, path, model, environment or URL. Exit code 2."""
 
 
+class TaskRefused(UsageError):
+    """One task cannot be played here, though the others may."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. To leave it out, use env.select or env.exclude_file"
+
+
 class RunError(RuntimeError):
     """The run cannot go on. Exit code 1."""
 

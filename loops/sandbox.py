@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import verifiers.v1 as vf
@@ -11,6 +10,7 @@ from verifiers.v1.utils.compile import resolve_runtime_config
 
 from harness.adapter.env_config import blaming
 from harness.adapter.episode import Episode
+from harness.adapter.harbor.needs import boxes_of
 from harness.adapter.loop import AgentLoop, Images, as_group
 from harness.adapter.rejections import Fault
 from harness.adapter.seats import RuntimeConfig
@@ -19,8 +19,9 @@ from loops.agents.choose import check_sandbox_keys, make_agent
 from loops.box import needs
 from loops.box.admission import MemoryAdmission
 from loops.box.runtime import BubblewrapConfig
-from loops.images.cache import ImageCache, ImageError
-from loops.images.references import Reference
+from loops.box.sources import source_of
+from loops.images.cache import ImageCache
+from loops.images.image import ImageError
 
 
 class SandboxLoop(AgentLoop):
@@ -71,10 +72,7 @@ class SandboxLoop(AgentLoop):
         sandbox = self.env.sandbox
         if not self._boxed_seats:
             return
-        named = [self._box.model_copy(update={"image": name}) for name in sandbox.images]
-        # A run may never need some of the images, so none is pulled for this but the default one.
-        for box in (self._box, *(box for box in named if isinstance(box.root(), Path))):
-            await needs.try_box(box)
+        await needs.try_box(self._box)
         for name in self._boxed_seats:
             seat = self.runner.seats[name]
             # An image may bring the agent, and with a network it installs itself.
@@ -85,15 +83,17 @@ class SandboxLoop(AgentLoop):
         super().check_task(task)
         if self._boxed_seats:
             with blaming(self.env):
-                needs.check_task(self._box_for(task), task.data)
+                for box in self._boxes_for(task):
+                    needs.check_task(box, task.data)
 
     def images_of(self, task: vf.Task) -> Images:
-        boxes = [self._box_for(task)] if self._boxed_seats else []
-        if boxes and (graders := getattr(task.data, "verifier_image", None)):  # A Harbor task may have one.
-            boxes.append(boxes[0].model_copy(update={"image": graders}))
         cache = ImageCache.of(self.env.sandbox)
-        references = [root for box in boxes if isinstance(root := box.root(), Reference)]
-        return {(each.source, cache.folder): partial(cache.holding, each) for each in references}
+        sources = filter(None, map(source_of, self._boxes_for(task) if self._boxed_seats else ()))
+        return {(each.key, cache.folder): partial(cache.holding, each) for each in sources}
+
+    def _boxes_for(self, task: vf.Task) -> list[BubblewrapConfig]:
+        """A Harbor task may have a second one, for its verifier."""
+        return [self._box_for(each).model_copy(update={"build_timeout_s": seconds}) for each, seconds in boxes_of(task)]
 
     def _box_for(self, task: vf.Task) -> BubblewrapConfig:
         resolve: Any = resolve_runtime_config

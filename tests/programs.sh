@@ -2,12 +2,12 @@
 # Installs the programs that tests need: from the system's packages, or else into the virtual environment $1.
 venv=$(realpath "$1")
 has() { command -v "$1" >/dev/null; }
-has_overlays() { bwrap --help 2>&1 | grep -q -- --overlay; }
 
 wanted=()
-has_overlays || wanted+=(bubblewrap)
+has bwrap || wanted+=(bubblewrap)
+has newuidmap || wanted+=(uidmap)
 has busybox || wanted+=(busybox-static)
-for program in chromium skopeo umoci slirp4netns strace; do
+for program in chromium skopeo slirp4netns strace; do
     has $program || wanted+=($program)
 done
 if ((${#wanted[@]})) || ! has docker-registry; then
@@ -22,10 +22,11 @@ if ! has docker-registry && mkdir -p "$venv/registry" && cd "$venv/registry"; th
         && ln -sf "$PWD/usr/bin/docker-registry" "$venv/bin/"
 fi
 
-if [ "$(uname)" = Linux ] && ! has_overlays; then
-    if micromamba create -qy -p "$venv/bubblewrap" -c conda-forge 'bubblewrap>=0.11' >/dev/null 2>&1; then
-        ln -sf "$venv/bubblewrap/bin/bwrap" "$venv/bin/"
+# Debian 12's has no here-documents.
+if [ "$(uname)" = Linux ] && ! has buildah; then
+    if micromamba create -qy -p "$venv/buildah" -c conda-forge 'buildah>=1.33' >/dev/null 2>&1; then
+        ln -sf "$venv/buildah/bin/buildah" "$venv/bin/"
     else
-        echo "Tests of images will be skipped: they need bubblewrap 0.11. See docs/images.md."
+        echo "Tests of builds will be skipped: they need buildah 1.33. See docs/images.md."
     fi
 fi

@@ -9,13 +9,14 @@ from typing import Any
 import verifiers.v1 as vf
 from verifiers.v1.session import RolloutSession
 
-from harness.adapter import gateway, harbor, patches, toolsets
+from harness.adapter import gateway, patches, toolsets
 from harness.adapter.agent_run import AgentRun, InProcessAgent
 from harness.adapter.box_use import acting_in
 from harness.adapter.client import EngineClient
 from harness.adapter.dialects import HttpAgentClient
 from harness.adapter.endpoints import RetryingClient, check_reachable_from, falls_back_to_hosted
 from harness.adapter.failures import Failures
+from harness.adapter.harbor.needs import verifier_timeout
 from harness.adapter.overtime import DEADLINE
 from harness.adapter.replies import prompt_urls
 from harness.adapter.run_timer import RunTimer
@@ -116,7 +117,7 @@ class Episode:
         """Waits for one reward. One that finds a service down is called again."""
 
         async def within_limit() -> object:
-            async with asyncio.timeout(harbor.verifier_timeout(given["task"], given["trace"], self.env)):
+            async with asyncio.timeout(verifier_timeout(given["task"], given["trace"], self.env)):
                 return await reward()
 
         service = f"a service of the reward {name} of {self.env.name}"

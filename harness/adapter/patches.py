@@ -17,17 +17,20 @@ from verifiers.v1.acp import ACPConfig
 from verifiers.v1.mcp.server import _call_state
 from verifiers.v1.rollout import Rollout
 from verifiers.v1.session import RolloutSession
+from verifiers.v1.tasksets.harbor import HarborTask
 from verifiers.v1.utils.decorators import invoke
 
-from harness.adapter import harbor
 from harness.adapter.box_use import forget_box_use, watched
 from harness.adapter.client import TurnResult
 from harness.adapter.context_size import with_context_size
+from harness.adapter.harbor import loading, needs, phases
 from harness.adapter.run_timer import RunTimer
 from harness.config.schema import EnvConfig
 from harness.runtime.outages import waiting_out
 from harness.runtime.scope import CatchFatalExit
 from harness.runtime.seeds import EpisodeRandomness
+
+_HARBOR = "verifiers.v1.tasksets.harbor.taskset"
 
 ToolServers = AbstractAsyncContextManager[dict[str, str]]
 """Running tool servers, whose URLs it gives by name."""
@@ -48,6 +51,7 @@ class EpisodeCalls(Protocol):
     """The patches ask these of the episode that the current asyncio task plays."""
 
     env: EnvConfig
+    task: vf.Task
     randomness: EpisodeRandomness | None
 
     def open_run(self, session: RolloutSession, endpoint_client: Callable[[], vf.Client]) -> vf.Client: ...
@@ -162,7 +166,43 @@ def _episode_error(stock: Callable[[Exception], object], error: Exception) -> ob
 
 def _harbor_variables(stock: Callable[[dict[str, str]], dict[str, str]], values: dict[str, str]) -> dict[str, str]:
     episode = current_episode.get()
-    return harbor.resolve_variables(values, episode.env) if episode else stock(values)
+    return needs.resolve_variables(values, episode.env) if episode else stock(values)
+
+
+def _harbor_phase(ours: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+    def phase(
+        stock: Callable[..., Awaitable[object]], task: HarborTask, runtime: vf.Runtime, *args: Any, **how: Any
+    ) -> Any:
+        return (ours if _follows_harbor(runtime) else stock)(task, runtime, *args, **how)
+
+    return phase
+
+
+def _follows_harbor(runtime: vf.Runtime) -> bool:
+    """Harbor's folders are not made on the host."""
+    return current_episode.get() is not None and runtime.type != "subprocess"
+
+
+def _harbor_finalize(
+    stock: Callable[..., Awaitable[None]], task: HarborTask, trace: vf.Trace, runtime: vf.Runtime, sidecars: Any = None
+) -> Awaitable[None]:
+    is_ours = _follows_harbor(runtime) and not sidecars
+    return phases.finalize(stock, task, trace, runtime) if is_ours else stock(task, trace, runtime, sidecars)
+
+
+def _harbor_restore(
+    stock: Callable[..., Awaitable[None]], env: vf.Env, task: vf.Task, trace: vf.Trace, runtime: vf.Runtime
+) -> Awaitable[None]:
+    return stock(env, task, trace, phases.as_root(runtime) if _follows_harbor(runtime) else runtime)
+
+
+async def _agent_runtime(stock: Callable[..., Awaitable[vf.Runtime]], runtime: vf.Runtime, user: str | None) -> Any:
+    """Harbor takes any user that Docker does. Verifiers wants a name, with a home."""
+    episode = current_episode.get()
+    if not (user and episode and isinstance(episode.task, HarborTask) and runtime.type == "bubblewrap"):
+        return await stock(runtime, user)
+    await runtime.with_user(user).run(["sh", "-c", ":"], {})  # It raises if there is no such user.
+    return runtime.with_user(user)
 
 
 async def _prepare_acp(stock: Callable[..., Awaitable[ACPConfig]], *args: Any) -> ACPConfig:
@@ -177,8 +217,14 @@ wrap("verifiers.v1.harness:HarnessSession", "turn", _agent_turn)
 wrap("verifiers.v1.rollout:Rollout", "step", _step)
 wrap("verifiers.v1.rollout:Rollout", "fail", _fail)
 wrap("verifiers.v1.env", "_as_error", _episode_error)
-wrap("verifiers.v1.tasksets.harbor.taskset", "resolve_env", _harbor_variables)
+wrap(_HARBOR, "resolve_env", _harbor_variables)
 wrap("verifiers.v1.tasksets.harbor.env:HarborEnv", "verify", _harbor_verify)
+wrap("verifiers.v1.tasksets.harbor.env:HarborEnv", "stage_verifier", _harbor_restore)
+wrap(f"{_HARBOR}:HarborTaskset", "load", lambda _, taskset: loading.load_tasks(taskset.config))
+wrap(f"{_HARBOR}:HarborTask", "finalize", _harbor_finalize)
+for _phase in (phases.setup, phases.wait_for_health, phases.stage_tests, phases.run_verifier):
+    wrap(f"{_HARBOR}:HarborTask", _phase.__name__, _harbor_phase(_phase))
+wrap("verifiers.v1.rollout", "resolve_agent_runtime", _agent_runtime)
 wrap("verifiers.v1.harnesses.claude_code.harness:ClaudeCodeHarness", "prepare_acp", _prepare_acp)
 wrap("verifiers.v1.harnesses.codex.harness:CodexHarness", "prepare_acp", _prepare_acp)
 wrap("verifiers.v1.judge:Judge", "complete", _judge)

@@ -15,21 +15,22 @@ from verifiers.v1.configs.harness import SkillSource
 from verifiers.v1.env import RunSlot
 from verifiers.v1.utils.compile import resolve_runtime_config, validate_pairing
 
-from harness.adapter import gateway, harbor, patches, toolsets
+from harness.adapter import gateway, patches, toolsets
 from harness.adapter.agent_run import InProcessAgent, opening_messages
 from harness.adapter.box_use import noting
 from harness.adapter.endpoints import clients_in
 from harness.adapter.env_config import blaming, resolve
 from harness.adapter.episode import Episode, current_episode
+from harness.adapter.harbor import needs as harbor
 from harness.adapter.rejections import Fault
 from harness.adapter.replies import prompt_urls
 from harness.adapter.samples import to_samples
 from harness.adapter.seats import MakeAgent, RuntimeConfig, arrange, check_needs_no_shell, needs_a_shell
 from harness.chat.format import chat_format
 from harness.config.rules import check_servable, check_trainable
-from harness.config.schema import Config, EnvConfig
+from harness.config.schema import DOCKERFILE, Config, EnvConfig
 from harness.config.verifiers_tables import check_client
-from harness.errors import UsageError
+from harness.errors import TaskRefused, UsageError
 from harness.models.vision.encoder import why_no_images
 from harness.runtime.outages import waiting_out
 from harness.runtime.redaction import remember_secrets
@@ -44,6 +45,7 @@ class EpisodeRunner:
         self._args = args
         self._config = env
         resolved = resolve(env, args.seed)
+        self._taskset_config = resolved.config.taskset
         self.endpoints = list(clients_in(resolved.config, "env"))
         self.chat = None if args.client.base_url else chat_format(args)
         with blaming(env), TaskRandomness(args.seed):
@@ -111,6 +113,7 @@ class EpisodeRunner:
 
     def check_task(self, task: vf.Task) -> None:
         """Refuse a task whose container image or shell some seat could not provide, or that the model cannot see."""
+        harbor.check_readable(task, self._taskset_config)
         self.check_images(task)
         self._check_skills(task.data.skills)
         harbor.check_variables(task.data, self._config)
@@ -120,6 +123,8 @@ class EpisodeRunner:
             for seat in self.seats.values() if task.data.image is not None else ():
                 runtime: Any = seat.runtime
                 resolve_runtime_config(runtime, task)
+                if task.data.image.startswith(DOCKERFILE) and runtime.type != "bubblewrap":
+                    raise TaskRefused(f"the task {task.data.name} has only a Dockerfile, which only a box can build")
 
     def _check_skills(self, skills: list[SkillSource]) -> None:
         where = f"environment {self._config.name!r}"

@@ -4,26 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import verifiers.v1 as vf
-from verifiers.v1.tasksets.harbor.taskset import HarborTask, make_tar
+from verifiers.v1.tasksets.harbor.taskset import HarborTask
 
 from harness.adapter.agent_run import InProcessAgent
+from harness.adapter.harbor import phases
 from harness.adapter.loop import find_loop
 from harness.config.schema import Config, EnvConfig
 from harness.engines.endpoint import NoEngine
 from harness.state import RolloutState
 
 _VALIDATED = "validated"
-_SOLVE = "mkdir -p /solution && tar -xozf /tmp/solution.tgz -C /solution && bash /solution/solve.sh"
 
 
 def has_solution(task: vf.Task) -> bool:
-    return _harbor_solution(task) is not None or type(task).validate is not vf.Task.validate
+    return _has_a_script(task) or type(task).validate is not vf.Task.validate
 
 
-def _harbor_solution(task: vf.Task) -> Path | None:
-    if isinstance(task, HarborTask) and (script := Path(task.data.task_dir, "solution/solve.sh")).is_file():
-        return script.parent
-    return None
+def _has_a_script(task: vf.Task) -> bool:
+    return isinstance(task, HarborTask) and Path(task.data.task_dir, "solution/solve.sh").is_file()
 
 
 class _SolutionConfig(vf.HarnessConfig):
@@ -36,9 +34,8 @@ class _SolutionAgent(InProcessAgent):
 
     async def launch(self, ctx: vf.ModelContext, trace: vf.Trace, runtime: vf.Runtime, *_: Any, **__: Any) -> Any:
         task = self.config.to_solve.get(trace.task.key)
-        if task and (folder := _harbor_solution(task)):
-            await runtime.write("/tmp/solution.tgz", make_tar(folder))
-            await runtime.run(["sh", "-c", _SOLVE], {})
+        if task and _has_a_script(task):
+            await phases.solve(task, runtime)
         elif task and (is_valid := await task.validate(runtime)) is not None:
             trace.record_metrics({_VALIDATED: float(is_valid)})
         return vf.ProgramResult(exit_code=0, stdout="", stderr="")
@@ -52,6 +49,9 @@ class SolutionRunner:
         self._loop = find_loop(env.loop)(args, env, engine=NoEngine())
         self._loop.runner.replace_agent(self._agent)
         self.aclose = self._loop.runner.close
+
+    def check_task(self, task: vf.Task) -> None:
+        self._loop.check_task(task)
 
     async def with_solution(self, task: vf.Task) -> RolloutState:
         solved = await self._solve(task)

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import verifiers.v1 as vf
 
+from harness.adapter import patches  # noqa: F401 (it makes the `harbor` taskset ours)
 from harness.adapter.env_config import blaming, resolve
+from harness.adapter.exclusions import read_exclusions
 from harness.adapter.ignored import check_declarations, refusing_old_timeouts
 from harness.config.schema import EnvConfig
 from harness.errors import UsageError
@@ -28,15 +30,25 @@ class TaskReader:
         with blaming(env), refusing_old_timeouts():
             taskset, randomness = self._open(resolved.config.taskset)
             selected = taskset.select(resolved.selection)
+            excluded = read_exclusions(env.exclude_file)
             if limit is None and not selected.bounded:
-                return self._checked(env, resolved.config, _one_at_a_time(env, selected, randomness))
+                endless = _one_at_a_time(env, selected, randomness)
+                return self._checked(env, resolved.config, _without(excluded, endless))
             with randomness:
-                tasks = list(itertools.islice(selected, limit))
+                tasks = list(itertools.islice(_without(excluded, selected), limit))
         if randomness.was_drawn_from:
             self.drew_at_random.add(env.name)
         if not tasks:
-            raise UsageError(f"environment {env.name!r} has no tasks")
+            but = " but those in env.exclude_file" if excluded else ""
+            raise UsageError(f"environment {env.name!r} has no tasks{but}")
         return list(self._checked(env, resolved.config, tasks))
+
+    def keys(self, env: EnvConfig) -> set[str] | None:
+        """Returns the keys of all the taskset's tasks, selected or not, or None if they never end."""
+        with blaming(env):
+            taskset, randomness = self._open(resolve(env, self._seed).config.taskset)
+            with randomness:
+                return None if taskset.INFINITE else {task.key for task in taskset}
 
     def _checked(self, env: EnvConfig, config: vf.EnvConfig, tasks: Iterable[vf.Task]) -> Iterator[vf.Task]:
         """Checks the environment's declarations at the first task of each class."""
@@ -61,6 +73,10 @@ class TaskReader:
                 vars(taskset)["load"] = lambda: copy.copy(loaded)
                 self._finite.append((config, taskset, randomness))
         return taskset, randomness
+
+
+def _without(keys: set[str], tasks: Iterable[vf.Task]) -> Iterable[vf.Task]:
+    return (task for task in tasks if task.key not in keys) if keys else tasks
 
 
 def _one_at_a_time(env: EnvConfig, taskset: Iterable[vf.Task], randomness: TaskRandomness) -> Iterator[vf.Task]:

@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "check":
             _add_solutions_flag(command)
     images = commands.add_parser("images", help="prepare container images").add_subparsers(dest="action", required=True)
-    pull = images.add_parser("pull", help="fetch the images that a recipe's tasks name; takes the config's flags too")
+    pull = images.add_parser("pull", help="fetch or build the images of a recipe's tasks; takes the config's flags too")
     pull.add_argument("recipe", metavar="RECIPE")
     view = commands.add_parser("view", help="browse the curves and rollouts of one run or several")
     view.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_solutions_flag(parser: argparse.ArgumentParser) -> None:
-    summary = "instead of the model, play each environment's tasks, or N of them, with their solutions and with none"
+    summary = "audit each environment's tasks, or N of them, with no model, and write env.exclude_file"
     parser.add_argument("--solutions", nargs="?", type=_count, default=0, metavar="N", help=summary)
 
 

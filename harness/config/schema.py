@@ -9,7 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from harness.config.inline import Inline
 
 DEFAULT_ROLLOUT_FUNCTION = "harness.VerifiersRolloutFn"
-IMAGE_TRANSPORT = r"^(docker://|oci:|oci-archive:|docker-archive:)"
+DOCKERFILE = "dockerfile:"
+IMAGE_TRANSPORT = rf"^(docker://|oci:|oci-archive:|docker-archive:|{DOCKERFILE})"
 ImageSource = Annotated[Annotated[str, Field(pattern=IMAGE_TRANSPORT)] | Path, Field(union_mode="left_to_right")]
 
 
@@ -284,21 +285,27 @@ class SandboxConfig(Table):
     image: str | None = None
     """The image for tasks that name none."""
     images: dict[str, ImageSource] = {}
-    """Where an image comes from, if not from its registry: `docker://OTHER`, a `docker save` archive, an OCI folder
-    or a root file system folder."""
+    """Where a task's image or a Dockerfile's `FROM` comes from, if not from its registry: `docker://OTHER`,
+    `dockerfile:FOLDER`, a `docker save` archive, an OCI folder or a root file system folder."""
     image_cache: Path = Path("~/.cache/agent-rl-harness/images")
     """Where images are unpacked. Processes and nodes may share it."""
     image_cache_gb: float = Field(default=200, gt=0)
     """Beyond this, the images that were used longest ago are removed."""
+    build_timeout_s: float | None = Field(default=None, gt=0)
+    """Time for building one Dockerfile. Default: the task's `build_timeout_sec`, or 600."""
+    build_memory_mb: int = Field(default=8192, ge=256)
+    """Memory of all the processes of a build."""
+    build_disk_mb: int = Field(default=32_768, ge=1)
+    """Files written in a build, which holds about three copies of what it adds."""
     env: dict[str, str] = {}
     """Variables for every command, such as a package mirror's address. Secrets are cut from what the model reads."""
     pass_env: list[str] = []
     """The host's variables that a task may ask for."""
     mounts: list[str] = []
     """Read-only mounts, each `PATH` or `HOST_PATH:BOX_PATH`."""
-    network: bool | Literal["setup", "setup+grading"] = False
-    """`true` shares the host's network; `"setup"` does so until the agent starts. `"setup+grading"` gives a way out
-    before and after the agent, through slirp4netns."""
+    network: bool | Literal["setup", "setup+grading", "host"] = False
+    """`true` gives each box, and each build, a way out of its own network. `"setup"` closes it when the agent starts,
+    and `"setup+grading"` opens it again afterwards. `"host"` shares the host's network, with its ports and loopback."""
     command_timeout_s: float = Field(default=60, gt=0)
     """Time for one of the model's commands."""
     max_output_bytes: int = Field(default=16_000, ge=100)
@@ -338,6 +345,8 @@ class EnvConfig(OpenTable):
     """Its share of the training tasks."""
     select: dict[str, Any] = {}
     """Verifiers' task selection: `include`, `exclude`, `skip`, `limit`, `shuffle`, `seed`."""
+    exclude_file: Path | None = None
+    """A file of task keys to leave out after `select`, one to a line, as `harness check --solutions` writes it."""
     allow_host_commands: bool = False
     """Let an agent run the model's commands on this machine, with no isolation."""
     on_agent_crash: Literal["fail", "score"] | None = None

@@ -166,6 +166,7 @@ class Setup:
             self._random_tasksets = set(tasks.drew_at_random)
         if self.plan.evaluates:
             self.held_out = tasks.held_out()
+        tasks.check_exclusions()
 
     async def connect_teacher(self) -> None:
         """A replay has the logprobs that a server gave."""
@@ -188,12 +189,12 @@ class Setup:
         self.caller = RolloutCaller(self._args)
         self._stack.push_async_callback(self.caller.close)
 
-    async def start_environments(self) -> None:
-        """Starts them in the processes that will play them."""
+    async def start_environments(self, *, checks_tasks: bool = True) -> None:
+        """Starts them in the processes that will play them. An audit checks each task by itself."""
         args = self._args
         modes = self.plan.modes
         self.caller.check_sampling(modes)
-        if loops := self.caller.loops:
+        if checks_tasks and (loops := self.caller.loops):
             for draw in self.known_tasks():
                 loops["train"][draw.env].check_task(draw.task)
             for draw in self.held_out:

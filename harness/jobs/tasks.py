@@ -1,6 +1,8 @@
 """A job's tasks. Every command reads them here, so that all see the same split."""
 
 import itertools
+import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,7 +17,10 @@ from harness.state import Mode
 if TYPE_CHECKING:
     from harness.adapter.tasksets import TaskReader
 
+log = logging.getLogger(__name__)
+
 SAMPLE_SIZE = 64
+_HASH = re.compile("[0-9a-f]{64}")
 
 
 def content(task: Task) -> str:
@@ -61,6 +66,25 @@ class JobTasks:
         return [
             draw for env in envs for draw in Taskset(env.name, self._sampled("eval", env, self._held_out(env))).known()
         ]
+
+    def check_exclusions(self) -> None:
+        """A default key covers a task's place and content, so after a change its task would be back in unseen."""
+        envs = [env for env in (*self.args.env, *self.args.eval.envs) if env.exclude_file]
+        for path in {env.exclude_file for env in envs}:
+            from harness.adapter.exclusions import read_exclusions
+
+            unknown = read_exclusions(path)
+            for env in envs:
+                if unknown and env.exclude_file == path:
+                    keys = self._reader.keys(env)
+                    unknown = set() if keys is None else unknown - keys
+            if stale := sorted(filter(_HASH.fullmatch, unknown)):
+                raise UsageError(
+                    f"env.exclude_file: no task has {len(stale)} of the keys in {path}, such as {stale[0]}. If the "
+                    "tasks have changed, remove those lines and run `harness check --solutions` again"
+                )
+            if unknown:
+                log.warning("env.exclude_file: the tasks lack %d of those in %s: %s", len(unknown), path, min(unknown))
 
     @property
     def drew_at_random(self) -> set[str]:

@@ -16,7 +16,7 @@ import psutil
 from harness.hardware.memory import usable_memory
 from harness.runtime.activity import waiting_for
 from harness.runtime.logs import warn_once
-from loops.box.supervisor.kernel import F_OFD_GETLK, F_OFD_SETLK
+from loops.linux.kernel import F_OFD_GETLK, F_OFD_SETLK
 
 LEDGER = "/dev/shm/harness-boxes-{user}"
 WHOLE = 2**30

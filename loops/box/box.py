@@ -6,6 +6,7 @@ import marshal
 import os
 import signal
 import socket
+import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,8 +44,8 @@ class Box:
         self._limits_met: list[str] = []
         self._loop.add_reader(self._socket, self._receive)
 
-    async def start(self, spec: BoxSpec) -> None:
-        """The supervisor says that the box is up by answering request 0."""
+    async def start(self, spec: BoxSpec) -> str:
+        """Returns why the host's system is read-only in the box, or nothing. That is the answer to request 0."""
         started = self._waiting[0] = self._loop.create_future()
         try:
             async with asyncio.timeout(START_TIMEOUT_S):
@@ -58,6 +59,7 @@ class Box:
             raise vf.SandboxError(f"cannot start the box's supervisor: {error}") from None
         if reply.number:
             raise vf.SandboxError(reply.text)
+        return reply.text
 
     def _receive(self) -> bool:
         """Whether there may be more."""
@@ -97,6 +99,9 @@ class Box:
         if any("\0" in field for field in fields):
             raise vf.SandboxError("an argument, path or variable holds a NUL character")
         request = request or next(self._ids)
+        for fd in fds:
+            if stat.S_ISFIFO(os.fstat(fd).st_mode):
+                os.fchmod(fd, 0o666)  # Any user of the box may open it again, as /dev/stdout.
         try:
             await send(self._socket, "\0".join([str(request), *fields]).encode(errors="replace"), fds)
         except OSError as error:
@@ -108,6 +113,14 @@ class Box:
         request = await self.tell(*fields, fds=fds)
         self._waiting[request] = self._loop.create_future()
         return request, self._waiting[request]
+
+    async def open_file(self, account: str, mode: str, path: str) -> int:
+        """Opens a regular file of the box as that user, with the mode "r" or "w"."""
+        fd = await self.descriptor("open", account, mode, path)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            os.close(fd)
+            raise vf.SandboxError(f"{path} is not a regular file")
+        return fd
 
     async def descriptor(self, *fields: str) -> int:
         """A file, a listening socket or the network namespace of the box."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import UsageError
-from loops.box.claims import Claim, abandoned_in
+from loops.linux.claims import Claim, abandoned_in
 
 CONTROLLERS = ("memory", "pids", "cpu")
 MOUNT = Path("/sys/fs/cgroup")

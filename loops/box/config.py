@@ -1,13 +1,13 @@
 """A box as Verifiers knows it: the recipe's `sandbox` table, and what a task asks for."""
 
+import functools
+import site
 from pathlib import Path
 from typing import Literal
 
 from verifiers.v1.runtimes import NetworkPolicyConfig
 
 from harness.config.schema import SandboxConfig
-from harness.errors import UsageError
-from loops.images.references import Reference, parse_reference
 
 _DEFAULTS = SandboxConfig()
 
@@ -23,6 +23,7 @@ class BoxConfig(NetworkPolicyConfig):
     memory: float | None = None
     disk: float | None = None
     gpu: str | None = None
+    build_timeout_s: float | None = None
 
     @property
     def memory_mb(self) -> int:
@@ -44,11 +45,18 @@ class BoxConfig(NetworkPolicyConfig):
         """The most that it may take."""
         return self.memory_mb + (0 if self.options.scratch else self.disk_mb)
 
-    def root(self) -> Reference | Path | None:
-        """An image, a folder that is the root file system, or None for the host's system folders."""
-        options = self.options
-        if name := self.image or options.image:
-            return parse_reference(name, options.images.get(name))
-        if options.rootfs and not options.rootfs.is_dir():
-            raise UsageError(f"env.sandbox: the root file system {options.rootfs} is not a folder")
-        return options.rootfs
+    def private_below(self, shown: Path) -> list[Path]:
+        """Returns the folders in `shown` that hold answers and secrets, as /usr/src/app may, relative to it."""
+        ours = (Path.cwd(), self.run_folder, self.options.image_cache, self.options.scratch)
+        folders = (*(each.expanduser() for each in ours if each), Path.home(), *map(Path, site.getsitepackages()))
+        private = tuple(_resolved(folder.absolute()) for folder in folders if folder.is_dir())
+        return _outermost_below(shown.resolve(), private)
+
+
+_resolved = functools.cache(Path.resolve)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outermost_below(parent: Path, folders: tuple[Path, ...]) -> list[Path]:
+    inside = {folder for folder in folders if parent in folder.parents}
+    return [folder.relative_to(parent) for folder in inside if not inside & set(folder.parents)]

@@ -1,23 +1,24 @@
 """Checks that this machine can start boxes, and that a task or an agent can run in one."""
 
 import asyncio
-import functools
-import shutil
-import subprocess
+import os
 import sys
-from pathlib import Path
+from contextlib import suppress
 
 import verifiers.v1 as vf
 
-from harness.errors import UsageError
+from harness.adapter.harbor import needs as harbor
+from harness.errors import TaskRefused, UsageError
 from harness.runtime.error_text import describe
 from harness.runtime.logs import warn_once
-from loops.box import cgroups, scratch
-from loops.box.opening import NEEDS_ATTRIBUTES, NEEDS_OVERLAYS, keeps_attributes
+from loops.box import cgroups, layout, scratch, uplink
+from loops.box.opening import NEEDS_ATTRIBUTES, keeps_attributes
 from loops.box.runtime import BubblewrapConfig, BubblewrapRuntime
+from loops.box.sources import source_of
 from loops.images.cache import ImageCache
-from loops.images.pull import check_programs
-from loops.images.references import Reference
+from loops.images.image import ImageError, Source, needs_ids
+from loops.images.tools import ImageFailed, require
+from loops.linux.ids import HOW_TO_GET_IDS
 
 SETUP_TIMEOUT_S = 300
 
@@ -26,26 +27,33 @@ def check_task(config: BubblewrapConfig, data: vf.TaskData) -> None:
     """`config` is the box as the task has changed it."""
     task = f"the task {data.name or data.idx}"
     if config.gpu:
-        raise UsageError(f"{task} needs a GPU, which a box lacks: leave it out with env.select")
-    if data.agent_user is not None:
-        raise UsageError(f"{task} sets agent_user, and a box has one user: leave it out with env.select")
+        raise TaskRefused(f"{task} needs a GPU, which a box lacks")
     if config.network_restricted and config.allow:
-        raise UsageError(f"{task} filters the network by host, and a box has all of it or none")
-    if (folder := getattr(data, "task_dir", None)) and Path(folder, "environment/docker-compose.yaml").is_file():
-        raise UsageError(f"{task} needs Docker Compose, and a box is one container: leave it out with env.select")
-    if isinstance(root := config.root(), Reference) and sys.platform == "linux":  # `try_box` refuses any other.
-        if not ImageCache(config.options.image_cache, 0).has(root):
-            check_programs()
-        if not _knows_overlays(config.options.bwrap):
-            raise UsageError(f"{task} has the image {root.name}, which needs {NEEDS_OVERLAYS}")
+        raise TaskRefused(f"{task} filters the network by host, and a box has all of it or none")
+    if why := harbor.why_no_box(data):
+        raise TaskRefused(f"{task} {why}")
+    source = source_of(config)
+    if sys.platform != "linux":  # `try_box` refuses it.
+        return
+    for user in harbor.users_of(data):
+        if not source and os.geteuid():
+            raise TaskRefused(f"{task} runs as {user}, and a box without an image has only your own user")
+        if needs_ids(user):
+            raise TaskRefused(f"{task} runs as {user}, and {HOW_TO_GET_IDS}")
+    if source:
         if not keeps_attributes(config.options.scratch):
-            raise UsageError(f"{task} has the image {root.name}, and {NEEDS_ATTRIBUTES}")
+            raise UsageError(f"{task} has the image {source.name}, and {NEEDS_ATTRIBUTES}")
+        with suppress(ImageFailed, OSError, ValueError):  # A Dockerfile that cannot be read fails its task alone.
+            _check_source(task, source, ImageCache(config.options.image_cache, 0))
 
 
-@functools.cache
-def _knows_overlays(bwrap: str) -> bool:
-    """A missing one is for `try_box` to report."""
-    return not shutil.which(bwrap) or b"--overlay" in subprocess.run([bwrap, "--help"], capture_output=True).stdout
+def _check_source(task: str, source: Source, cache: ImageCache) -> None:
+    if not (image := cache.peek(source)):
+        source.check_programs()
+        for base in source.bases():
+            _check_source(task, base, cache)
+    elif why := image.why_unusable:
+        raise TaskRefused(f"{task} has the image {source.name}: {why}")
 
 
 def check_cpu_limit(config: BubblewrapConfig) -> None:
@@ -63,6 +71,8 @@ async def try_box(config: BubblewrapConfig) -> None:
             "or set env.agent.runtime.type = 'docker'"
         )
     check_cpu_limit(config)
+    if config.options.network not in (False, "host"):
+        require(uplink.PROGRAM, "env.sandbox.network")
     if folder := config.options.scratch:
         try:
             scratch.sweep(folder.expanduser())
@@ -73,11 +83,16 @@ async def try_box(config: BubblewrapConfig) -> None:
         await box.start()
         if (result := await box.run(["sh", "-c", "true"], {})).exit_code:
             raise vf.SandboxError(result.stderr.strip())
+        for target, source in layout.mounts_of(config).items():
+            if (await box.with_user("root").run(["sh", "-c", 'test -r "$0"', target], {})).exit_code:
+                raise UsageError(f"env.sandbox.mounts: a box's users are not the host's, so let all read {source}")
+    except ImageError as error:
+        raise UsageError(str(error)) from None
     except vf.SandboxError as error:
         raise UsageError(
             f"the sandbox does not start: {error}\n"
             "It needs bubblewrap 0.8 or newer (apt install bubblewrap), user namespaces, and a shell in the box. "
-            f"Images and `scratch` need {NEEDS_OVERLAYS}. In Docker, add --security-opt seccomp=unconfined "
+            "Images need Linux 5.11. In Docker, add --security-opt seccomp=unconfined "
             "--security-opt apparmor=unconfined --security-opt systempaths=unconfined. On macOS, use a Linux VM or "
             "env.agent.runtime.type = 'docker'."
         ) from None

@@ -1,40 +1,39 @@
-"""Puts a box together: its image, the place of its files, its cgroups and its namespaces."""
+"""Puts a box together: its image, the place of its files, its users, its cgroups and its namespaces."""
 
+import asyncio
 import errno
 import functools
-import itertools
 import os
-import re
+import shutil
 import tempfile
-from contextlib import AsyncExitStack
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import verifiers.v1 as vf
 
-from harness.runtime.aio import in_thread
 from harness.runtime.logs import warn_once
 from loops.box import cgroups, layout, seccomp
-from loops.box.box import Box
+from loops.box.box import Box, Reply
 from loops.box.config import BoxConfig
+from loops.box.output import Pipe
 from loops.box.scratch import Scratch
-from loops.box.supervisor.kernel import memory_file
 from loops.box.supervisor.namespaces import THREADS_PER_PROCESS
-from loops.box.supervisor.spec import STORE, BoxSpec
-from loops.images.cache import Image, ImageCache
-from loops.images.references import Reference
+from loops.box.supervisor.spec import BoxSpec
+from loops.images.image import Image
+from loops.images.layers import overlay_of
+from loops.linux.ids import host_ids, own_id, owner_namespace
+from loops.linux.kernel import memory_file
 
-NEEDS_OVERLAYS = "bubblewrap 0.11 or newer and Linux 5.11 or newer (see docs/sandbox.md)"
 NEEDS_ATTRIBUTES = (
     "an overlay needs extended attributes, which memory has only from Linux 6.6: "
     "set env.sandbox.scratch to a folder on a local disk"
 )
-_REFUSES_OVERLAYS = re.compile("overlay|not permitted|Permission denied|No such file")
-_ROOT_CAPABILITIES = 0b11011
-"""CHOWN, DAC_OVERRIDE, FOWNER and FSETID, as in Docker. They reach only files of the box's one user."""
-
-_has_overlays: dict[tuple[str, Path | None], bool] = {}
-"""By bubblewrap and root folder, as the first box found."""
+_ROOT_CAPABILITIES = 0xA80425FB
+"""These are Docker's. They reach only the box's own users, files, processes and network."""
+_BUILDER_CAPABILITIES = _ROOT_CAPABILITIES | 1 << 21 | 1 << 24
+"""SYS_ADMIN and SYS_RESOURCE are for buildah, which keeps them from a `RUN` line."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,50 +41,33 @@ class OpenBox:
     """This is a running box, with what its commands start from."""
 
     box: Box
+    account: str
+    """This is the user of commands that name none, as `USER[:GROUP]`."""
     workdir: str
     variables: dict[str, str]
-    seed: str | None
-    """A folder in the box whose files must still be copied to `workdir`."""
     scratch: Scratch | None
+
+    def spawn_fields(
+        self, argv: list[str], env: Mapping[str, str], account: str | None = None, workdir: str | None = None
+    ) -> list[str]:
+        pairs = [f"{name}={value}" for name, value in {**self.variables, **env}.items()]
+        return ["spawn", account or self.account, workdir or self.workdir, str(len(argv)), *argv, *pairs]
+
+    async def start(
+        self, fields: list[str], stdout: Pipe, stderr: Pipe, stdin: int | None = None
+    ) -> tuple[int, asyncio.Future[Reply]]:
+        """Starts a command, and returns its request's id and its end. The command takes the pipes' write ends."""
+        with ExitStack() as theirs:
+            streams = [memory_file("stdin") if stdin is None else os.dup(stdin), stdout.write_end, stderr.write_end]
+            for fd in set(streams):
+                theirs.callback(os.close, fd)
+            return await self.box.request(*fields, fds=streams)
 
     async def make_room(self) -> None:
         """Gives the grader as much disk, memory and processes again, whatever the agent has left behind."""
         await self.box.make_room()
         if self.scratch:
             await self.scratch.make_room(self.box)
-
-
-async def open_box(config: BoxConfig, resources: AsyncExitStack) -> OpenBox:
-    """A box that can do without overlays does so where they do not work. Closing `resources` ends it."""
-    root = config.root()
-    if isinstance(root, Reference):
-        if not keeps_attributes(config.options.scratch):
-            raise vf.SandboxError(f"no box starts over the image {root.name}, as {NEEDS_ATTRIBUTES}")
-        image = await resources.enter_async_context(ImageCache.of(config.options).holding(root))
-        try:
-            return await _open(config, image, resources, overlays=True)
-        except vf.SandboxError as error:
-            hint = f"; images need {NEEDS_OVERLAYS}" if "overlay" in str(error) else ""
-            raise vf.SandboxError(f"no box starts over the image {root.name}: {error}{hint}") from None
-    if root and not keeps_attributes(config.options.scratch):
-        warn_once(f"the root file system {root} is read-only in boxes, as {NEEDS_ATTRIBUTES}")
-        return await _open(config, root, resources, overlays=False)
-    if root and (foreign := await in_thread(_foreign_file, root, config.workdir or layout.WORKDIR)):
-        warn_once(f"the root file system {root} is read-only in boxes, as {foreign} belongs to another user")
-        return await _open(config, root, resources, overlays=False)
-    key = config.options.bwrap, root
-    if config.options.scratch or key in _has_overlays:
-        return await _open(config, root, resources, overlays=_has_overlays.get(key, True))
-    try:
-        opened = await _open(config, root, resources, overlays=True)
-        _has_overlays[key] = True
-    except vf.SandboxError as error:
-        if not _REFUSES_OVERLAYS.search(str(error)):
-            raise
-        opened = await _open(config, root, resources, overlays=False)
-        _has_overlays.setdefault(key, False)
-        warn_once(f"the system's folders are read-only in boxes, as overlays need {NEEDS_OVERLAYS}: {error}")
-    return opened
 
 
 @functools.cache
@@ -101,28 +83,44 @@ def keeps_attributes(scratch: Path | None) -> bool:
     return True
 
 
-@functools.cache
-def _foreign_file(root: Path, workdir: str) -> Path | None:
-    """Finds one in or above the working directory that an overlay could not let the box change."""
-    parts = Path(workdir).parts[1:]
-    way = [root.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
-    for path in itertools.chain(way, way[-1].rglob("*") if layout.has_seed(root, workdir) else ()):
-        if os.path.lexists(path) and (path.lstat().st_uid, path.lstat().st_gid) != (os.geteuid(), os.getegid()):
-            return path
-    return None
-
-
-async def _open(config: BoxConfig, root: Image | Path | None, resources: AsyncExitStack, *, overlays: bool) -> OpenBox:
+async def open_box(
+    config: BoxConfig,
+    image: Image | None,
+    resources: AsyncExitStack,
+    *,
+    to_build_with: Mapping[str, Path] | None = None,
+) -> OpenBox:
+    """Closing `resources` ends it. A box for buildah has the mounts `to_build_with` in place of the recipe's."""
     options = config.options
-    image = root if isinstance(root, Image) else None
-    workdir = config.workdir or (image.workdir if image else layout.WORKDIR)
-    spec = _limits(config, image)
+    if image and not keeps_attributes(options.scratch):
+        raise vf.SandboxError(NEEDS_ATTRIBUTES)
+    builds = to_build_with is not None
+    has_root = bool(image) or builds or os.geteuid() == 0
+    ids = host_ids() if has_root else own_id()
+    workdir = config.workdir or (os.path.join("/", image.settings.working_dir) if image else layout.WORKDIR)
+    spec = BoxSpec()
+    files = layout.BoxLayout(config, image, workdir, to_build_with or layout.mounts_of(config))
+    spec.arguments, spec.shown, spec.seed, spec.furnishing = files.arguments, files.shown, files.seed, files.furnishing
+    spec.shown_layers = [path for path in files.shown if builds and os.stat(path).st_uid == ids.root[0]]
+    spec.bubblewrap = _find_program(options.bwrap, os.environ.get("PATH"))
+    spec.owner_namespace = owner_namespace() if has_root else None
+    spec.id_maps, spec.has_several_ids, spec.plain_user = ids.maps, ids.has_several, None if has_root else ids.root
+    spec.layers = overlay_of(image.layers) if image else []
+    spec.overlays_usr = not layout.has_mounts_in_usr()
+    spec.disk_bytes = config.disk_mb * 2**20
+    spec.memory_bytes = config.memory_mb * 2**20
+    spec.max_processes = options.max_processes
+    spec.capabilities = _BUILDER_CAPABILITIES if builds else _ROOT_CAPABILITIES if has_root else 0
+    spec.allows_setuid = bool(image) or builds
+    spec.seccomp = seccomp.program(may_mount=builds) if options.seccomp else b""
+    spec.shares_network = options.network == "host"
+
     scratch = None
     groups = cgroups.Cgroups()
     resources.callback(groups.remove)
     try:
-        if options.scratch and overlays:
-            scratch = Scratch(options.scratch.expanduser().absolute(), spec.disk_bytes)
+        if options.scratch:
+            scratch = Scratch(options.scratch.expanduser().absolute(), spec.disk_bytes, ids)
             resources.push_async_callback(scratch.remove)
         for parent in cgroups.parents(options.cgroups):
             memory_bytes = config.node_memory_mb * 2**20  # Files in memory count in a cgroup.
@@ -132,34 +130,23 @@ async def _open(config: BoxConfig, root: Image | Path | None, resources: AsyncEx
         raise vf.SandboxError(f"cannot make the box's folders: {error}") from None
     spec.cgroups = groups.folders
     spec.has_memory_cgroup = groups.has_memory
-    spec.store = str(scratch.path) if scratch else STORE if overlays else None
-    files = layout.BoxLayout(config, root, workdir, spec.store)
-    spec.command_line = files.command_line
-    spec.seed = files.seed
+    spec.scratch = str(scratch.files) if scratch else None
 
     box = Box(groups)
     resources.push_async_callback(box.close)
-    await box.start(spec)
+    if (why_read_only := await box.start(spec)) and not builds:
+        warn_once(f"the system's folders are read-only in boxes without an image: {why_read_only}")
     if scratch:
         scratch.watch(box)
-    has_seed = not overlays and isinstance(root, Path) and layout.has_seed(root, workdir)
     return OpenBox(
         box=box,
+        account=(image.settings.user if image else "") or "0",
         workdir=workdir,
         variables=layout.environment(image) | options.env,
-        seed=layout.SEED if has_seed else None,
         scratch=scratch,
     )
 
 
-def _limits(config: BoxConfig, image: Image | None) -> BoxSpec:
-    options = config.options
-    is_root = (image.user if image else os.geteuid()) == 0
-    spec = BoxSpec()
-    spec.disk_bytes = config.disk_mb * 2**20
-    spec.memory_bytes = config.memory_mb * 2**20
-    spec.max_processes = options.max_processes
-    spec.capabilities = _ROOT_CAPABILITIES if image and is_root else 0
-    spec.seccomp = seccomp.program(as_root=is_root) if options.seccomp else b""
-    spec.shares_network = options.network in (True, "setup")
-    return spec
+@functools.cache
+def _find_program(name: str, path: str | None) -> str:
+    return os.path.abspath(found) if (found := shutil.which(name, path=path)) else name

@@ -40,8 +40,9 @@ class Clipped:
 class Pipe:
     """Stays open after its command ends, so that a background process may go on writing."""
 
-    def __init__(self, limit: int, on_flood: Callable[[], None] | None = None) -> None:
-        """With `on_flood`, a flood does not close it: it is left unread until `take`."""
+    def __init__(self, limit: int, on_flood: Callable[[], None] | None = None, *, is_endless: bool = False) -> None:
+        """With `on_flood`, a flood does not close it: it is left unread until `take`. An endless one has no floods."""
+        self._is_endless = is_endless
         self.output = Clipped(limit)
         self._limit = limit
         self._on_flood = on_flood
@@ -56,7 +57,7 @@ class Pipe:
 
     @property
     def is_flooded(self) -> bool:
-        return self.output.total > FLOOD_BYTES
+        return self.output.total > FLOOD_BYTES and not self._is_endless
 
     def _read(self) -> bool:
         try:

@@ -5,9 +5,8 @@ import os
 import posixpath
 import re
 import socket
-import stat
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -17,18 +16,25 @@ from verifiers.v1.runtimes import BaseRuntimeInfo
 from harness.adapter.box_use import note_lack
 from loops.box.box import Box
 from loops.box.config import BoxConfig
+from loops.box.entrypoint import Entrypoint
+from loops.box.layout import WORKDIR
 from loops.box.opening import OpenBox, open_box
 from loops.box.output import FLOOD_BYTES, Clipped, Pipe
 from loops.box.process import LiveProcess
 from loops.box.relay import Relay
-from loops.box.supervisor.kernel import memory_file
+from loops.box.sources import source_of
 from loops.box.uplink import Uplink
+from loops.images.cache import ImageCache
+from loops.images.root_folder import RootFolder
+from loops.linux.ids import HOW_TO_GET_IDS, host_ids
+from loops.linux.kernel import memory_file
 
 _INLINE_BYTES = 2**20
 _NO_NETWORK = re.compile(
     "Network is unreachable|Temporary failure (in name resolution|resolving)|Could not resolve|"
     "Name or service not known|EAI_AGAIN|dns error|bad address '"
 )
+_NO_SUCH_ID = re.compile(r"(ch(own|grp)|ownership|set[a-z]*[ug]id|set ?groups).{0,200}: (Invalid arg|Operation not p)")
 
 
 class BubblewrapConfig(BoxConfig):
@@ -53,15 +59,19 @@ class Ended:
 class BubblewrapRuntime(vf.Runtime):
     """This runtime goes through set-up, the agent's turn and grading. A grader's fresh box has no agent's turn."""
 
+    supports_user = True
+
     def __init__(self, config: BubblewrapConfig, name: str | None = None) -> None:
         super().__init__(name)
         self.config = config
         self.info = BaseRuntimeInfo(id=self.name)
         self._opened: OpenBox | None = None
         self._resources = AsyncExitStack()
-        self._shares_network = config.options.network in (True, "setup")
+        self._shares_network = config.options.network == "host"
+        self._entrypoint: Entrypoint | None = None
         self._uplink = Uplink()
         self._agents_at_work = 0
+        self._grades_offline = False
         self._killed_its_program = False
         self._pipes: list[Pipe] = []
         self._live: list[LiveProcess] = []
@@ -69,13 +79,28 @@ class BubblewrapRuntime(vf.Runtime):
         self._routes: set[int] = set()
 
     async def start(self) -> None:
-        self._opened = opened = await open_box(self.config, self._resources)
-        self.config = self.config.model_copy(update={"workdir": opened.workdir})
-        if opened.seed:
-            copied = await self.run(["cp", "-RP", "--preserve=mode,timestamps", f"{opened.seed}/.", "."], {})
-            if copied.exit_code:
-                raise vf.SandboxError(f"cannot copy the image's {opened.workdir}: {copied.stderr[-300:]}")
-        await self._connect_if_allowed()
+        config = self.config
+        image = None
+        if source := source_of(config):
+            image = await self._resources.enter_async_context(ImageCache.of(config.options).holding(source))
+        if isinstance(source, RootFolder) and not config.workdir:
+            config = config.model_copy(update={"workdir": WORKDIR})
+        try:
+            self._opened = opened = await open_box(config, image, self._resources)
+        except vf.SandboxError as error:
+            raise vf.SandboxError(f"no box starts over the image {source.name}: {error}" if source else error) from None
+        self.config = config.model_copy(update={"workdir": opened.workdir})
+        if config.options.network:
+            await self._connect()
+        if image:
+            self._entrypoint = Entrypoint(opened, image.settings)
+            self._resources.callback(self._entrypoint.close)
+            await self._entrypoint.start(self.env)
+
+    async def wait_until_healthy(self) -> None:
+        """Raises if the image's ENTRYPOINT has failed, or its HEALTHCHECK does."""
+        if self._entrypoint:
+            await self._entrypoint.wait_until_healthy(lambda argv: self.run(argv, {}))
 
     async def teardown(self) -> None:
         for pipe in self._pipes:
@@ -96,13 +121,15 @@ class BubblewrapRuntime(vf.Runtime):
     def box(self) -> Box:
         return self._open_box.box
 
+    @property
+    def has_image(self) -> bool:
+        return self._entrypoint is not None
+
     def on_teardown(self, close: Callable[[], None]) -> None:
         self._resources.callback(close)
 
     def spawn_fields(self, argv: list[str], env: dict[str, str]) -> list[str]:
-        variables = self._open_box.variables | self.process_env(env)
-        pairs = [f"{name}={value}" for name, value in variables.items()]
-        return ["spawn", self._open_box.workdir, str(len(argv)), *argv, *pairs]
+        return self._open_box.spawn_fields(argv, self.process_env(env), self.user)
 
     async def execute(self, argv: list[str], env: dict[str, str], limit: int = FLOOD_BYTES) -> Ended:
         """Returns when the command ends, whatever it leaves running in the background."""
@@ -112,11 +139,7 @@ class BubblewrapRuntime(vf.Runtime):
         stdout = Pipe(limit)
         stderr = Pipe(limit)
         self._pipes = [*(pipe for pipe in self._pipes if pipe.is_open), stdout, stderr]
-        with ExitStack() as theirs:
-            streams = [memory_file("stdin"), stdout.write_end, stderr.write_end]
-            for fd in streams:
-                theirs.callback(os.close, fd)
-            request, ended = await box.request(*fields, fds=streams)
+        request, ended = await self._open_box.start(fields, stdout, stderr)
         try:
             reply = await asyncio.shield(ended)
         except asyncio.CancelledError:
@@ -133,6 +156,8 @@ class BubblewrapRuntime(vf.Runtime):
             note_lack("room", f"the box met its limit on {ended.killed_for}", result)
         elif not (self._shares_network or self._uplink.is_up):
             note_lack("the network", _NO_NETWORK, result)
+        if self.has_image and not host_ids().has_several:
+            note_lack(f"user ids ({HOW_TO_GET_IDS})", _NO_SUCH_ID, result)
         return result
 
     async def alive(self) -> bool:
@@ -175,11 +200,8 @@ class BubblewrapRuntime(vf.Runtime):
             await self.box.tell(*self.spawn_fields(argv, env), fds=[nothing.fileno(), output.fileno(), output.fileno()])
 
     async def _open(self, mode: str, path: str) -> int:
-        fd = await self.box.descriptor("open", mode, posixpath.join(self._open_box.workdir, path))
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
-            os.close(fd)
-            raise vf.SandboxError(f"{path} is not a regular file")
-        return fd
+        opened = self._open_box
+        return await opened.box.open_file(self.user or opened.account, mode, posixpath.join(opened.workdir, path))
 
     async def _read(self, path: str, max_bytes: int | None = None) -> bytes:
         with open(await self._open("r", path), "rb") as file:
@@ -208,9 +230,17 @@ class BubblewrapRuntime(vf.Runtime):
         self._ports = [url.port for url in map(urlsplit, routes) if url.hostname == "127.0.0.1" and url.port]
         if config.network_restricted and config.allow:
             raise vf.SandboxError("the task filters the network by host, and a box has all of it or none")
-        if routes or config.network_restricted:
-            await self._uplink.disconnect()
-        if self._shares_network and (config.options.network == "setup" or config.network_restricted):
+        network = config.options.network
+        if config.network_restricted or network == "setup" or (routes and network == "setup+grading"):
+            await self._close_network()
+
+    def keep_grading_offline(self) -> None:
+        self._grades_offline = True
+
+    async def _close_network(self) -> None:
+        """What runs on the host's network is killed, as it cannot be taken off it."""
+        await self._uplink.disconnect()
+        if self._shares_network:
             self._shares_network = False
             await self.box.tell("isolate")
 
@@ -222,7 +252,15 @@ class BubblewrapRuntime(vf.Runtime):
             await self._connect_if_allowed()
 
     async def _connect_if_allowed(self) -> None:
-        if self.config.options.network == "setup+grading" and not self._agents_at_work:
+        if self._agents_at_work:
+            return
+        if self._grades_offline:
+            await self._close_network()
+        elif self.config.options.network in (True, "setup+grading"):
+            await self._connect()
+
+    async def _connect(self) -> None:
+        if not self._shares_network:
             await self._uplink.connect(self.box)
 
 

@@ -1,13 +1,15 @@
 """A box's files on a disk instead of in memory. No file system limits their size there, so they are measured."""
 
 import asyncio
+import os
 import time
 from pathlib import Path
 
 from harness.runtime.aio import cancel, in_thread
 from loops.box.box import Box
-from loops.box.claims import Claim, abandoned_in
 from loops.images.folders import disk_bytes, remove
+from loops.linux.claims import Claim, abandoned_in
+from loops.linux.ids import Ids
 
 MEASURE_INTERVAL_S = 0.5
 MEASURING_SHARE = 0.05
@@ -24,10 +26,14 @@ def sweep(parent: Path) -> None:
 class Scratch:
     """This is the folder of one box's files, held to a size."""
 
-    def __init__(self, parent: Path, limit_bytes: int) -> None:
+    def __init__(self, parent: Path, limit_bytes: int, ids: Ids) -> None:
         parent.mkdir(parents=True, exist_ok=True)
         self._claim = Claim(parent)
         self.path = self._claim.path
+        self.files = self.path / "files"
+        """This is the box's root's, inside a folder that keeps the host's other users from what it holds."""
+        self.files.mkdir()
+        os.chown(self.files, *ids.root)
         self._limit_bytes = limit_bytes
         self._allowed_bytes = limit_bytes
         self._measuring: list[asyncio.Task[None]] = []

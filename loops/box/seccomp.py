@@ -9,17 +9,17 @@ import socket
 import termios
 
 from harness.errors import UsageError
-from loops.box.supervisor import kernel
+from loops.linux import kernel
 
 _DENIED = """
-    acct add_key bpf clock_adjtime clock_settime delete_module finit_module fsconfig fsmount fsopen fspick init_module
-    io_uring_enter io_uring_register io_uring_setup ioperm iopl kexec_file_load kexec_load keyctl lookup_dcookie mount
-    mount_setattr move_mount move_pages nfsservctl open_by_handle_at open_tree perf_event_open pivot_root quotactl
-    quotactl_fd reboot request_key setns settimeofday swapoff swapon syslog umount umount2 unshare uselib userfaultfd
+    acct add_key bpf clock_adjtime clock_settime delete_module finit_module init_module io_uring_enter io_uring_register
+    io_uring_setup ioperm iopl kexec_file_load kexec_load keyctl lookup_dcookie move_pages nfsservctl open_by_handle_at
+    perf_event_open quotactl quotactl_fd reboot request_key settimeofday swapoff swapon syslog uselib userfaultfd
     vhangup vm86 vm86old
 """
-_FAKED_FOR_ROOT = "chown fchown fchownat lchown setgid setgroups setregid setresgid setresuid setreuid setuid"
-"""A box has one user. Package managers and tar, as root, stop if they cannot name another."""
+_MOUNTING = """
+    fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree pivot_root setns umount umount2 unshare
+"""
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # The last is netlink.
 _ALSO_RUNS = {"x86_64": b"x86", "aarch64": b"arm"}
 
@@ -37,7 +37,8 @@ class _Condition(ctypes.Structure):
 
 
 @functools.cache
-def program(*, as_root: bool) -> bytes:
+def program(*, may_mount: bool) -> bytes:
+    """buildah must mount, and puts a filter of its own on what it runs."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
     except OSError:
@@ -56,10 +57,8 @@ def program(*, as_root: bool) -> bytes:
     library.seccomp_attr_set(rules, _OPTIMIZE, _AS_A_TREE)
     if other := _ALSO_RUNS.get(platform.machine()):
         library.seccomp_arch_add(rules, library.seccomp_arch_resolve_name(other))
-    for name in _DENIED.split():
+    for name in (_DENIED + ("" if may_mount else _MOUNTING)).split():
         refuse(name, errno.EPERM)
-    for name in _FAKED_FOR_ROOT.split() if as_root else ():
-        refuse(name, 0)
     refuse("clone", errno.EPERM, _Condition(0, _MASKED_EQUAL, kernel.NEW_USERS, kernel.NEW_USERS))
     refuse("clone3", errno.ENOSYS)  # A filter cannot read its flags. The C library falls back to `clone`.
     refuse("ioctl", errno.EPERM, _Condition(1, _MASKED_EQUAL, _LOW_32_BITS, termios.TIOCSTI))

@@ -6,21 +6,13 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from harness.runtime.process_state import fork_servers
-from loops.box.supervisor import kernel
-
-_START = """
-import sys
-sys.modules["loops"] = type(sys)("loops")  # Without its __init__, which imports Verifiers.
-sys.modules["loops"].__path__ = [sys.argv[1]]
-from loops.box.supervisor.main import main
-main()
-"""
+from loops.linux import kernel
+from loops.linux.bare_python import command_for
 
 
 class _SupervisorSpawner:
@@ -28,12 +20,12 @@ class _SupervisorSpawner:
         self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.setblocking(False)
         self._owner = os.getpid()
-        python = str(Path(sys.executable).resolve())
+        command = command_for("loops.box.supervisor.main")
         variables = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
         with theirs, open(_sealed_loader(), "rb") as loader:
             # With a session of its own, so that Ctrl-C reaches the harness and not the boxes.
             self._process = subprocess.Popen(
-                [python, python, "-I", "-S", "-c", _START, str(Path(__file__).parents[1]), str(loader.fileno())],
+                [command[0], *command, str(loader.fileno())],
                 executable=f"/proc/self/fd/{loader.fileno()}",
                 pass_fds=[loader.fileno()],
                 stdin=theirs.fileno(),

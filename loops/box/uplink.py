@@ -11,7 +11,7 @@ import verifiers.v1 as vf
 
 from harness.runtime.aio import in_thread
 from loops.box.box import Box
-from loops.box.supervisor.kernel import NS_GET_USERNS
+from loops.linux.kernel import NS_GET_USERNS
 
 PROGRAM = "slirp4netns"
 NAME_SERVER = "10.0.2.3"
@@ -39,7 +39,7 @@ class Uplink:
             for fd in (network, users):
                 theirs.callback(os.close, fd)
             if not shutil.which(PROGRAM):
-                raise vf.SandboxError(f"network = 'setup+grading' needs {PROGRAM} (apt install {PROGRAM})")
+                raise vf.SandboxError(f"env.sandbox.network needs {PROGRAM} (apt install {PROGRAM})")
             # It ends when its input closes, and says on its output that it is ready.
             words = [PROGRAM, "--configure", "--mtu=65520", "--disable-host-loopback", "--exit-fd=0", "--ready-fd=1"]
             words += ["--netns-type=path", f"--userns-path=/proc/self/fd/{users}", f"/proc/self/fd/{network}", "tap0"]

@@ -1,1 +1,1 @@
-"""Container images without a daemon: skopeo fetches them, umoci unpacks them, and a cache shares them."""
+"""Container images need no daemon here: skopeo fetches them, and a cache shares their unpacked layers."""

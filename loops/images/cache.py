@@ -1,69 +1,73 @@
-"""Unpacked images, shared by processes and nodes through one folder.
+"""Processes and nodes share images through one folder, which has a part for each set of ids that owns files.
 
-`images/DIGEST` appears whole or not at all. Whoever uses it holds a shared lock on its `image.json`, and only an
-image that nobody holds is evicted. `names/HASH` says which digest a source had when it was pulled.
+There, `names/HASH` holds the config and the names of the layers that a source gave when it was last read.
 """
 
 import asyncio
 import contextvars
-import fcntl
 import hashlib
 import json
 import logging
 import os
 import time
-import uuid
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import BinaryIO, ClassVar
-
-import verifiers.v1 as vf
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from harness.config.schema import SandboxConfig
 from harness.errors import UsageError
 from harness.runtime.activity import waiting_for
-from harness.runtime.aio import in_thread
-from loops.images.folders import remove
-from loops.images.pull import Pull, PullFailed
-from loops.images.references import Reference
+from harness.runtime.aio import cancel, in_thread
+from harness.runtime.error_text import describe
+from harness.runtime.redaction import scrub
+from loops.images.folders import disk_bytes, remove
+from loops.images.image import Image, ImageError, Source
+from loops.images.layers import LayerStore, Stack, locked
+from loops.images.tools import ImageFailed
+from loops.linux.claims import Claim, abandoned_in
+from loops.linux.ids import host_ids
 
 log = logging.getLogger(__name__)
 
 PULLS_AT_ONCE = 4
+BUILDS_AT_ONCE = max(2, (os.cpu_count() or 1) // 8)
+PROGRESS_INTERVAL_S = 10
 RETRY_AFTER_S = 60
 """Until then, whoever wants an image that could not be had gets the same error."""
+_FAILURES = (ImageFailed, ImageError, UsageError, OSError, ValueError, LookupError, TypeError)
+"""The last three come of a malformed manifest or config."""
 
 
-class ImageError(vf.SandboxError):
-    pass
+class _Entry(NamedTuple):
+    """This says where a source's image is recorded, and which stamp the record must have."""
 
+    file: Path
+    stamp: str
 
-@dataclass(frozen=True, kw_only=True)
-class Image:
-    """This is an unpacked image, with the settings of its config."""
-
-    folder: Path
-    variables: dict[str, str]
-    workdir: str
-    user: int
-    group: int
-    bytes: int
+    def read(self) -> dict[str, Any] | None:
+        try:
+            record = json.loads(self.file.read_bytes())
+        except FileNotFoundError:
+            return None
+        return record if self.stamp in ("", record["stamp"]) else None
 
 
 class ImageCache:
-    """The cache pulls each image once, and keeps it while a box uses it."""
+    """The cache makes each image once, and keeps it while a box uses it."""
 
     _by_loop: ClassVar[weakref.WeakKeyDictionary[object, dict[object, "ImageCache"]]] = weakref.WeakKeyDictionary()
 
     def __init__(self, folder: Path, limit_gb: float) -> None:
-        self.folder = folder.expanduser().absolute()
-        self.limit_bytes = limit_gb * 2**30
-        self._pulls: dict[str, asyncio.Task[None]] = {}
-        self._failures: dict[str, tuple[float, str]] = {}
-        self._room = asyncio.Semaphore(PULLS_AT_ONCE)
+        self.folder = folder.expanduser().absolute() / f"ids-{_digest(host_ids())[:8]}"
+        self._store = LayerStore(self.folder, limit_gb * 2**30)
+        self._making: dict[_Entry, asyncio.Task[None]] = {}
+        self._failures: dict[_Entry, tuple[float, str]] = {}
+        self._stamps: dict[str, asyncio.Future[str]] = {}
+        self._refreshed: set[_Entry] = set()
+        self._pulls = asyncio.Semaphore(PULLS_AT_ONCE)
+        self._builds = asyncio.Semaphore(BUILDS_AT_ONCE)
 
     @classmethod
     def of(cls, options: SandboxConfig) -> "ImageCache":
@@ -73,144 +77,149 @@ class ImageCache:
             caches[settings] = cls(*settings)
         return caches[settings]
 
-    def has(self, reference: Reference) -> bool:
-        folder = self._folder_of(reference)
-        return folder is not None and _is_whole(folder)
+    def peek(self, source: Source) -> Image | None:
+        """Returns the source's image if it is at hand, with no promise that it stays."""
+        ids = []
+        for base in source.bases():
+            if not (record := self._entry(base, "", []).read()):
+                return None
+            ids.append(_identity(record))
+        return self._find(self._entry(source, "" if source.is_stamped_once else source.stamp(), ids).read())
 
     @asynccontextmanager
-    async def holding(self, reference: Reference, *, refresh: bool = False) -> AsyncIterator[Image]:
+    async def holding(self, source: Source, *, refresh: bool = False) -> AsyncIterator[Image]:
         """A tag stays what it was at its first pull, unless this is to `refresh` it."""
-        if refresh:
-            await self._pull_once(reference, refresh=True)
         try:
-            while not (lease := self._lease(reference)):
-                with waiting_for("an image"):
-                    await self._pull_once(reference, refresh=False)
-        except OSError as error:
-            raise ImageError(f"the image {reference.name} cannot be read from the cache: {error}") from None
+            entry = await self._locate(source, refresh)
+            while not (leased := self._lease(entry)):
+                await self._make_once(source, entry)
+        except _FAILURES as error:
+            why = str(error) if isinstance(error, ImageFailed | ImageError) else describe(error)
+            raise ImageError(f"the image {source.name} cannot be had: {why}") from None
+        lease, image = leased
         with lease:
-            yield Image(folder=Path(lease.name).with_name("rootfs"), **json.load(lease))
+            if why_unusable := image.why_unusable:
+                raise ImageError(f"the image {source.name} cannot be used: {why_unusable}")
+            yield image
 
-    def _name_file(self, reference: Reference) -> Path:
-        return self.folder / "names" / hashlib.sha256(reference.source.encode()).hexdigest()[:32]
+    def _entry(self, source: Source, stamp: str, base_ids: list[str]) -> _Entry:
+        return _Entry(self.folder / "names" / _digest([stamp, base_ids] if source.is_built else source.key), stamp)
 
-    def _folder_of(self, reference: Reference) -> Path | None:
+    async def _locate(self, source: Source, refresh: bool) -> _Entry:
+        ids = []
+        for base in source.bases():
+            if not (record := (await self._locate_base(base, refresh)).read()):
+                async with self.holding(base):
+                    record = (await self._locate(base, refresh=False)).read()
+            ids.append(_identity(record))
+        entry = self._entry(source, await self._stamp(source), ids)
+        if refresh and not entry.stamp and entry not in self._refreshed:
+            await self._make_once(source, entry, again=True)
+            self._refreshed.add(entry)
+        return entry
+
+    async def _locate_base(self, base: Source, refresh: bool) -> _Entry:
         try:
-            digest, stamp, _ = self._name_file(reference).read_text().split("\n", 2)
-        except FileNotFoundError:
-            return None
-        return self.folder / "images" / digest if reference.stamp in ("", stamp) else None
+            return await self._locate(base, refresh)
+        except ImageFailed as error:
+            raise ImageFailed(f"the image {base.name} cannot be had: {error}") from None
 
-    def _lease(self, reference: Reference) -> BinaryIO | None:
-        if not ((folder := self._folder_of(reference)) and _is_whole(folder)):
-            return None
-        path = folder / "image.json"
-        with suppress(FileNotFoundError):
-            lease = path.open("rb")
-            with suppress(BlockingIOError, FileNotFoundError):  # It is being evicted, or just was.
-                fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if os.path.samestat(os.fstat(lease.fileno()), path.stat()):
-                    with suppress(OSError):  # The cache may be read-only.
-                        os.utime(lease.fileno())
-                    return lease
+    async def _stamp(self, source: Source) -> str:
+        if not source.is_stamped_once:
+            return await in_thread(source.stamp) if source.is_built else source.stamp()
+        if source.key not in self._stamps:
+            self._stamps[source.key] = asyncio.create_task(in_thread(source.stamp), context=contextvars.Context())
+        return await asyncio.shield(self._stamps[source.key])
+
+    def _find(self, record: dict[str, Any] | None) -> Image | None:
+        layers = self._store.find(record["layers"]) if record else None
+        return Image(config=record["config"], layers=layers) if record and layers else None
+
+    def _lease(self, entry: _Entry) -> tuple[BinaryIO, Image] | None:
+        if (record := entry.read()) and (lease := self._store.lease(record["layers"][-1])):
+            if image := self._find(record):
+                return lease, image
             lease.close()
         return None
 
-    async def _pull_once(self, reference: Reference, *, refresh: bool) -> None:
-        """The pull is nobody's: it goes on if the rollout that began it is cancelled."""
-        source = reference.source
-        failed_at, why = self._failures.get(source, (-RETRY_AFTER_S, ""))
+    async def _make_once(self, source: Source, entry: _Entry, *, again: bool = False) -> None:
+        """The work is nobody's: it goes on if the rollout that began it is cancelled."""
+        failed_at, why = self._failures.get(entry, (-RETRY_AFTER_S, ""))
         if not why or time.monotonic() - failed_at >= RETRY_AFTER_S:
-            if source not in self._pulls:
-                pulling = self._try_to_pull(reference, refresh)
-                self._pulls[source] = asyncio.create_task(pulling, context=contextvars.Context())
-            await asyncio.shield(self._pulls[source])
-        if source in self._failures:
-            raise ImageError(f"the image {reference.name} cannot be had: {self._failures[source][1]}")
+            if entry not in self._making:
+                making = self._try_to_make(source, entry, again)
+                self._making[entry] = asyncio.create_task(making, context=contextvars.Context())
+            with waiting_for("an image"):
+                await asyncio.shield(self._making[entry])
+        if entry in self._failures:
+            raise ImageFailed(self._failures[entry][1])
 
-    async def _try_to_pull(self, reference: Reference, refresh: bool) -> None:
+    async def _try_to_make(self, source: Source, entry: _Entry, again: bool) -> None:
         try:
-            await self._pull(reference, refresh)
-            self._failures.pop(reference.source, None)
-        except (PullFailed, UsageError, OSError) as error:
-            self._failures[reference.source] = time.monotonic(), str(error)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # It holds setuid programs.
+            for name in ("names", "layers", "locks", "work"):
+                (self.folder / name).mkdir(exist_ok=True)
+            async with self._builds if source.is_built else self._pulls:
+                await self._make_in_turn(source, entry, again)
+            self._failures.pop(entry, None)
+        except _FAILURES as error:
+            self._failures[entry] = time.monotonic(), scrub(str(error))
         finally:
-            del self._pulls[reference.source]
+            del self._making[entry]
 
-    async def _pull(self, reference: Reference, refresh: bool) -> None:
-        name_file = self._name_file(reference)
-        work = self.folder / "pulling" / name_file.name
-        for folder in (name_file.parent, work.parent, self.folder / "images"):
-            folder.mkdir(parents=True, exist_ok=True)
-        async with self._room:
-            with work.with_suffix(".lock").open("wb") as lock:
-                while not _try_lock(lock):
-                    await asyncio.sleep(0.1)
-                if self.has(reference) and not refresh:  # Another process has pulled it meanwhile.
-                    return await asyncio.sleep(0.01)
-                await in_thread(remove, work)  # What a pull that was killed has left.
-                work.mkdir()
-                try:
-                    await self._pull_into(work, reference, lock.fileno())
-                finally:
-                    await in_thread(remove, work)
-
-    async def _pull_into(self, work: Path, reference: Reference, lock: int) -> None:
-        began = time.monotonic()
-        stamp = reference.stamp
-        pull = Pull(reference, work, lock)
-        digest = await pull.identify()
-        home = self.folder / "images" / digest
-        if not _is_whole(home):
-            unpacked = await pull.unpack()
-            size = json.loads((unpacked / "image.json").read_bytes())["bytes"]
-            await in_thread(self._make_room, size)
-            if home.is_dir() and not _is_whole(home):  # Someone has begun to delete it.
-                with suppress(FileNotFoundError):
-                    home.rename(work / "damaged")
+    async def _make_in_turn(self, source: Source, entry: _Entry, again: bool) -> None:
+        """A process that has waited for another takes its result, even a failure."""
+        lock = self._store.locks / entry.file.name
+        failure = lock.with_suffix(".failed")
+        earlier_failure = failure.stat().st_mtime_ns if failure.exists() else None
+        async with locked(lock):
+            if self._find(entry.read()) and not again:
+                return await asyncio.sleep(0.01)  # It may be on its way out.
+            if failure.exists() and failure.stat().st_mtime_ns != earlier_failure:
+                raise ImageFailed(failure.read_text())
+            source.check_programs()
+            await in_thread(remove, *abandoned_in(self.folder / "work"))
+            claim = Claim(self.folder / "work")
+            progress = asyncio.create_task(_show_progress(source, claim.path))
             try:
-                unpacked.rename(home)
-            except OSError:
-                if not _is_whole(home):  # Otherwise it has just come under another name.
-                    raise
-            log.info("image %s: ready, %d MB in %.0f s", reference.name, size >> 20, time.monotonic() - began)
-        (work / "name").write_text(f"{digest}\n{stamp}\n{reference.name}\n")
-        (work / "name").rename(self._name_file(reference))
+                await self._make(source, entry, claim.path)
+            except ImageFailed as error:
+                failure.write_text(scrub(str(error)))
+                raise
+            finally:
+                await cancel([progress])
+                await in_thread(remove, claim.path)
+                claim.release()
 
-    def _make_room(self, size: int) -> None:
-        """Evicts what was used longest ago, and removes what killed pulls have left."""
-        for left in (self.folder / "pulling").glob("*/"):
-            with left.with_suffix(".lock").open("wb") as lock:
-                if _try_lock(lock):
-                    remove(left)
-        images = []
-        for path in self.folder.glob("images/*/image.json"):
-            with suppress(FileNotFoundError):
-                images.append((path.stat().st_mtime, json.loads(path.read_bytes())["bytes"], path))
-        excess = size + sum(each[1] for each in images) - self.limit_bytes
-        for _, image_size, path in sorted(images):
-            if excess > 0 and self._evict(path):
-                excess -= image_size
-        if excess > 0:
-            log.warning("the images in use exceed env.sandbox.image_cache_gb by %.1f GB", excess / 2**30)
-
-    def _evict(self, description: Path) -> bool:
-        evicted = self.folder / "pulling" / f"evicted-{uuid.uuid4().hex}"
-        with suppress(FileNotFoundError), description.open("r+b") as lock:
-            if not _try_lock(lock):
-                return False
-            description.parent.rename(evicted)
-        remove(evicted)
-        return True
+    async def _make(self, source: Source, entry: _Entry, work: Path) -> None:
+        began = time.monotonic()
+        log.info("image %s: %s", source.name, "building" if source.is_built else "fetching")
+        async with AsyncExitStack() as held:
+            bases = [await held.enter_async_context(self.holding(base)) for base in source.bases()]
+            stack = Stack(self._store, work, held.enter_context(ExitStack()))
+            image = Image(config=json.dumps(await source.make(work, stack, bases)), layers=stack.layers)
+            if not image.layers:
+                raise ImageFailed("it has no files")
+            image.settings  # noqa: B018 (a malformed config raises here, and not in every box)
+            names = [layer.folder.name for layer in image.layers]
+            (work / "name").write_text(json.dumps({"stamp": entry.stamp, "config": image.config, "layers": names}))
+            (work / "name").rename(entry.file)
+            await self._store.make_room(work)
+        megabytes = sum(layer.bytes for layer in image.layers) >> 20
+        log.info("image %s: ready, %d MB in %.0f s", source.name, megabytes, time.monotonic() - began)
 
 
-def _is_whole(folder: Path) -> bool:
-    return (folder / "image.json").is_file() and (folder / "rootfs").is_dir()
+async def _show_progress(source: Source, work: Path) -> None:
+    began = time.monotonic()
+    while True:
+        await asyncio.sleep(PROGRESS_INTERVAL_S)
+        progress = source.progress or f"{await in_thread(disk_bytes, work) >> 20} MB written"
+        log.info("image %s: %s, after %.0f s", source.name, progress, time.monotonic() - began)
 
 
-def _try_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _identity(record: Any) -> str:
+    return _digest([record["config"], record["layers"]])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,14 +1,22 @@
 """Folders that an image or a model has filled: of any depth, and with parts that even their owner may not enter."""
 
+import os
 import subprocess
 from pathlib import Path
 
-
-def disk_bytes(folder: Path) -> int:
-    counted = subprocess.run(["du", "-sk", folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    return 1024 * int(counted.stdout.partition(b"\t")[0] or 0)
+from loops.linux.ids import as_owner
 
 
-def remove(folder: Path) -> None:
-    subprocess.run(["chmod", "-Rf", "u+rwX", folder])
-    subprocess.run(["rm", "-rf", folder], stderr=subprocess.DEVNULL)
+def disk_bytes(folder: Path, less: Path | None = None) -> int:
+    """Files that have hard links in `less` are not counted."""
+    words = [*as_owner(), "du", "-sk0", *filter(None, [less, folder])]
+    counted = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL).stdout
+    return 1024 * int(counted.rstrip(b"\0").rpartition(b"\0")[2].partition(b"\t")[0] or 0)
+
+
+def remove(*folders: Path) -> None:
+    """Only folders are unlocked, as a file may be another layer's too."""
+    if folders and subprocess.run([*as_owner(), "rm", "-rf", *folders], stderr=subprocess.DEVNULL).returncode:
+        unlock = ["-type", "d", "!", "-perm", "-700", "-execdir", "chmod", "u+rwx", "{}", ";"]
+        subprocess.run(["find", *folders, *unlock], env={"PATH": os.defpath}, stderr=subprocess.DEVNULL)
+        subprocess.run(["rm", "-rf", *folders], stderr=subprocess.DEVNULL)

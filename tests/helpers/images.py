@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import io
 import json
-import platform
 import re
 import shutil
 import socket
@@ -16,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from loops.images.pull import _ARCHITECTURES
+from loops.images.pull import ARCHITECTURE
 from tests.helpers.support import wait_until
 
-needs_images = [pytest.mark.needs(program) for program in ("overlays", "skopeo", "umoci", "busybox")]
+needs_images = [pytest.mark.needs(program) for program in ("bwrap", "skopeo", "busybox")]
 LOGIN = "puller:right-password"
 _HTPASSWD = "puller:$2b$04$9ppDQLjs6l1lJ9iU1yDV1eM0ZUzaWZ.fdtINCqgla.7bIB2qfgpdy"
 
@@ -80,7 +79,7 @@ def write_image(path, *layers, architecture=None, **config):
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
 
     described = {
-        "architecture": architecture or _ARCHITECTURES[platform.machine()],
+        "architecture": architecture or ARCHITECTURE,
         "os": "linux",
         "config": config,
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(each).hexdigest()}" for each in layers]},

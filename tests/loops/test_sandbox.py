@@ -19,7 +19,7 @@ from tests.helpers.boxes import Sleeper, box, check_tasks, told
 from tests.helpers.forking import Forked, finished
 from tests.helpers.support import config, probe, run_group, wait_until
 
-pytestmark = pytest.mark.needs("overlays")
+pytestmark = pytest.mark.needs("bwrap")
 
 
 def tell(command, sandbox):

@@ -114,7 +114,7 @@ def in_front_of(address, outage):
 
 @pytest.mark.slow
 @pytest.mark.needs("docker-registry")
-@pytest.mark.needs("overlays")
+@pytest.mark.needs("bwrap")
 def test_a_run_waits_for_a_registry_that_answers_503_for_five_seconds(scripted, tmp_path):
     with images.registry(tmp_path) as registry, in_front_of(registry.address, outage := Outage(5)) as address:
         registry.push(images.write_image(tmp_path / "oci", images.system_layer("bash")), "task:1")

@@ -17,7 +17,7 @@ from harness.filters import reward_varies
 from harness.hardware.devices import Hardware, detect_device
 from harness.jobs.check.answers import answer_of, try_answers
 from harness.jobs.check.node import Node
-from harness.jobs.check.solutions import unsound_tasks
+from harness.jobs.check.solutions import Audit
 from harness.jobs.health import gap_limit
 from harness.jobs.plan import make_plan
 from harness.jobs.setup import Setup
@@ -101,6 +101,7 @@ class Preflight:
         self._args = args
         self._stack = stack
         self._fits = False
+        self._audits = False
         self._has_its_teacher = not args.teacher.is_set
         self._first_draws: list[Draw] = []
         self._groups: list[list[RolloutState]] = []
@@ -132,24 +133,26 @@ class Preflight:
 
     def solution_checks(self, limit: int | None) -> list[Check]:
         """They need no engine, so they run on a node without GPUs."""
-        remedy = "mend those tasks or the sandbox's settings, or leave them out with env.select"
+        self._audits = True
+        remedy = "mend those tasks or the sandbox's settings, or leave them out with env.exclude_file"
         return [*self._environment_checks(), Check("solutions", partial(self._solutions, limit), "sandbox", remedy)]
 
     async def _solutions(self, limit: int | None) -> str:
         args = self._args
         setup = self._setup
-        trained = [*setup.known_tasks(), *self._first_draws]
-        tried = 0
-        unsound = []
-        for envs, draws in ((args.env, trained), (args.eval.envs, setup.held_out)):
-            count, findings = await unsound_tasks(args, envs, [draw for draw in draws if draw.env], limit)
-            tried += count
-            unsound += findings
-        if not tried:
-            raise CheckFailure("no task has a reference solution: Harbor's solution/solve.sh, or a `validate` method")
-        if unsound:
-            raise CheckFailure(f"{len(unsound)} of {tried} tasks do not score 1 and 0", unsound)
-        return f"{tried} tasks score 1 with their solution, and 0 with none"
+        audit = Audit(args, limit)
+        trained = sorted([*setup.known_tasks(), *self._first_draws], key=lambda draw: str(draw.env))
+        await audit.run([(args.env, trained), (args.eval.envs, setup.held_out if args.eval.envs else [])])
+        if not audit.tried:
+            raise CheckFailure("the recipe has no environment")
+        if audit.findings:
+            files = ", ".join(str(path) for path, findings in audit.files.items() if any(findings.values()))
+            raise CheckFailure(
+                f"{len(audit.findings)} of {audit.tried} tasks are unsound, and now in {files}", audit.findings
+            )
+        if audit.solved < audit.tried:
+            return f"{audit.tried} tasks pay nothing for doing nothing, and the {audit.solved} with a solution score 1"
+        return f"{audit.tried} tasks score 1 with their solution, and 0 with none"
 
     def _draws_by_mode(self) -> dict[Mode, list[Draw]]:
         return {"train": self._setup.known_tasks() or self._first_draws, "eval": self._setup.held_out}
@@ -205,6 +208,10 @@ class Preflight:
 
     async def _tasks(self) -> str:
         setup = self._setup
+        for env in (*self._args.env, *self._args.eval.envs) if self._audits else ():
+            if env.exclude_file and not env.exclude_file.expanduser().exists():
+                env.exclude_file.expanduser().parent.mkdir(parents=True, exist_ok=True)
+                env.exclude_file.expanduser().touch()
         setup.read_tasks()
         if self._args.task_sampler_path:
             check_has_lists(setup.tasksets)
@@ -251,7 +258,7 @@ class Preflight:
         return f"the longest of {len(lengths)} has {longest} tokens, in a context of {context}"
 
     async def _sandbox(self) -> str:
-        await self._setup.start_environments()
+        await self._setup.start_environments(checks_tasks=not self._audits)
         used = any(env.loop == "sandbox" for env in (*self._args.env, *self._args.eval.envs))
         return "a box starts and runs a command" if used else "not used"
 

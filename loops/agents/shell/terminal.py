@@ -1,6 +1,7 @@
 """The model's shell in a box: one interactive bash for the whole rollout, or the image's `sh` if it has no bash.
 
-After each command it saves its directory and variables, which a new shell takes up if this one ends.
+Over an image it first reads ~/.bashrc, as under `docker exec -it`. After each command it saves its directory and
+variables, which a new shell takes up if this one ends.
 """
 
 import asyncio
@@ -51,7 +52,8 @@ _BASH = _Kind(
     reports=29,
     start=r"""
 __save() {{ {{ builtin printf 'builtin cd -- %q\n' "$PWD"; declare -p; declare -f; alias -p; }} >|{state}; }} 2>&-
-[[ -f {state} ]] && shopt -s extglob && . {state}
+if [[ -f {state} ]]; then shopt -s extglob; . {state}
+elif [[ {has_image} = True ]]; then __save; [[ -f ~/.bashrc ]] && . ~/.bashrc </dev/null {output}>&- {reports}>&-; fi
 set -m; shopt -u extglob
 trap '__interrupt_trap+=$(trap -p INT); trap - INT; kill -INT $$' {interrupt}
 trap '{{ __save; }} 2>&-' EXIT; alias exec='exec $(__save)'
@@ -132,7 +134,8 @@ class Terminal:
         shell = self._shell = ShellProcess()
         await shell.start(self._runtime.box, fields, self._output.write_end)
         script = _START + kind.start
-        shell.type(script.format(**kind._asdict(), state=self._state, interrupt=INTERRUPT_SIGNAL))
+        fields_of_script = {"state": self._state, "interrupt": INTERRUPT_SIGNAL, "has_image": self._runtime.has_image}
+        shell.type(script.format(**kind._asdict(), **fields_of_script))
         return shell
 
     async def _stop_a_flood(self, shell: ShellProcess) -> str:

@@ -6,11 +6,11 @@ import os
 import signal
 
 
-def execute(fields: list[bytes], streams: list[int]) -> int:
+def execute(fields: list[bytes], streams: list[int], home: bytes) -> int:
     """Returns only if the program cannot be run, with the exit code for that."""
     folder, count, *rest = fields
     argv = rest[: int(count)]
-    variables = dict(pair.split(b"=", 1) for pair in rest[int(count) :])
+    variables = {b"HOME": home} | dict(pair.split(b"=", 1) for pair in rest[int(count) :])
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
     os.closerange(len(streams), 256)  # Before any path is looked up, as /proc/self/fd would lead to them.

@@ -7,13 +7,13 @@ import select
 import signal
 import sys
 
-from loops.box.supervisor import kernel
 from loops.box.supervisor.server import BoxSupervisor, receive
+from loops.linux import kernel
 
 
 def main() -> None:
     harness = os.getppid()
-    os.close(int(sys.argv[2]))  # The loader.
+    os.close(int(sys.argv[1]))  # The loader.
     requests = _socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.umask(0o022)

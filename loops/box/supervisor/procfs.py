@@ -39,6 +39,23 @@ class Procfs:
         """Counts its share of each page."""
         return 1024 * int(self._read(pid, "smaps_rollup").partition(b"\nPss:")[2].partition(b"kB")[0] or 0)
 
+    def is_working(self) -> bool:
+        """Says whether any thread runs, or waits for a core or a disk."""
+        for pid in self.pids():
+            try:
+                threads = os.listdir(f"{self._proc}/{pid}/task")
+            except OSError:
+                return True  # It has just ended.
+            for thread in threads:
+                if self._read(pid, f"task/{thread}/stat").rpartition(b") ")[2][:1] in b"RD":
+                    return True
+        return False
+
+    def sleeps(self) -> set[bytes]:
+        """Returns the first argument of each `sleep`."""
+        commands = (self._read(pid, "cmdline").split(b"\0") for pid in self.pids())
+        return {words[1] for words in commands if len(words) > 1 and words[0].rpartition(b"/")[2] == b"sleep"}
+
     def session_of(self, head: int) -> set[int]:
         """Its session, and its descendants that have left the session."""
         stats = self._stats()

@@ -13,10 +13,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from loops.box.supervisor import child_ops, kernel
+from loops.box.supervisor import child_ops
 from loops.box.supervisor.namespaces import OWN_PROCESSES, Namespaces
 from loops.box.supervisor.procfs import Procfs, pid_in_box
 from loops.box.supervisor.spec import LIMIT_MET, STORE, BoxSpec
+from loops.linux import kernel
 
 WATCH_INTERVAL_S = 0.1
 MAX_REQUEST_BYTES = 2**18
@@ -26,6 +27,10 @@ _EVERY_PROCESS = {-1}
 def receive(source: _socket.socket, most: int) -> tuple[bytes, list[int]]:
     message, passed, _, _ = source.recvmsg(most, 256, _socket.MSG_CMSG_CLOEXEC)
     return message, [fd for _, _, data in passed for fd in memoryview(data).cast("i")]
+
+
+def _why(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
 
 
 class BoxSupervisor:
@@ -45,12 +50,12 @@ class BoxSupervisor:
 
     def run(self) -> None:
         try:
-            self._namespaces.build()
+            why_read_only = self._namespaces.build()
         except OSError as error:
-            return self._reply(0, -1, str(error.strerror))
+            return self._reply(0, -1, _why(error))
         self._procfs = Procfs(f"/proc/{self._namespaces.first_process}/root/proc")
         try:
-            self._reply(0, 0)
+            self._reply(0, 0, why_read_only)
             self._serve()
         finally:
             self._end_box()
@@ -81,11 +86,15 @@ class BoxSupervisor:
         try:
             match verb:
                 case b"spawn":
-                    self._commands[self._in_box(request, lambda: self._execute(fields, fds))] = request
+                    child = self._in_box(request, fields[0], lambda home: self._execute(fields[1:], fds, home))
+                    self._commands[child] = request
                 case b"open":
-                    self._fetch(request, lambda: child_ops.open_file(*fields))
+                    self._fetch(request, fields[0], lambda: child_ops.open_file(*fields[1:]))
                 case b"listen":
-                    self._fetch(request, lambda: child_ops.listen(int(fields[0])))
+                    self._fetch(request, b"0", lambda: child_ops.listen(int(fields[0])))
+                case b"activity":
+                    sleeps = b" ".join(self._procfs.sleeps()).decode(errors="replace")
+                    self._reply(request, int(self._procfs.is_working()), sleeps[:500])
                 case b"network":
                     self._reply(request, 0, fd=self._namespaces.fds["net"])
                 case b"kill":
@@ -93,7 +102,7 @@ class BoxSupervisor:
                 case b"interrupt":
                     self._interrupt_shell(request, *map(int, fields))
                 case b"isolate":
-                    self._namespaces.shares_network = False
+                    self._namespaces.leave_the_hosts_network()
                     self._kill(_EVERY_PROCESS)
                 case b"kill_all":
                     self._kill(_EVERY_PROCESS)
@@ -108,25 +117,24 @@ class BoxSupervisor:
         passed = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))] if fd >= 0 else []
         self._control.sendmsg([f"{request} {number} {text[:2000]}".encode()], passed)
 
-    def _in_box(self, request: int, work: Callable[[], int | None]) -> int:
-        """The pid of a child that does `work` in the box, and exits with what that returns."""
+    def _in_box(self, request: int, account: bytes, work: Callable[[bytes], int | None]) -> int:
+        """Returns the pid of a child that does `work`, given that user's home, and exits with what that returns."""
         if pid := os.fork():
             return pid
         code = 126
         try:
-            self._namespaces.enter()
-            code = work() or 0
+            code = work(self._namespaces.enter(account)) or 0
         except OSError as error:
             self._reply(request, -1, str(error.strerror))
         finally:
             os._exit(code)
 
-    def _execute(self, fields: list[bytes], streams: list[int]) -> int:
+    def _execute(self, fields: list[bytes], streams: list[int], home: bytes) -> int:
         self._namespaces.confine()
-        return child_ops.execute(fields, streams)
+        return child_ops.execute(fields, streams, home)
 
-    def _fetch(self, request: int, descriptor: Callable[[], int]) -> None:
-        self._child_ops[self._in_box(request, lambda: self._reply(request, 0, fd=descriptor()))] = request
+    def _fetch(self, request: int, account: bytes, descriptor: Callable[[], int]) -> None:
+        self._child_ops[self._in_box(request, account, lambda _: self._reply(request, 0, fd=descriptor()))] = request
 
     def _heads(self, request: int) -> list[int]:
         """The request's process, if it still runs."""
@@ -157,7 +165,7 @@ class BoxSupervisor:
     def _make_room(self) -> None:
         """Doubles the limits, and ends whatever has filled the disk."""
         self._allowance = 2
-        if self._spec.store == STORE:
+        if not self._spec.scratch:
             disk = os.statvfs(STORE)
             if min(disk.f_bfree / disk.f_blocks, disk.f_ffree / disk.f_files) < 0.01:
                 self._kill(_EVERY_PROCESS)

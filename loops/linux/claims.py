@@ -1,4 +1,4 @@
-"""Folders that belong to a box, and that a later process can tell were abandoned: their owner holds a lock on them."""
+"""Folders of a box or a pull, which a later process can tell were abandoned: their owner holds a lock on them."""
 
 import fcntl
 import os

@@ -1,0 +1,1 @@
+"""Makes Verifiers' Harbor tasks score what they score under Harbor on Docker."""

@@ -1,0 +1,146 @@
+"""Plays the phases of a Harbor task as Harbor does, where Verifiers differs: in users, scripts and reward files."""
+
+import asyncio
+import functools
+import io
+import json
+import math
+import tarfile
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+import verifiers.v1 as vf
+from verifiers.v1.tasksets.harbor import HarborTask
+from verifiers.v1.tasksets.harbor import taskset as stock
+
+from harness.adapter.harbor.settings import Healthcheck, read_settings
+from harness.runtime.aio import in_thread
+
+_LOGS = "/logs/agent /logs/artifacts /logs/verifier"
+_OUTPUT = "/logs/verifier/test-stdout.txt"
+_REWARD_TEXT = "/logs/verifier/reward.txt"
+
+
+def as_root(runtime: vf.Runtime) -> vf.Runtime:
+    return runtime.with_user("root") if runtime.supports_user else runtime
+
+
+async def _must(runtime: vf.Runtime, command: str, doing: str) -> None:
+    result = await as_root(runtime).run(["sh", "-ec", command], {})
+    if result.exit_code:
+        raise vf.TaskError(f"{doing} failed (exit {result.exit_code}): {(result.stderr or result.stdout)[-500:]}")
+
+
+def _pack(folder: Path) -> bytes:
+    def roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        return member.replace(uid=0, gid=0, uname="root", gname="root")
+
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as tar:
+        for path in sorted(folder.iterdir()):
+            tar.add(path, path.name, filter=roots)
+    return packed.getvalue()
+
+
+async def _upload(runtime: vf.Runtime, folder: Path, target: str, then: str = ":") -> None:
+    """The files become root's, as with `docker cp`."""
+    archive = f"/.harbor-{uuid.uuid4().hex}.tar"
+    await as_root(runtime).write(archive, await in_thread(_pack, folder))
+    await _must(
+        runtime, f"mkdir -p {target}; tar -xpf {archive} -C {target}; rm {archive}; {then}", f"copying {folder}"
+    )
+
+
+async def setup(task: HarborTask, runtime: vf.Runtime) -> None:
+    data = task.data
+    settings = read_settings(data.task_dir)
+    if wait_until_healthy := getattr(runtime.with_user(None), "wait_until_healthy", None):  # Only a box has these two.
+        await wait_until_healthy()
+        if not data.verifier and not settings.verifier.reaches(settings.environment):
+            runtime.keep_grading_offline()
+    await _must(runtime, f"mkdir -p {_LOGS}; chmod 777 {_LOGS}", "making /logs")
+    if data.upload_environment:
+        await _upload(runtime, Path(data.task_dir, "environment"), ".")
+    if data.healthcheck:
+        await task.wait_for_health(runtime.with_user(None), data.healthcheck)
+
+
+async def wait_for_health(_: HarborTask, runtime: vf.Runtime, healthcheck: dict[str, object]) -> None:
+    check = Healthcheck.model_validate(healthcheck)
+    now = asyncio.get_running_loop().time
+    started_at = now() + check.start_period_sec
+    failures = 0
+    while True:
+        is_starting = now() < started_at
+        with suppress(TimeoutError):
+            async with asyncio.timeout(check.timeout_sec):
+                if not (await runtime.run(["bash", "-c", check.command], {})).exit_code:
+                    return
+        failures += not is_starting
+        if not is_starting and failures >= check.retries:
+            raise vf.TaskError(f"its healthcheck failed {failures} times in a row: {check.command}")
+        await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
+
+
+async def solve(task: HarborTask, runtime: vf.Runtime) -> None:
+    """Runs the reference solution, as the user that `runtime` has."""
+    await _upload(runtime, Path(task.data.task_dir, "solution"), "/solution", "chmod +x /solution/solve.sh")
+    variables = stock.resolve_env(read_settings(task.data.task_dir).solution.env)
+    command = "(/solution/solve.sh) > /logs/agent/oracle.txt 2>&1"
+    await runtime.run(["bash", "-c", command], {"DEBIAN_FRONTEND": "noninteractive"} | variables)
+
+
+async def finalize(
+    collect: Callable[..., Awaitable[None]], task: HarborTask, trace: vf.Trace, runtime: vf.Runtime
+) -> None:
+    """Runs the collect hooks, whose failures Harbor passes over, and has Verifiers `collect` the artifacts as root."""
+    users = {hook.command: hook.user for hook in read_settings(task.data.task_dir).verifier.collect}
+    for hook in task.data.collect:
+        if hook.service == "main":
+            with suppress(TimeoutError):
+                async with asyncio.timeout(hook.timeout_sec):
+                    await runtime.with_user(users.get(hook.command)).run(["bash", "-c", hook.command], {})
+    await collect(task.with_data(collect=[]), trace, as_root(runtime))
+
+
+async def stage_tests(task: HarborTask, runtime: vf.Runtime, wipe: bool = False) -> None:
+    """Unlike Harbor, it removes a reward that the agent has written."""
+    data = task.data
+    ready = f"rm -rf {stock.REWARD_JSON} {_REWARD_TEXT} {_OUTPUT}; mkdir -p /logs/verifier; chmod 777 /logs/verifier"
+    ready += "; chmod +x /tests/test.sh"
+    if data.verifier and data.verifier_image:  # That image holds the tests.
+        return await _must(runtime, ready, "finding the tests")
+    if wipe:
+        await _must(runtime, "rm -rf /tests", "clearing /tests")
+    await _upload(runtime, Path(data.task_dir, "tests"), "/tests", ready)
+
+
+async def run_verifier(task: HarborTask, runtime: vf.Runtime, trace: vf.Trace) -> dict[str, float]:
+    """The script runs as a file, so that its first line holds."""
+    user = read_settings(task.data.task_dir).verifier.user
+    command = f"(/tests/test.sh) > {_OUTPUT} 2>&1; code=$?; cat {_OUTPUT}; exit $code"
+    result = await runtime.with_user(user).run(["bash", "-c", command], stock.resolve_env(task.data.verifier_env))
+    try:
+        scores = await _read_scores(as_root(runtime))
+    except (vf.SandboxError, OSError, ValueError) as error:
+        said = f"exit {result.exit_code}: {result.stdout.strip()[-500:]}"
+        raise vf.TaskError(f"tests/test.sh left no valid reward.json or reward.txt ({said})") from error
+    key = task.config.reward_key
+    if key not in scores:
+        raise vf.TaskError(f"reward.json has {sorted(scores)} and no {key!r}: set taskset.task.reward_key")
+    trace.record_metrics({name: value for name, value in scores.items() if name != key})
+    return {key: scores[key]}
+
+
+async def _read_scores(runtime: vf.Runtime) -> dict[str, float]:
+    read = functools.partial(runtime.read, max_bytes=stock.MAX_REWARD_BYTES)
+    if (await runtime.run(["sh", "-c", f"test -e {stock.REWARD_JSON}"], {})).exit_code:
+        scores = {"reward": float(await read(_REWARD_TEXT))}
+    else:
+        scores = json.loads(await read(stock.REWARD_JSON))
+    values = scores.values() if isinstance(scores, dict) else [None]
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        raise ValueError(f"{scores!r:.200} is no table of finite numbers")
+    return {name: float(value) for name, value in scores.items()}
