@@ -15,6 +15,7 @@ BENCHMARKS = {
     "tools": "agents:tools",
     "sandbox": "agents:sandbox",
     "image": "image:compare",
+    "layers": "layers:compare",
     "overlap": "overlap:compare",
     "prefill": "prefill:compare",
     "balance": "ranks:balance",

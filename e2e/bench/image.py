@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import statistics
 import sysconfig
 import tempfile
@@ -14,6 +13,7 @@ import psutil
 
 from e2e.bench.agents import APPEND, ours, script
 from e2e.bench.common import apart, server_process, tool_tokenizer
+from loops.images.folders import disk_bytes
 from tests.helpers.images import layer, system_layer, write_image
 from tests.helpers.stock import TwoWireServer
 from tests.helpers.support import probe
@@ -69,7 +69,7 @@ def compare(tiny):
         image = apart(build, f"{folder}/oci", 1 if tiny else 520)
         sandbox = {"image": f"oci:{folder}/oci", "image_cache": f"{folder}/cache"}
         sharing = apart(crowd, sandbox, image.pop("largest"), 2 if tiny else 256)
-        image["mb"] = json.loads(next(Path(folder).glob("cache/images/*/image.json")).read_text())["bytes"] / MB
+        image["mb"] = disk_bytes(Path(folder, "cache")) / MB
 
         def cpu_ms(sandbox):
             table = probe({"reward": "lines"}, taskset={"size": -1}, sandbox=sandbox)

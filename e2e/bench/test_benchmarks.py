@@ -10,7 +10,7 @@ import pytest
 from e2e.bench.__main__ import BENCHMARKS
 from e2e.bench.ideal import ideal_seconds
 from tests.helpers.forking import Forked, finished
-from tests.helpers.images import needs_images
+from tests.helpers.images import needs_builds, needs_images
 
 
 def run_tiny(name):
@@ -22,6 +22,7 @@ def run_tiny(name):
 
 
 NEEDS = dict.fromkeys(("sandbox", "tree-agent"), (pytest.mark.needs("bwrap"),)) | {"image": needs_images}
+NEEDS["layers"] = needs_builds
 NEEDS["prefill"] = NEEDS["context"] = [pytest.mark.long]
 
 

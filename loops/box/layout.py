@@ -111,7 +111,8 @@ class BoxLayout:
         settings = image.settings
         self.seed |= dict.fromkeys(("upper/proc", "upper/dev"), _FOLDER)  # They cover links, which bubblewrap follows.
         folders = ("/etc", workdir, settings.working_dir, *settings.volumes)
-        self.furnishing = {"/tmp": 0o1777} | {posixpath.join("/", path): _FOLDER for path in folders}
+        self.furnishing["/tmp"] = 0o1777
+        self.furnishing |= {posixpath.join("/", path): _FOLDER for path in folders if path.strip("/") != "tmp"}
         self.furnishing |= dict.fromkeys(_LOGS, 0o777) | self._network_files()
         self.furnishing["/etc/hostname"] = f"{HOSTNAME}\n".encode()
         if self._config.options.network == "host":

@@ -43,7 +43,7 @@ def check_task(config: BubblewrapConfig, data: vf.TaskData) -> None:
     if source:
         if not keeps_attributes(config.options.scratch):
             raise UsageError(f"{task} has the image {source.name}, and {NEEDS_ATTRIBUTES}")
-        with suppress(ImageFailed, OSError, ValueError):  # A Dockerfile that cannot be read fails its task alone.
+        with suppress(ImageFailed, OSError):  # A Dockerfile that cannot be read fails its task alone.
             _check_source(task, source, ImageCache(config.options.image_cache, 0))
 
 

@@ -21,6 +21,7 @@ _MOUNTING = """
     fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree pivot_root setns umount umount2 unshare
 """
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, 16)  # The last is netlink.
+_SOCK_PACKET = 10
 _ALSO_RUNS = {"x86_64": b"x86", "aarch64": b"arm"}
 
 _ALLOW = 0x7FFF0000
@@ -65,6 +66,12 @@ def program(*, may_mount: bool) -> bytes:
     for family in set(range(max(_SOCKET_FAMILIES))) - set(_SOCKET_FAMILIES):
         refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _MASKED_EQUAL, _LOW_32_BITS, family))
     refuse("socket", errno.EAFNOSUPPORT, _Condition(0, _GREATER, max(_SOCKET_FAMILIES), 0))
+    # These three let a program write a packet's address itself, and so reach the host's loopback by the way out.
+    inet = _Condition(0, _MASKED_EQUAL, _LOW_32_BITS, socket.AF_INET)
+    refuse("socket", errno.EPERM, inet, _Condition(1, _MASKED_EQUAL, 0xF, _SOCK_PACKET))
+    refuse("socket", errno.EPERM, inet, _Condition(2, _MASKED_EQUAL, _LOW_32_BITS, socket.IPPROTO_RAW))
+    level = _Condition(1, _MASKED_EQUAL, _LOW_32_BITS, socket.IPPROTO_IP)
+    refuse("setsockopt", errno.EPERM, level, _Condition(2, _MASKED_EQUAL, _LOW_32_BITS, socket.IP_HDRINCL))
 
     with open(kernel.memory_file("seccomp"), "rb") as exported:
         failed = library.seccomp_export_bpf(rules, exported.fileno())

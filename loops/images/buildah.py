@@ -58,16 +58,17 @@ def prepare(program: Path, dockerfile: str, bases: Sequence[Image]) -> tuple[dic
     images: dict[str, dict[str, object]] = {}
     for base in bases:
         below: list[str] = []
+        name = ""
         for layer in base.layers:
-            name = layer.folder.name
-            layers[name] = {"id": name, "parent": layer.parent, "diff-digest": layer.diff_id, "diff-size": 1}
+            parent, name = name, _layer_id(name, layer.diff_id)
+            layers[name] = {"id": name, "parent": parent, "diff-digest": layer.diff_id, "diff-size": 1}
             below = below if layer.is_diff else []
             mounts[f"{_STORE}/overlay/{name}/diff"] = layer.folder / "files"
             files[f"{_STORE}/overlay/{name}/link"] = _link(name)
             files |= {f"{_STORE}/overlay/{name}/lower": ":".join(below)} if below else {}
             files[f"{RESULT}/{blob_path(layer.diff_id)}"] = ""  # So that it is not written out.
             below.insert(0, f"l/{_link(name)}")
-        record, data = _describe(base)
+        record, data = _describe(base, name)
         names = [local_name(each) for each, other in enumerate(bases) if other == base]
         images[str(record["id"])] = record | {"names": names}
         files |= {f"{_STORE}/overlay-images/{record['id']}/{name}": text for name, text in data.items()}
@@ -75,6 +76,12 @@ def prepare(program: Path, dockerfile: str, bases: Sequence[Image]) -> tuple[dic
     files[f"{_STORE}/overlay-images/images.json"] = json.dumps(list(images.values()))
     files["/build/links"] = "".join(f"{_link(name)} {name}\n" for name in layers)
     return {path: text.encode(errors="surrogateescape") for path, text in files.items()}, mounts
+
+
+def _layer_id(parent: str, diff_id: str) -> str:
+    """Under any other id than this one of its own, buildah would copy the layer."""
+    own = diff_id.removeprefix("sha256:")
+    return hashlib.sha256(f"{parent}+{own}".encode()).hexdigest() if parent else own
 
 
 def _link(layer: str) -> str:
@@ -85,7 +92,7 @@ def _digest(text: str) -> str:
     return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
 
-def _describe(image: Image) -> tuple[dict[str, object], dict[str, str]]:
+def _describe(image: Image, top_layer: str) -> tuple[dict[str, object], dict[str, str]]:
     """Returns the image's record, and the files of its manifest and config."""
     config = _digest(image.config)
     manifest = {
@@ -100,7 +107,7 @@ def _describe(image: Image) -> tuple[dict[str, object], dict[str, str]]:
     data = {"manifest": json.dumps(manifest), config: image.config}
     record: dict[str, object] = {
         "id": config.removeprefix("sha256:"),
-        "layer": image.layers[-1].folder.name,
+        "layer": top_layer,
         "big-data-names": list(data),
         "big-data-sizes": {name: len(text) for name, text in data.items()},
         "big-data-digests": {name: _digest(text) for name, text in data.items()},

@@ -52,7 +52,7 @@ def parse(text: str) -> Dockerfile:
         elif found := _FLAGS.match(line):
             line = _FROM_FLAG.sub(lambda flag: localized(flag[0]), found[0]) + line[found.end() :]
         elif not stages and line.upper().split()[:1] == ["ARG"]:
-            for name, _, value in (word.partition("=") for word in shlex.split(line)[1:]):
+            for name, _, value in (word.partition("=") for word in _words(line)[1:]):
                 arguments[name] = _expand(value, arguments)
         rewritten += [line, *documents]
     if not stages:
@@ -79,6 +79,13 @@ def _instructions(text: str) -> Iterator[tuple[str, list[str]]]:
                 if (each.lstrip("\t") if strips_tabs else each) == end:
                     break
         yield line, documents
+
+
+def _words(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise ImageFailed(f"its Dockerfile has a malformed line, {line}: {error}") from None
 
 
 def _expand(text: str, arguments: dict[str, str]) -> str:

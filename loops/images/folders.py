@@ -9,7 +9,7 @@ from loops.linux.ids import as_owner
 
 def disk_bytes(folder: Path, less: Path | None = None) -> int:
     """Files that have hard links in `less` are not counted."""
-    words = [*as_owner(), "du", "-sk0", *filter(None, [less, folder])]
+    words = [*as_owner(), "du", "-sk0", *map(str, filter(None, [less, folder]))]
     counted = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL).stdout
     return 1024 * int(counted.rstrip(b"\0").rpartition(b"\0")[2].partition(b"\t")[0] or 0)
 

@@ -1,7 +1,9 @@
 """The system calls that Python's `os` lacks, or lacks in conda's builds."""
 
+import _socket
 import ctypes
 import errno
+import fcntl
 import os
 import struct
 import sys
@@ -38,6 +40,9 @@ _AT_RECURSIVE = 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
 _MOUNT_ATTR_IDMAP = 0x100000
+_SIOCADDRT = 0x890B
+_RTF_UP = 1
+_RTF_REJECT = 0x200
 _CLOSE_ON_EXEC_AND_SEALABLE = 1 | 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -118,6 +123,17 @@ def clone_for_users(path: str, users: int) -> int | None:
 
 def attach(tree: int, target: str) -> None:
     _check("move_mount", _syscall(_MOVE_MOUNT, tree, b"", _AT_FDCWD, target.encode(), _MOVE_MOUNT_F_EMPTY_PATH))
+
+
+def reject_route(network: bytes, mask: bytes) -> None:
+    """Adds an unreachable IPv4 route to this process's network."""
+    addresses = b"".join(struct.pack("HH4s8x", _socket.AF_INET, 0, each) for each in (network, bytes(4), mask))
+    route = bytes(8) + addresses + struct.pack("H", _RTF_UP | _RTF_REJECT)
+    anyone = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        fcntl.ioctl(anyone.fileno(), _SIOCADDRT, route.ljust(128, b"\0"))
+    finally:
+        anyone.close()
 
 
 def set_limit(pid: int, kind: int, value: int) -> None:

@@ -16,9 +16,12 @@ from pathlib import Path
 import pytest
 
 from loops.images.pull import ARCHITECTURE
+from loops.linux.ids import host_ids
 from tests.helpers.support import wait_until
 
 needs_images = [pytest.mark.needs(program) for program in ("bwrap", "skopeo", "busybox")]
+needs_builds = [*needs_images, pytest.mark.needs("buildah")]
+needs_ids = pytest.mark.skipif(not host_ids().has_several, reason="this user has no subordinate ids")
 LOGIN = "puller:right-password"
 _HTPASSWD = "puller:$2b$04$9ppDQLjs6l1lJ9iU1yDV1eM0ZUzaWZ.fdtINCqgla.7bIB2qfgpdy"
 
@@ -33,6 +36,10 @@ def hard_link(target):
 
 def folder(mode=0o755):
     return {"type": tarfile.DIRTYPE, "mode": mode}
+
+
+def owned(user, group, mode=0o644):
+    return {"uid": user, "gid": group, "mode": mode}
 
 
 def layer(entries):
@@ -64,10 +71,11 @@ def system_layer(*programs):
     entries |= {f"bin/{applet}": symlink("busybox") for applet in applets}
     for name in ("busybox", *programs):
         entries |= {f"bin/{name}": Path(shutil.which(name)).read_bytes()} | _with_libraries(shutil.which(name))
-    return layer(entries | {"etc/passwd": "root:x:0:0::/root:/bin/sh\nbob:x:1000:1001::/home/bob:/bin/sh\n"})
+    passwd = "root:x:0:0::/root:/bin/sh\nbob:x:1000:1001::/home/bob:/bin/sh\n"
+    return layer(entries | {"etc/passwd": passwd, "etc/group": "root:x:0:\nbob:x:1001:\nwheel:x:10:ann,bob\n"})
 
 
-def write_image(path, *layers, architecture=None, **config):
+def write_image(path, *layers, architecture=None, diff_ids=None, **config):
     """As an OCI folder. `config` has Docker's keys, such as `Env`."""
     blobs = Path(path, "blobs/sha256")
     blobs.mkdir(parents=True, exist_ok=True)
@@ -78,11 +86,12 @@ def write_image(path, *layers, architecture=None, **config):
         (blobs / digest).write_bytes(content)
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
 
+    diff_ids = diff_ids or [hashlib.sha256(each).hexdigest() for each in layers]
     described = {
         "architecture": architecture or ARCHITECTURE,
         "os": "linux",
         "config": config,
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(each).hexdigest()}" for each in layers]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{each}" for each in diff_ids]},
     }
     manifest = {
         "schemaVersion": 2,
@@ -112,6 +121,10 @@ class Registry:
     def push(self, image, name, *options):
         copy_image(image, f"docker://{self.address}/{name}", f"--dest-creds={LOGIN}", *options)
         return f"{self.address}/{name}"
+
+    def manifests(self, repository):
+        """How often one has been fetched."""
+        return len(re.findall(rf'"GET /v2/{repository}/manifests/', self._log.read_text()))
 
     def downloads(self, repository):
         """The digest of each blob that has been fetched."""

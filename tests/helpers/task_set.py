@@ -1,11 +1,15 @@
 """Harbor tasks in the shape of published ones: each is a Dockerfile on the base `task-base`, and names no image."""
 
+import collections
 from dataclasses import dataclass, field
 
+from harness import read_rollouts
+from harness.testing import ScriptedServer, tool_call
 from tests.helpers.harbor import write_task
+from tests.helpers.support import ANY_GAP, metrics, run_command
 
 BASE = "task-base"
-BOB = "RUN mkdir -p /home/bob && echo 'bob:*:1000:1001::/home/bob:/bin/sh' >> /etc/passwd && chown 1000:1001 /home/bob"
+BOB = "RUN echo 'bob:*:1000:1001::/home/bob:/bin/sh' >> /etc/passwd && mkdir /home/bob && chown bob /home/bob"
 ANSWER = "grep -qx 42 /app/answer"
 REWARD = "/logs/verifier/reward"
 
@@ -125,11 +129,40 @@ TASKS = {
 
 
 def write_tasks(folder, *, on_debian):
-    """Returns the tasks that it wrote. The prompt of each is its name."""
+    """Returns the tasks that it wrote. The prompt of each is its name in brackets."""
     tasks = {name: task for name, task in TASKS.items() if on_debian or not task.needs_debian}
     for name, task in tasks.items():
-        files = {"environment/Dockerfile": f"FROM {BASE}\nWORKDIR /app\n{task.dockerfile}\n", "instruction.md": name}
+        files = {
+            "environment/Dockerfile": f"FROM {BASE}\nWORKDIR /app\n{task.dockerfile}\n",
+            "instruction.md": f"<{name}>",
+        }
         write_task(
             folder / name, grader=task.grader, solution=task.solution, settings=task.settings, files=files | task.files
         )
     return tasks
+
+
+def audit_and_train(folder, settings, admin_key, capsys, *, on_debian):
+    """In each group, a scripted model types the solution once and gives up once."""
+    tasks = write_tasks(folder / "tasks", on_debian=on_debian)
+    settings["env"]["exclude_file"] = folder / "unsound.txt"
+    code = run_command("check", folder, settings, "--solutions")
+    said = capsys.readouterr().out
+    assert code == 0 and f"{len(tasks)} tasks score 1 with their" in said, said
+    asked = collections.Counter()
+
+    def reply(prompt, seed):
+        if "<tool_response>" in prompt:
+            return "Done."
+        name = next(name for name in tasks if f"<{name}>" in prompt)
+        asked[name] += 1
+        return tool_call("bash", command=f"VALUE=42\n{tasks[name].solution}") if asked[name] == 1 else "I give up."
+
+    with ScriptedServer(settings["model"], reply, admin_key=admin_key) as server:
+        job = {"engine": {"urls": [server.url]}, "trainer": {"lr": 1e-3, **ANY_GAP}, "steps": 1}
+        job |= {"rollout_batch_size": len(tasks), "n_samples_per_prompt": 2, "max_staleness": 0}
+        assert run_command("train", folder, settings | job) == 0
+    scores = sorted((sample.task, len(sample.turns), sample.reward) for sample in read_rollouts(folder / "run"))
+    assert scores == [(name, turns, turns - 1) for name in sorted(tasks) for turns in (1, 2)]
+    [step] = metrics(folder / "run")
+    assert step["fate/trained"] == 2 * len(tasks) and step["train/grad_norm"] > 0

@@ -218,7 +218,7 @@ async def test_nothing_of_the_host_is_in_the_box(sandbox, tmp_path, monkeypatch)
         )
     assert said[0].startswith("visible0\n") and "refused" in said[1] and said[2].count("No such file") == 2
     assert said[3].count("Read-only file system") == 2 and "Permission denied" in said[3]
-    assert "Seccomp:\t2" in said[3] and "NoNewPrivs:\t1" in said[3]
+    assert "Seccomp:\t2" in said[3] and f"NoNewPrivs:\t{int(not sandbox)}" in said[3]  # An image's sudo must work.
     assert "not permitted" in said[4] and said[4].endswith("unmounted\n4")
 
 
@@ -237,14 +237,20 @@ async def test_a_symlink_never_leads_the_harness_out_of_the_box(sandbox, tmp_pat
     assert secret.read_text() == "host"
 
 
-@pytest.mark.parametrize(("network", "in_set_up", "afterwards"), [(False, 0, 0), ("setup", 1, 0), (True, 1, 1)])
+@pytest.mark.needs("slirp4netns")
+@pytest.mark.parametrize(
+    ("network", "in_set_up", "afterwards"),
+    [(False, "0 0", "0 0"), ("setup", "0 1", "0 0"), (True, "0 1", "0 1"), ("host", "1 0", "1 0")],
+)
 async def test_the_network_is_off_unless_asked_for(sandbox, network, in_set_up, afterwards):
+    """Each pair says whether the host's loopback is reached, and whether the box has a way out of its own."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         reach = f"(echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}) 2>/dev/null && echo 1 || echo 0"
-        setup = f"mkdir /opt; {{ {reach}; }} > /opt/seen; ln -s /opt/seen link; sleep 99 & echo $! > pid"
-        look = f"cat link; {reach}; kill -0 $(cat pid) 2>/dev/null && echo lives || echo gone"
+        reach = f"echo $({reach}) $(grep -c '^tap0.00000000.0202000A' /proc/net/route)"
+        setup = f"mkdir /opt; {reach} > /opt/seen; ln -s /opt/seen link; sleep 99 & echo $! > pid"
+        look = f"cat link; {reach}; kill -0 $(cat pid) 2>/dev/null && echo lives"
         [said] = await told(look, task={"setup": setup}, network=network, **sandbox)
-    assert said == f"{in_set_up}\n{afterwards}\n{'gone' if network == 'setup' else 'lives'}"
+    assert said == f"{in_set_up}\n{afterwards}\nlives"
 
 
 @pytest.mark.parametrize(
@@ -258,9 +264,12 @@ async def test_a_grader_that_lacks_something_is_noted(sandbox, grader, need):
 
 @pytest.mark.long
 @pytest.mark.skipif(os.geteuid() != 0, reason="all of these have run as an ordinary user")
-def test_all_of_it_holds_for_an_ordinary_user():
-    tests = [__file__, Path(__file__).with_name("test_images.py")]
+@pytest.mark.needs("newuidmap")
+@pytest.mark.parametrize("ids", [65536, 0])
+def test_all_of_it_holds_for_an_ordinary_user(ids):
+    names = ("box_conformance", "images", "users", "network", "builds", "harbor")
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     quick = "not ordinary_user and not (scratch and not disk and not private)"
-    command = [sys.executable, "-m", "tests.helpers.as_nobody", sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
+    command = [sys.executable, "-m", "tests.helpers.as_nobody", str(ids), sys.executable, "-m", "pytest", "-q"]
     done = subprocess.run([*command, "-p", "no:cacheprovider", "-k", quick, *tests], capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-6000:] + done.stderr[-2000:]

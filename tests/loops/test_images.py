@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import errno
 import json
 import os
@@ -9,6 +10,7 @@ import random
 import shutil
 import signal
 import subprocess
+import tarfile
 
 import psutil
 import pytest
@@ -18,7 +20,9 @@ from harness.cli import main
 from harness.errors import UsageError
 from harness.testing import stub_model
 from loops.agents.shell.commands import NEW_SHELL
+from loops.images import cache as image_cache
 from loops.images import pull
+from loops.images.folders import disk_bytes, remove
 from tests.helpers import images
 from tests.helpers.boxes import box, check_tasks, played, told
 from tests.helpers.forking import Forked, finished
@@ -36,7 +40,8 @@ def registry(tmp_path_factory):
 
 @pytest.fixture
 def cache(tmp_path):
-    return tmp_path / "cache"
+    yield tmp_path / "cache"
+    remove(tmp_path / "cache")
 
 
 def saying(path, text, megabytes=0):
@@ -52,7 +57,7 @@ async def says(image, cache, **sandbox):
 
 
 def cached(cache):
-    return sorted(path.read_text() for path in cache.glob("images/*/rootfs/says"))
+    return sorted(path.read_text() for path in cache.glob("*/layers/*/files/says"))
 
 
 async def test_the_box_sees_what_docker_would_show(tmp_path, registry, cache):
@@ -63,7 +68,7 @@ async def test_the_box_sees_what_docker_would_show(tmp_path, registry, cache):
     image = write_image(tmp_path / "oci", system_layer("bash"), layer(first), layer(second), **settings)
     said = await told(
         "echo $PWD $HOME $GREETING $PATH $(id -u) $(hostname -i); ls . /hidden; cat /up; echo; stat -c %h /two",
-        "which python3; touch /locked/x; chown -R 33:33 /app; rm -r /hidden; mkdir /hidden; ls /hidden /locked",
+        "which python3; touch /locked/x; rm -r /hidden; mkdir /hidden; ls /hidden /locked",
         taskset={"image": registry.push(image, "docker:1")},
         image_cache=cache,
     )
@@ -71,6 +76,7 @@ async def test_the_box_sees_what_docker_would_show(tmp_path, registry, cache):
     assert said[1] == "/hidden:\n\n/locked:\nx"
 
 
+@images.needs_ids
 async def test_an_image_needs_only_a_shell_and_may_name_a_user(tmp_path, cache):
     image = write_image(tmp_path / "oci", system_layer(), User="bob")
     commands = [
@@ -83,6 +89,65 @@ async def test_an_image_needs_only_a_shell_and_may_name_a_user(tmp_path, cache):
     said = await told(*commands, image=f"oci:{image}", image_cache=cache, command_timeout_s=1)
     assert "syntax error" in said[0]
     assert said[2:] == ["1 1000 /home/bob", f"[killed: timed out after 1 s]\n{NEW_SHELL}", "2 /tmp"]
+
+
+async def test_a_box_has_all_that_an_image_says_of_its_folders(tmp_path, cache):
+    files = {"etc/resolv.conf": symlink("/run/gone"), "etc/hosts": "", "proc": symlink("/bin"), "work": symlink("/w/x")}
+    files |= {"tmp/left": "", "dated": {"mtime": 1234}, "pipe": {"type": tarfile.FIFOTYPE}, "etc": folder(0o711)}
+    image = write_image(
+        tmp_path / "oci",
+        *(system_layer("bash"), layer(files), *(layer({f"many/{number}": ""}) for number in range(30))),
+        **{"WorkingDir": "work", "Volumes": {"/data": {}}, "Env": ["HOME=/elsewhere"], "Entrypoint": None},
+    )
+    look = "pwd -P; echo $HOME $HOSTNAME $(cat /etc/hostname); stat -c %a /tmp /etc /data; stat -c %Y /dated; ls /tmp"
+    look += "; test -p /pipe && ls /many | wc -l; grep -c sandbox /etc/hosts; echo said > /dev/stderr"
+    [said] = await told(look, image=f"oci:{image}", image_cache=cache)
+    assert " ".join(said.split()) == "/w/x /elsewhere sandbox sandbox 1777 711 755 1234 left 30 1 said"
+
+
+async def test_the_model_gets_the_python_that_bashrc_chooses(tmp_path, cache):
+    bashrc = '[ -z "$PS1" ] && return\necho Welcome; read answer\nPATH=/opt/conda/bin:$PATH\n'
+    image = write_image(
+        tmp_path / "oci", system_layer("bash"), layer({"root/.bashrc": bashrc, "opt/conda/bin/python": "echo conda"})
+    )
+    said = await told("python", "PATH=/bin; exit", "echo $PATH", image=f"oci:{image}", image_cache=cache)
+    assert (said[0], said[2]) == ("conda", "/bin")
+
+
+async def test_an_entrypoint_has_started_its_service_before_the_first_command(tmp_path, cache):
+    start = 'sleep 1.5; echo "$*" > /tmp/page; httpd -p 80 -h /tmp; exec "$@"'
+    image = write_image(tmp_path / "oci", system_layer("bash"), Entrypoint=["sh", "-c", start, "-"], Cmd=["false"])
+    said = await told("wget -qO- http://localhost/page", image=f"oci:{image}", image_cache=cache)
+    assert said == ["sh -c sleep infinity"]
+
+
+@pytest.mark.parametrize("key", ["images", "rootfs"])
+async def test_a_root_folder_behaves_as_its_files_do_in_an_image(tmp_path, cache, key):
+    files = system_layer("bash"), layer({"workspace/locked": folder(0o555), "run/kept": "x", "runs/1/secret": ""})
+    (tmp_path / "root").mkdir()
+    for each in files:
+        subprocess.run(["tar", "-xpC", tmp_path / "root"], input=each, check=True)
+    look = "echo $PWD $HOME; id; cat /etc/hosts /run/kept; grep CapEff /proc/self/status; touch locked/x; stat -c %u ."
+    image = write_image(tmp_path / "oci", *files, WorkingDir="/workspace")
+    root = {"images": {"image": "mine", "images": {"mine": tmp_path / "root"}}, "rootfs": {"rootfs": tmp_path / "root"}}
+    settings = {"output_dir": tmp_path / "root/runs/1"}
+    said = await told(look, "ls /runs/1", image_cache=cache, settings=settings, **root[key])
+    assert said == [*await told(look, image=f"oci:{image}", image_cache=cache), "[no output]"]
+    assert "localhost" in said[0] and "a80425fb" in said[0] and not (tmp_path / "root/workspace/locked/x").exists()
+
+
+async def test_images_on_one_base_fetch_and_keep_it_once_and_each_asks_for_one_manifest(tmp_path, registry, cache):
+    base = layer({"big": random.Random(1).randbytes(8 << 20)})
+    stacks = {text: (system_layer("bash"), base, layer({"says": text})) for text in "ab"}
+    stacks["c"] = (system_layer(), base, layer({"says": "c"}))
+    sources = {text: write_image(tmp_path / text, *layers) for text, layers in stacks.items()}
+    names = {text: registry.push(source, f"family:{text}") for text, source in sources.items()}
+    big = max(sources["a"].glob("blobs/*/*"), key=lambda path: path.stat().st_size).name
+    assert await says(names["a"], cache) == "a"
+    size = disk_bytes(cache)
+    assert await says(names["b"], cache) == "b" and disk_bytes(cache) < size + 2**20
+    assert (registry.manifests("family"), registry.downloads("family").count(big)) == (2, 1)
+    assert await says(names["c"], cache) == "c"  # It has the same layer over another base.
 
 
 async def test_every_kind_of_source_gives_the_one_image(tmp_path, registry, cache):
@@ -104,11 +169,11 @@ async def test_a_local_image_that_is_rebuilt_is_pulled_again(tmp_path, cache):
         assert await says(f"oci:{saying(tmp_path / 'oci', text)}", cache) == text
 
 
-@pytest.mark.parametrize("lost", ["image.json", "rootfs"])
+@pytest.mark.parametrize("lost", ["layer.json", "files"])
 async def test_an_image_that_is_half_deleted_is_pulled_again(tmp_path, cache, lost):
     name = f"oci:{saying(tmp_path / 'oci', 'whole')}"
     await says(name, cache)
-    subprocess.run(["rm", "-r", *cache.glob(f"images/*/{lost}")], check=True)
+    remove(next(cache.glob("*/layers/*/files/says")).parents[1] / lost)
     assert await says(name, cache) == "whole"
 
 
@@ -132,6 +197,7 @@ async def test_a_private_registry_takes_the_usual_credentials(tmp_path, monkeypa
         ("symlink", "through the link"),
         ("climbing symlink", "through the link"),
         ("digest", "igest"),
+        ("config", "its config says"),
         ("architecture", "built for s390x"),
         ("missing", "no such file"),
     ],
@@ -152,11 +218,18 @@ async def test_a_bad_image_fails_its_tasks_by_name_and_writes_nothing(tmp_path, 
         content = bytearray(largest.read_bytes())
         content[4] ^= 1  # Its date, so that it still unpacks.
         largest.write_bytes(content)
+    if harm == "config":  # Or it could put its own files in the cache under the name of another image's layer.
+        image = write_image(tmp_path / "oci", system_layer(), diff_ids=["0" * 64])
     if harm == "missing":
         shutil.rmtree(image)
     sample = await played(taskset={"image": "bad:1"}, images={"bad:1": f"oci:{image}"}, image_cache=cache)
     assert (sample.status, sample.cause) == (Status.FAILED, "image") and "bad:1" in sample.error and why in sample.error
-    assert not [*outside.iterdir(), *cache.glob("images/*"), *cache.glob("pulling/*/")]
+    assert not [*outside.iterdir(), *cache.glob("*/names/*"), *cache.glob("*/work/*")]
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def play_32(name, cache):
@@ -173,21 +246,22 @@ def test_two_processes_make_one_pull_and_none_uses_what_a_killed_pull_left(tmp_p
     name = registry.push(image, "shared:1")
     big = max(image.glob("blobs/*/*"), key=lambda path: path.stat().st_size).name
     with Forked(play_32, name, cache) as killed:
-        wait_until(lambda: list(cache.glob("pulling/*/bundle/rootfs/bin")), interval=0.001)
-        for process in (psutil.Process(killed.pid), *psutil.Process(killed.pid).children(recursive=True)):
-            process.send_signal(signal.SIGKILL)
+        wait_until(lambda: list(cache.glob("*/work/*/*/files/big")), interval=0.001)
+        tools = psutil.Process(killed.pid).children(recursive=True)
+        killed.send_signal(signal.SIGKILL)
+    assert tools
+    wait_until(lambda: not any(map(is_alive, tools)), 5)
     assert (cached(cache), registry.downloads("shared").count(big)) == ([], 1)
     for process in [Forked(play_32, name, cache) for _ in range(2)]:
         finished(process)
     assert (cached(cache), registry.downloads("shared").count(big)) == (["whole"], 2)
-    assert not list(cache.glob("pulling/*/"))
+    assert not list(cache.glob("*/work/*"))
 
 
 async def test_the_cache_evicts_the_least_recently_used_and_never_one_in_use(tmp_path, cache):
     names = {text: f"oci:{saying(tmp_path / text, text, megabytes=8)}" for text in "abcde"}
     assert await says(names["a"], cache) == "a"
-    size = json.loads(next(cache.glob("images/*/image.json")).read_text())["bytes"]
-    room = {"image_cache_gb": 3.5 * size / 2**30}
+    room = {"image_cache_gb": (disk_bytes(cache) + 20 * 2**20) / 2**30}  # For two and a half more.
     async with box(image=names["a"], image_cache=cache, **room) as in_use:
         for text in "bcbd":
             assert await says(names[text], cache, **room) == text
@@ -197,10 +271,10 @@ async def test_the_cache_evicts_the_least_recently_used_and_never_one_in_use(tmp
 
 
 async def test_a_slow_pull_shows_progress_and_counts_toward_no_deadline(tmp_path, cache, monkeypatch, caplog):
-    (tmp_path / "umoci").write_text(f'#!/bin/sh\nsleep 2.5\nexec {shutil.which("umoci")} "$@"\n')
-    (tmp_path / "umoci").chmod(0o755)
+    (tmp_path / "skopeo").write_text(f'#!/bin/sh\nsleep 2.5\nexec {shutil.which("skopeo")} "$@"\n')
+    (tmp_path / "skopeo").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(pull, "PROGRESS_INTERVAL_S", 1)
+    monkeypatch.setattr(image_cache, "PROGRESS_INTERVAL_S", 1)
     caplog.set_level("INFO", "loops")
     name = f"oci:{saying(tmp_path / 'oci', 'late')}"
     assert await says(name, cache, settings={"rollout_timeout_s": 2}) == "late"
@@ -220,16 +294,16 @@ def test_images_pull_prepares_a_node_without_a_network_and_moves_a_tag(tmp_path,
         serving.push(saying(tmp_path / "new", "new"), "moving:latest")
         assert asyncio.run(says(name, cache)) == "old"
         assert pull_images(name) == 0
-    monkeypatch.setattr(pull, "PROGRAMS", ("not-installed",))
+    monkeypatch.setattr(pull, "PROGRAM", "not-installed")
     assert asyncio.run(says(name, cache)) == "new"
 
 
 @pytest.mark.slow
 def test_a_job_pulls_a_batch_ahead_and_no_further(tmp_path, cache, scripted):
     # The first task is graded only once the second one's image has come.
-    waits = "until [ $(ls -d /cache/*/rootfs/says | wc -l) -ge 2 ]; do sleep .05; done"
-    (cache / "images").mkdir(parents=True)
-    sandbox = {"image_cache": cache, "mounts": [f"{cache}/images:/cache"]}
+    waits = "until [ $(ls /cache | wc -l) -ge 2 ]; do sleep .05; done"
+    (pulled := image_cache.ImageCache(cache, 1).folder / "names").mkdir(parents=True)
+    sandbox = {"image_cache": cache, "mounts": [f"{pulled}:/cache"]}
     names = [f"oci:{saying(tmp_path / text, text)}" for text in "abcd"]
     env = probe({"reward": waits}, loop="sandbox", taskset={"images": names}, sandbox=sandbox)
     sizes = {"steps": 2, "rollout_batch_size": 1, "n_samples_per_prompt": 2, "shuffle": False, "rollout_timeout_s": 30}
@@ -242,14 +316,13 @@ def test_a_job_pulls_a_batch_ahead_and_no_further(tmp_path, cache, scripted):
     ("lack", "message"),
     [
         ("tools", "apt install not-installed"),
-        ("overlays", "python:3.11, which needs bubblewrap 0.11"),
         ("folder", "maps"),
     ],
 )
 def test_what_can_be_known_of_an_image_is_refused_at_start_up(lack, message, cache, monkeypatch):
     if lack == "tools":
-        monkeypatch.setattr(pull, "PROGRAMS", ("not-installed",))
-    sandbox = {"overlays": {"bwrap": "true"}, "folder": {"images": {"python:3.11": "/nowhere"}}}.get(lack, {})
+        monkeypatch.setattr(pull, "PROGRAM", "not-installed")
+    sandbox = {"folder": {"images": {"python:3.11": "/nowhere"}}}.get(lack, {})
     args = config(env=probe(loop="sandbox", taskset={"image": "python:3.11"}, sandbox=sandbox | {"image_cache": cache}))
     with pytest.raises(UsageError, match=message):
         check_tasks(args)

@@ -14,7 +14,7 @@ from harness.errors import UsageError
 from harness.runtime.aio import cancel
 from harness.testing import ScriptedPolicy, tool_call
 from loops import SandboxLoop
-from loops.box import admission, cgroups
+from loops.box import admission, cgroups, layout
 from tests.helpers.boxes import Sleeper, box, check_tasks, told
 from tests.helpers.forking import Forked, finished
 from tests.helpers.support import config, probe, run_group, wait_until
@@ -52,7 +52,8 @@ async def test_a_300_mb_process_with_eight_idle_children_lives():
 async def test_the_seccomp_filter_is_on_by_default(seccomp, refused):
     """Any process may ask to unshare nothing."""
     asks = "python3 -c 'import ctypes; print(ctypes.CDLL(None).unshare(0) != 0)'; grep CapEff /proc/self/status"
-    assert await told(asks, **({} if seccomp else {"seccomp": False})) == [f"{refused}\nCapEff:\t{0:016}"]
+    dockers = 0 if os.geteuid() else 0xA80425FB
+    assert await told(asks, **({} if seccomp else {"seccomp": False})) == [f"{refused}\nCapEff:\t{dockers:016x}"]
 
 
 async def test_a_box_cannot_get_hold_of_a_program_of_the_hosts():
@@ -78,7 +79,6 @@ async def test_the_recipes_variables_reach_every_command():
     ("data", "message"),
     [
         ({"resources": {"gpu": "1"}}, "GPU"),
-        ({"agent_user": "bob"}, "one user"),
         ({"network_allow": ["a.b"]}, "by host"),
     ],
 )
@@ -186,19 +186,11 @@ async def test_a_cgroup_limit_that_cannot_be_kept_is_refused(sandbox, message):
         await told("true", **sandbox)
 
 
-@pytest.fixture
-def old_bubblewrap(tmp_path):
-    """As before 0.11."""
-    refuse = 'case "$*" in *--overlay*) echo "bwrap: Unknown option --overlay-src" >&2; exit 1;; esac'
-    (tmp_path / "bwrap").write_text(f'#!/bin/sh\n{refuse}\nexec {shutil.which("bwrap")} "$@"\n')
-    (tmp_path / "bwrap").chmod(0o755)
-    return str(tmp_path / "bwrap")
-
-
-async def test_without_overlays_the_system_is_read_only_and_the_user_is_told(old_bubblewrap, caplog):
-    said = await told("touch /usr/x", "head -c 9M /dev/zero > big", "id -u", bwrap=old_bubblewrap, disk_mb=8)
+async def test_without_overlays_the_system_is_read_only_and_the_user_is_told(monkeypatch, caplog):
+    monkeypatch.setattr(layout, "has_mounts_in_usr", lambda: True)
+    said = await told("touch /usr/x", "head -c 9M /dev/zero > big", "id -u", disk_mb=8)
     assert "Read-only" in said[0] and "No space left" in said[1] and said[2] == str(os.geteuid())
-    assert "bubblewrap 0.11" in caplog.text
+    assert "mounted inside /usr" in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -213,15 +205,13 @@ def rootfs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("overlays", [True, False])
 @pytest.mark.parametrize("network", [False, "setup"])
-async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, network, overlays, old_bubblewrap):
-    bwrap = "bwrap" if overlays else old_bubblewrap
+async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, network, tmp_path):
     env = probe(
         {"setup": "echo set up >> project"},
         loop="sandbox",
         taskset={"image": "mine"},
-        sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network, "bwrap": bwrap},
+        sandbox={"images": {"mine": rootfs}, "mounts": ["/usr"], "network": network, "image_cache": tmp_path},
     )
     [sample], _ = await run_group([tool_call("bash", command="echo more >> project; cat project"), "1"], env)
     assert sample.messages[-2]["content"] == "from the image\nset up\nmore"
@@ -232,7 +222,9 @@ async def test_an_image_is_a_folder_whose_working_directory_is_writable(rootfs, 
 async def test_a_root_folders_working_directory_is_writable_whoever_owns_it(rootfs, tmp_path):
     root = shutil.copytree(rootfs, tmp_path / "root", symlinks=True)
     os.chown(root / "workspace/project", 1000, 1000)
-    assert await told("echo more >> project; wc -l < project", rootfs=root, mounts=["/usr"]) == ["2"]
+    assert await told(
+        "echo more >> project; wc -l < project", rootfs=root, mounts=["/usr"], image_cache=tmp_path / "c"
+    ) == ["2"]
 
 
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])

@@ -72,11 +72,11 @@ def users_of(data: vf.TaskData) -> list[str]:
 
 def boxes_of(task: vf.Task) -> list[tuple[vf.Task, float | None]]:
     """Returns a task that describes each of its boxes, with the seconds that its build may take."""
-    if not isinstance(task, HarborTask):
+    if not (isinstance(task, HarborTask) and (task.data.image or task.data.verifier)):
         return [(task, None)]
-    settings = read_settings(task.data.task_dir) if task.data.image or task.data.verifier else None
-    boxes: list[tuple[vf.Task, float | None]] = [(task, settings and settings.environment.build_timeout_sec)]
-    if settings and task.data.verifier:
+    settings = read_settings(task.data.task_dir)
+    boxes: list[tuple[vf.Task, float | None]] = [(task, settings.environment.build_timeout_sec)]
+    if task.data.verifier:
         environment = settings.verifier.environment or settings.environment
         boxes.append((HarborTask(verifier_box_data(task.data)), environment.build_timeout_sec))
     return boxes

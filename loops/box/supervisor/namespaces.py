@@ -84,6 +84,8 @@ class Namespaces:
     def leave_the_hosts_network(self) -> None:
         """Any user may serve any port and ping, as in Docker."""
         kernel.join(self.fds["net"])
+        # slirp4netns would hand the host a packet for 127.0.0.1 that a program sends by its device.
+        kernel.reject_route(bytes([127, 0, 0, 0]), bytes([255, 0, 0, 0]))
         last_group = int(self._spec.id_maps[1].split()[-1]) if self._spec.has_several_ids else 0
         for name, value in (("ip_unprivileged_port_start", b"0"), ("ping_group_range", b"0 %d" % last_group)):
             write_file(f"/proc/sys/net/ipv4/{name}", value)
