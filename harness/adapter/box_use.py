@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Awaitable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import TypeVar
 
@@ -38,6 +38,8 @@ class BoxUse:
     """Whether its latest use of a living box raised, exited with an error or never ended."""
     error: BaseException | None = None
     """What that use raised."""
+    earlier_errors: list[BaseException] = field(default_factory=list)
+    """What any use of a living box has raised. Clean-up may come between such a use and the error's report."""
     took_s: float = 0.0
     """How long that use lasted, if it never ended."""
     reader: asyncio.Task[object] | None = None
@@ -53,7 +55,7 @@ class BoxUse:
     def explains(self, error: BaseException) -> bool:
         """Says whether `error` follows from a failed use, from parsing what the box just gave, or from an artifact."""
         causes = list(causes_of(error))
-        if any(isinstance(cause, vf.SandboxError) and cause is not self.error for cause in causes):
+        if any(isinstance(cause, vf.SandboxError) and cause not in self.earlier_errors for cause in causes):
             return False
         is_parsing = self.reader is asyncio.current_task()
         if self.has_failed or (is_parsing and any(isinstance(cause, ValueError | LookupError) for cause in causes)):
@@ -143,6 +145,7 @@ class WatchedRuntime(vf.Runtime):
             with noting(None):
                 is_alive = await self.alive()
             use.has_failed, use.error = is_alive, error if is_alive else None
+            use.earlier_errors += [error] * is_alive
             raise
         use.has_failed, use.error = isinstance(result, vf.ProgramResult) and result.exit_code != 0, None
         use.reader = asyncio.current_task()

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import verifiers.v1 as vf
 
 from harness.runtime.digests import folder_digest
+from loops.box import layout, seccomp
 from loops.box.config import BoxConfig
 from loops.box.opening import OpenBox, open_box
 from loops.box.output import Pipe
@@ -41,6 +42,7 @@ class Build(Source):
 
     def __init__(self, name: str, context: Path, config: BoxConfig, find_base: Callable[[str], Source]) -> None:
         super().__init__(name, f"dockerfile:{context}")
+        self.has_network = bool(config.options.network)
         self._context = context
         self._config = config
         self._find_base = find_base
@@ -85,7 +87,8 @@ class Build(Source):
     async def make(self, work: Path, stack: Stack, bases: Sequence[Image]) -> dict[str, Any]:
         parsed = self._dockerfile()
         config = self._box_config(work, bases)
-        files, mounts = buildah.prepare(self._program, parsed.text, bases)
+        given = {"Dockerfile": parsed.text, "seccomp.json": seccomp.run_line_profile(), "apt": layout.APT_AS_ROOT}
+        files, mounts = buildah.prepare(self._program, given, bases)
         context = work / "context.tar"
         await run_tool("tar", "-cf", str(context), "-C", str(self._context), "--owner=0", "--group=0", ".")
         try:
@@ -107,7 +110,8 @@ class Build(Source):
     async def _run(self, opened: OpenBox, context: BinaryIO, parsed: dockerfile.Dockerfile) -> None:
         seconds = self._config.options.build_timeout_s or self._config.build_timeout_s or TIMEOUT_S
         log = self._log = Pipe(2 * LOG_BYTES, is_endless=True)
-        fields = opened.spawn_fields(["sh", "-ec", buildah.SCRIPT, str(self._program)], buildah.VARIABLES)
+        options = [] if host_ids().has_several else [f"--volume=/build/apt:{layout.APT_SETTINGS}:ro"]
+        fields = opened.spawn_fields(["sh", "-ec", buildah.SCRIPT, str(self._program), *options], buildah.VARIABLES)
         try:
             _, ended = await opened.start(fields, log, log, stdin=context.fileno())
             await asyncio.wait([ended], timeout=seconds)
@@ -116,7 +120,7 @@ class Build(Source):
         finally:
             log.close()
         if not ended.done():
-            why = f"its build took over {seconds:g} s (env.sandbox.build_timeout_s)"
+            why = f"its build took over {seconds:g} s (its build_timeout_sec, or env.sandbox.build_timeout_s)"
         elif not ended.result().number:
             return
         elif limit := opened.box.limit_met_since(0):
@@ -127,9 +131,9 @@ class Build(Source):
 
     def _hints(self, parsed: dockerfile.Dockerfile, log: str) -> list[str]:
         hints = {
-            "it had no network, as env.sandbox.network is false": not self._config.options.network,
+            "it had no network, as env.sandbox.network is false": not self.has_network and "at STEP" in log,
             "here-documents need buildah 1.33": parsed.has_here_documents and "Unknown instruction" in log,
-            HOW_TO_GET_IDS: not host_ids().has_several,
+            HOW_TO_GET_IDS: not host_ids().has_several and "at STEP" in log,
         }
         return [hint for hint, applies in hints.items() if applies]
 

@@ -31,7 +31,9 @@ _USR_FOR_ANYONE = (*_PREFIX, "local", *(f"local/{name}" for name in _PREFIX))
 """An ordinary user may write in these too. Their other folders are root's, even through an overlay."""
 _LOGS = ("/logs/agent", "/logs/artifacts", "/logs/verifier")
 """Harbor has these before the entrypoint runs."""
-_APT_AS_ROOT = b'APT::Sandbox::User "root";\n'
+APT_SETTINGS = "/etc/apt/apt.conf.d/00harness"
+APT_AS_ROOT = 'APT::Sandbox::User "root";\n'
+"""With one id, apt cannot become its own user to download."""
 # The host's system lacks Python in some images, such as those built on conda.
 _BORROWED_PYTHON = None if shutil.which("python3", path=PATH) else sys.base_prefix
 
@@ -114,11 +116,11 @@ class BoxLayout:
         self.furnishing["/tmp"] = 0o1777
         self.furnishing |= {posixpath.join("/", path): _FOLDER for path in folders if path.strip("/") != "tmp"}
         self.furnishing |= dict.fromkeys(_LOGS, 0o777) | self._network_files()
-        self.furnishing["/etc/hostname"] = f"{HOSTNAME}\n".encode()
+        self.furnishing |= {"/etc/hostname": f"{HOSTNAME}\n".encode(), "/.dockerenv": b""}
         if self._config.options.network == "host":
             self.furnishing["/etc/hosts"] = HOSTS
         if not host_ids().has_several and any((each.folder / "files/etc/apt").is_dir() for each in image.layers):
-            self.furnishing |= {"/etc/apt/apt.conf.d": _FOLDER, "/etc/apt/apt.conf.d/00harness": _APT_AS_ROOT}
+            self.furnishing |= {posixpath.dirname(APT_SETTINGS): _FOLDER, APT_SETTINGS: APT_AS_ROOT.encode()}
 
     def _host_system(self, workdir: str) -> None:
         """It has the host's programs and libraries, and the little of /etc that they need."""

@@ -30,9 +30,9 @@ def check_task(config: BubblewrapConfig, data: vf.TaskData) -> None:
         raise TaskRefused(f"{task} needs a GPU, which a box lacks")
     if config.network_restricted and config.allow:
         raise TaskRefused(f"{task} filters the network by host, and a box has all of it or none")
-    if why := harbor.why_no_box(data):
-        raise TaskRefused(f"{task} {why}")
     source = source_of(config)
+    if why := harbor.why_no_box(data, has_image=source is not None):
+        raise TaskRefused(f"{task} {why}")
     if sys.platform != "linux":  # `try_box` refuses it.
         return
     for user in harbor.users_of(data):

@@ -112,7 +112,7 @@ async def open_box(
     spec.max_processes = options.max_processes
     spec.capabilities = _BUILDER_CAPABILITIES if builds else _ROOT_CAPABILITIES if has_root else 0
     spec.allows_setuid = bool(image) or builds
-    spec.seccomp = seccomp.program(may_mount=builds) if options.seccomp else b""
+    spec.seccomp = seccomp.program(for_buildah=builds) if options.seccomp or builds else b""
     spec.shares_network = options.network == "host"
 
     scratch = None
@@ -129,7 +129,8 @@ async def open_box(
     except OSError as error:
         raise vf.SandboxError(f"cannot make the box's folders: {error}") from None
     spec.cgroups = groups.folders
-    spec.has_memory_cgroup = groups.has_memory
+    # It would stop threads and JVMs that an image's task has room for under Docker.
+    spec.limits_data = not (groups.has_memory or image or builds)
     spec.scratch = str(scratch.files) if scratch else None
 
     box = Box(groups)

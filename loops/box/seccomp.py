@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import functools
+import json
 import os
 import platform
 import socket
@@ -10,6 +11,7 @@ import termios
 
 from harness.errors import UsageError
 from loops.linux import kernel
+from loops.linux.ids import host_ids
 
 _DENIED = """
     acct add_key bpf clock_adjtime clock_settime delete_module finit_module init_module io_uring_enter io_uring_register
@@ -37,9 +39,18 @@ class _Condition(ctypes.Structure):
     _fields_ = (("argument", ctypes.c_uint), ("test", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
+def run_line_profile() -> str:
+    """Returns, in Docker's format, what takes back from a `RUN` line all that only buildah is allowed."""
+    names = _MOUNTING.split() + ["setgroups"] * (not host_ids().has_several)
+    architectures = [{"architecture": "SCMP_ARCH_X86_64", "subArchitectures": ["SCMP_ARCH_X86"]}]
+    architectures += [{"architecture": "SCMP_ARCH_AARCH64", "subArchitectures": ["SCMP_ARCH_ARM"]}]
+    refusal = {"names": names, "action": "SCMP_ACT_ERRNO", "errnoRet": errno.EPERM}  # By default it would be 0.
+    return json.dumps({"defaultAction": "SCMP_ACT_ALLOW", "archMap": architectures, "syscalls": [refusal]})
+
+
 @functools.cache
-def program(*, may_mount: bool) -> bytes:
-    """buildah must mount, and puts a filter of its own on what it runs."""
+def program(*, for_buildah: bool) -> bytes:
+    """buildah must mount, and adds `run_line_profile` to this for what it runs."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
     except OSError:
@@ -58,8 +69,10 @@ def program(*, may_mount: bool) -> bytes:
     library.seccomp_attr_set(rules, _OPTIMIZE, _AS_A_TREE)
     if other := _ALSO_RUNS.get(platform.machine()):
         library.seccomp_arch_add(rules, library.seccomp_arch_resolve_name(other))
-    for name in (_DENIED + ("" if may_mount else _MOUNTING)).split():
+    for name in (_DENIED + ("" if for_buildah else _MOUNTING)).split():
         refuse(name, errno.EPERM)
+    if for_buildah and not host_ids().has_several:
+        refuse("setgroups", 0)  # It insists on giving root the group that root has.
     refuse("clone", errno.EPERM, _Condition(0, _MASKED_EQUAL, kernel.NEW_USERS, kernel.NEW_USERS))
     refuse("clone3", errno.ENOSYS)  # A filter cannot read its flags. The C library falls back to `clone`.
     refuse("ioctl", errno.EPERM, _Condition(1, _MASKED_EQUAL, _LOW_32_BITS, termios.TIOCSTI))

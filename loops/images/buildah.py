@@ -17,7 +17,7 @@ RESULT = "/build/result"
 """This becomes an OCI folder whose bases' layers are empty files. `config.json` in it is Docker's config."""
 _STORE = "/build/store"
 
-# It takes the program as $0, and the context as a tar file on its input.
+# It takes the program as $0, further options of the build as arguments, and the context as a tar file on its input.
 SCRIPT = f"""
 cd /build
 mkdir -p context /sys /run /var/tmp {_STORE}/overlay/l
@@ -27,8 +27,9 @@ while read -r link layer; do
     (cd {_STORE}/overlay; ln -s "../$layer/diff" "l/$link"; mkdir "$layer/empty" "$layer/work" "$layer/merged")
 done <links
 buildah() {{ "$0" --default-mounts-file /dev/null "$@"; }}
-buildah build --isolation chroot --network host --format docker --pull-never --signature-policy policy.json \\
-    --cap-add AUDIT_WRITE,NET_RAW,SYS_CHROOT --tag localhost/result --file Dockerfile context
+buildah build --isolation chroot --network host --uts host --format docker --pull-never \\
+    --signature-policy policy.json --security-opt seccomp=seccomp.json --cap-add AUDIT_WRITE,NET_RAW,SYS_CHROOT \\
+    --tag localhost/result --file Dockerfile "$@" context
 buildah push --quiet --disable-compression --signature-policy policy.json localhost/result oci:{RESULT}
 buildah inspect --type image --format '{{{{printf "%s" .Config}}}}' localhost/result >{RESULT}/config.json
 """
@@ -49,11 +50,14 @@ _SETTINGS = {
 _DOCKER = "application/vnd.docker"
 
 
-def prepare(program: Path, dockerfile: str, bases: Sequence[Image]) -> tuple[dict[str, bytes], dict[str, Path]]:
-    """Returns the files to write in the box and the folders to mount in it, each by its path there."""
+def prepare(program: Path, given: dict[str, str], bases: Sequence[Image]) -> tuple[dict[str, bytes], dict[str, Path]]:
+    """Returns the files to write in the box and the folders to mount in it, each by its path there.
+
+    `given` has further files for /build: at least `Dockerfile` and `seccomp.json`.
+    """
     is_condas = (program.parents[1] / "conda-meta").is_dir()
     mounts = {str(path): path for path in (program, *[program.parents[1] / "lib"] * is_condas)}
-    files = {f"/build/{name}": text for name, text in (_SETTINGS | {"Dockerfile": dockerfile}).items()}
+    files = {f"/build/{name}": text for name, text in (_SETTINGS | given).items()}
     layers: dict[str, dict[str, object]] = {}
     images: dict[str, dict[str, object]] = {}
     for base in bases:
@@ -94,17 +98,19 @@ def _digest(text: str) -> str:
 
 def _describe(image: Image, top_layer: str) -> tuple[dict[str, object], dict[str, str]]:
     """Returns the image's record, and the files of its manifest and config."""
-    config = _digest(image.config)
+    # Some releases fail on a history that does not account for every layer, and no box reads it.
+    described = json.dumps(json.loads(image.config) | {"history": [{} for _ in image.layers]})
+    config = _digest(described)
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_DOCKER}.distribution.manifest.v2+json",
-        "config": {"mediaType": f"{_DOCKER}.container.image.v1+json", "digest": config, "size": len(image.config)},
+        "config": {"mediaType": f"{_DOCKER}.container.image.v1+json", "digest": config, "size": len(described)},
         "layers": [
             {"mediaType": f"{_DOCKER}.image.rootfs.diff.tar", "digest": layer.diff_id, "size": 1}
             for layer in image.layers
         ],
     }
-    data = {"manifest": json.dumps(manifest), config: image.config}
+    data = {"manifest": json.dumps(manifest), config: described}
     record: dict[str, object] = {
         "id": config.removeprefix("sha256:"),
         "layer": top_layer,
@@ -112,4 +118,4 @@ def _describe(image: Image, top_layer: str) -> tuple[dict[str, object], dict[str
         "big-data-sizes": {name: len(text) for name, text in data.items()},
         "big-data-digests": {name: _digest(text) for name, text in data.items()},
     }
-    return record, {"manifest": data["manifest"], f"={base64.b64encode(config.encode()).decode()}": image.config}
+    return record, {"manifest": data["manifest"], f"={base64.b64encode(config.encode()).decode()}": described}

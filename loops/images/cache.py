@@ -45,13 +45,14 @@ class _Entry(NamedTuple):
 
     file: Path
     stamp: str
+    has_network: bool
 
     def read(self) -> dict[str, Any] | None:
         try:
             record = json.loads(self.file.read_bytes())
         except FileNotFoundError:
             return None
-        return record if self.stamp in ("", record["stamp"]) else None
+        return record if self.stamp in ("", record["stamp"]) and record["had_network"] >= self.has_network else None
 
 
 class ImageCache:
@@ -103,7 +104,8 @@ class ImageCache:
             yield image
 
     def _entry(self, source: Source, stamp: str, base_ids: list[str]) -> _Entry:
-        return _Entry(self.folder / "names" / _digest([stamp, base_ids] if source.is_built else source.key), stamp)
+        name = _digest([stamp, base_ids] if source.is_built else source.key)
+        return _Entry(self.folder / "names" / name, stamp, source.has_network)
 
     async def _locate(self, source: Source, refresh: bool) -> _Entry:
         ids = []
@@ -202,7 +204,8 @@ class ImageCache:
                 raise ImageFailed("it has no files")
             image.settings  # noqa: B018 (a malformed config raises here, and not in every box)
             names = [layer.folder.name for layer in image.layers]
-            (work / "name").write_text(json.dumps({"stamp": entry.stamp, "config": image.config, "layers": names}))
+            record = {"stamp": entry.stamp, "had_network": entry.has_network, "config": image.config, "layers": names}
+            (work / "name").write_text(json.dumps(record))
             (work / "name").rename(entry.file)
             await self._store.make_room(work)
         megabytes = sum(layer.bytes for layer in image.layers) >> 20

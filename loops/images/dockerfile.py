@@ -11,6 +11,7 @@ _ESCAPE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*(\S)", re.I)
 _QUOTED_OR_HERE = re.compile(r""""(?:\\.|[^"\\])*"|'[^']*'|(?<!\S)\d*<<(-?)\s*(["']?)([A-Za-z_][\w.-]*)\2""")
 _FROM = re.compile(r"\s*FROM\s+(?:--\S+\s+)*(?P<image>\S+)(?:\s+AS\s+(?P<stage>\S+))?", re.I)
 _FLAGS = re.compile(r"\s*(?:COPY|RUN)(?:\s+--\S+)+", re.I)
+_SCRIPT = re.compile(r"""(?P<run>\s*RUN(?:\s+--\S+)*)\s+<<(?P<dash>-?)["']?(?P<end>[\w.-]+)["']?\s*""", re.I)
 _FROM_FLAG = re.compile(r"(?<=[-,=]from=)[^\s,]+")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^}]*))?\})")
 
@@ -54,6 +55,10 @@ def parse(text: str) -> Dockerfile:
         elif not stages and line.upper().split()[:1] == ["ARG"]:
             for name, _, value in (word.partition("=") for word in _words(line)[1:]):
                 arguments[name] = _expand(value, arguments)
+        if (found := _SCRIPT.fullmatch(line)) and "".join(documents).lstrip("\t").startswith("#!"):
+            # buildah would mount it under /dev, which it cannot do without an OCI runtime.
+            path = f"/dev/shm/script-{len(rewritten)}"
+            line = f"{found['run']} cat > {path} <<{found['dash']}'{found['end']}' && chmod +x {path} && {path}"
         rewritten += [line, *documents]
     if not stages:
         raise ImageFailed("its Dockerfile has no FROM")

@@ -89,6 +89,9 @@ class Source(ABC):
     is_stamped_once = False
     """This is true if the stamp takes too long to read for every rollout."""
 
+    has_network = False
+    """A build with one replaces a build without, whose downloads may have failed unseen."""
+
     def __init__(self, name: str, key: str) -> None:
         """Tasks call it `name`. Sources with the same `key` are the same."""
         self.name = name

@@ -19,6 +19,7 @@ from loops.box import build
 from loops.images import cache as image_cache
 from loops.images import dockerfile, pull
 from loops.images.folders import disk_bytes, remove
+from loops.linux.ids import host_ids
 from tests.helpers.boxes import Sleeper, check_tasks, played, told
 from tests.helpers.forking import Forked, finished
 from tests.helpers.harbor import SERVER, run_beside_a_server
@@ -69,6 +70,18 @@ async def test_a_dockerfile_as_windows_saves_it_may_stand_on_another(sandbox, co
     text = '\ufeffARG IMAGE=docker.io/library/mine\r\nFROM ${IMAGE}\r\nSHELL ["bash", "-c"]\r\n'
     text += "RUN [[ -e /later ]] \\\r\n # why\r\n && touch /old/new\r\nCOPY --from=base /old/file /copied\r\n"
     assert await told("echo $FROM_BASE /old/* /cop*", taskset=context(text), **sandbox) == ["yes /old/new /copied"]
+
+
+async def test_a_run_line_may_be_a_script_and_finds_its_own_host(sandbox, context):
+    text = "FROM base\nRUN <<-END\n\t#!/bin/bash -e\n\tA=($(hostname -i))\n\techo $A > /built\n\tEND\n"
+    assert await told("cat /built", taskset=context(text), **sandbox) == ["127.0.0.1"]
+
+
+@pytest.mark.needs("slirp4netns")
+async def test_what_was_built_without_a_network_is_built_again_with_one(sandbox, context):
+    taskset = context("FROM base\nRUN grep -c tap0 /proc/net/dev > /built || true")
+    said = [await told("cat /built", taskset=taskset, network=each, **sandbox) for each in (False, "setup", False)]
+    assert said == [["0"], ["1"], ["1"]]
 
 
 async def test_a_run_line_gets_nothing_of_the_host(sandbox, context, tmp_path, monkeypatch):
@@ -196,3 +209,10 @@ def test_the_cache_may_lie_on_an_overlay_as_in_docker(sandbox, context, tmp_path
 )
 def test_the_images_of_a_dockerfile_are_found(text, images):
     assert dockerfile.parse(text).images == images.split()
+
+
+@pytest.mark.skipif(host_ids().has_several, reason="`make test-long` runs it as a user with one id")
+@pytest.mark.parametrize(("line", "why"), [("chown bob /old", "Invalid argument"), ("su bob -c true", "set groups")])
+async def test_with_one_id_a_build_that_needs_more_fails_with_the_way_to_get_them(sandbox, context, line, why):
+    sample = await played(taskset=context(f"FROM base\nRUN {line}"), **sandbox)
+    assert why in sample.error and "--add-subuids" in sample.error

@@ -171,6 +171,7 @@ def test_a_task_with_skills_in_its_image_is_checked(tmp_path, settings, capsys):
         ({"settings": '[environment.tpu]\ntype = "v4"'}, "needs a TPU"),
         ({"settings": '[verifier]\nnetwork_mode = "allowlist"\nallowed_hosts = ["a.test"]'}, "network by host"),
         ({"settings": "[verifier.environment]\ngpus = 1"}, "needs a GPU"),
+        ({"settings": '[environment]\nmemory = "infG"'}, "no number"),
         ({"settings": "[verifier"}, "line 2"),
         ({"files": {"tests/test.sh": None}}, "no tests/test.sh"),
         ({"files": {"instruction.md": None}}, "instruction.md"),
@@ -180,6 +181,38 @@ def test_a_task_that_cannot_be_honoured_is_refused_by_name(tmp_path, settings, t
     write_task(tmp_path / "tasks/odd", **task)
     with pytest.raises(UsageError, match=f"task odd.*{why}.*env.exclude_file"):
         check_tasks(config(env=settings["env"]))
+
+
+def test_a_task_with_no_environment_is_not_played_on_the_hosts_system(tmp_path, settings):
+    write_task(tmp_path / "tasks/odd", files={"environment/dockerfile": "FROM typo"})
+    del settings["env"]["sandbox"]["image"]
+    with pytest.raises(UsageError, match="task odd has no docker_image"):
+        check_tasks(config(env=settings["env"]))
+
+
+def test_a_set_may_link_to_its_tasks_and_a_task_may_hold_a_task_toml(tmp_path, settings):
+    write_task(tmp_path / "tasks/part/own", files={"environment/task.toml": ""})
+    write_task(tmp_path / "elsewhere")
+    (tmp_path / "tasks/linked").symlink_to("../elsewhere")
+    (tmp_path / "tasks/part/loop").symlink_to("..")
+    assert [task.key for task in SandboxLoop(config(env=settings["env"])).tasks()] == ["linked", "part/own"]
+
+
+@pytest.mark.parametrize(("mode", "second"), [("shared", (1, None)), ("separate", (0, "ungradable"))])
+async def test_too_many_artifacts_get_no_rollout_dropped(tmp_path, settings, mode, second):
+    write_task(tmp_path / "tasks/t", grader="true", settings=f'[verifier]\nenvironment_mode = "{mode}"')
+    commands = each_runs("true", "head -c 40000000 /dev/urandom > /logs/artifacts/big")
+    group, _ = await run_group(commands, settings["env"], 2, mode="eval")
+    assert outcomes(group) == sorted([(1, None), second], key=repr)
+
+
+async def test_tests_arrive_whole_in_an_image_without_tar(tmp_path, settings):
+    grader = "[ $(stat -c %a '/tests/a b/$c') = 640 ] && grep -q deep /tests/link"
+    write_task(tmp_path / "tasks/t", grader=grader, files={"tests/a b/$c": "deep"})
+    (tmp_path / "tasks/t/tests/a b/$c").chmod(0o640)
+    (tmp_path / "tasks/t/tests/link").symlink_to("a b/$c")
+    group, _ = await run_group(each_runs("rm /bin/tar; mkdir -p /tests/test.sh /tests/link"), settings["env"])
+    assert outcomes(group) == [(1, None)]
 
 
 def test_a_task_does_not_get_a_file_of_the_host_by_a_link(tmp_path, settings):

@@ -114,6 +114,12 @@ async def test_the_model_gets_the_python_that_bashrc_chooses(tmp_path, cache):
     assert (said[0], said[2]) == ("conda", "/bin")
 
 
+@pytest.mark.parametrize("ending", ["exec bash", "exit", "sleep 99"])
+async def test_a_bashrc_that_ends_or_hangs_costs_no_command(tmp_path, cache, ending):
+    image = write_image(tmp_path / "oci", system_layer("bash"), layer({"root/.bashrc": f"export A=1; {ending}"}))
+    assert await told("echo $A", image=f"oci:{image}", image_cache=cache, command_timeout_s=1) == ["1"]
+
+
 async def test_an_entrypoint_has_started_its_service_before_the_first_command(tmp_path, cache):
     start = 'sleep 1.5; echo "$*" > /tmp/page; httpd -p 80 -h /tmp; exec "$@"'
     image = write_image(tmp_path / "oci", system_layer("bash"), Entrypoint=["sh", "-c", start, "-"], Cmd=["false"])

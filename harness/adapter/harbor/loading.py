@@ -1,5 +1,6 @@
 """Loads Verifiers' `harbor` taskset. It takes a plain folder too, and a task that has only a Dockerfile."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,7 @@ class FolderTask(HarborTask):
 
 def load_tasks(config: HarborConfig) -> Iterator[HarborTask]:
     root = _folder_of(config)
-    folders = [file.parent for file in sorted(root.rglob("task.toml"))]
-    folders = [folder for folder in folders if config.tasks is None or folder.name in config.tasks]
+    folders = [folder for folder in _task_folders(root, ()) if config.tasks is None or folder.name in config.tasks]
     if not folders:
         raise UsageError(f"{root} holds no Harbor task, which is a folder with a task.toml")
     for idx, folder in enumerate(folders):
@@ -38,6 +38,15 @@ def load_tasks(config: HarborConfig) -> Iterator[HarborTask]:
         except (ValueError, OSError):  # It is refused by name if it is not left out.
             data = HarborData(name=folder.name, prompt=f"The task {folder.name} cannot be read.")
         yield FolderTask(data.model_copy(update=known), config.task)
+
+
+def _task_folders(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Links are followed, as they make subsets. What is inside a task is no task."""
+    if os.path.lexists(folder / "task.toml"):
+        yield folder
+    elif (real := folder.resolve()) not in above:
+        for child in sorted(filter(Path.is_dir, folder.iterdir())):
+            yield from _task_folders(child, (*above, real))
 
 
 def _folder_of(config: HarborConfig) -> Path:
@@ -101,8 +110,8 @@ def _check(folder: Path, settings: TaskSettings) -> None:
 
 def _built(context: Path, config: HarborConfig) -> str | None:
     """Docker Compose builds a task that has its file."""
-    is_ours = (context / "Dockerfile").exists() and not (context / COMPOSE).exists() and not config.ignore_dockerfile
-    return f"{DOCKERFILE}{context}" if is_ours else None
+    is_ours = os.path.lexists(context / "Dockerfile") and not (context / COMPOSE).exists()
+    return f"{DOCKERFILE}{context}" if is_ours and not config.ignore_dockerfile else None
 
 
 def _timeouts(settings: TaskSettings, multiplier: float) -> vf.TaskTimeout:

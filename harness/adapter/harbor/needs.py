@@ -51,12 +51,14 @@ def check_variables(data: vf.TaskData, env: EnvConfig) -> None:
             resolve_variables(values, env)
 
 
-def why_no_box(data: vf.TaskData) -> str | None:
+def why_no_box(data: vf.TaskData, *, has_image: bool) -> str | None:
     if not isinstance(data, HarborData):
         return None
     settings = read_settings(data.task_dir)
     if Path(data.task_dir, "environment", COMPOSE).is_file():
         return "needs Docker Compose, and a box is one container"
+    if not has_image and data.id and not Path(data.task_dir, "environment/Dockerfile").exists():
+        return "has no docker_image and no environment/Dockerfile, and env.sandbox.image is not set"
     if not data.verifier and settings.verifier.reaches(settings.environment) not in ([], ["*"]):
         return "filters its verifier's network by host, and a box has all of it or none"
     return None

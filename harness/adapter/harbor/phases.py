@@ -2,11 +2,11 @@
 
 import asyncio
 import functools
-import io
 import json
 import math
-import tarfile
-import uuid
+import os
+import shlex
+import stat
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +18,7 @@ from verifiers.v1.tasksets.harbor import taskset as stock
 from harness.adapter.harbor.settings import Healthcheck, read_settings
 from harness.runtime.aio import in_thread
 
+_COMMANDS_AT_ONCE = 100
 _LOGS = "/logs/agent /logs/artifacts /logs/verifier"
 _OUTPUT = "/logs/verifier/test-stdout.txt"
 _REWARD_TEXT = "/logs/verifier/reward.txt"
@@ -27,30 +28,29 @@ def as_root(runtime: vf.Runtime) -> vf.Runtime:
     return runtime.with_user("root") if runtime.supports_user else runtime
 
 
-async def _must(runtime: vf.Runtime, command: str, doing: str) -> None:
-    result = await as_root(runtime).run(["sh", "-ec", command], {})
-    if result.exit_code:
-        raise vf.TaskError(f"{doing} failed (exit {result.exit_code}): {(result.stderr or result.stdout)[-500:]}")
-
-
-def _pack(folder: Path) -> bytes:
-    def roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="root", gname="root")
-
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
-        for path in sorted(folder.iterdir()):
-            tar.add(path, path.name, filter=roots)
-    return packed.getvalue()
+async def _must(runtime: vf.Runtime, commands: list[str], doing: str) -> None:
+    for first in range(0, len(commands), _COMMANDS_AT_ONCE):
+        script = "\n".join(commands[first : first + _COMMANDS_AT_ONCE])
+        if (result := await as_root(runtime).run(["sh", "-ec", script], {})).exit_code:
+            raise vf.TaskError(f"{doing} failed (exit {result.exit_code}): {(result.stderr or result.stdout)[-500:]}")
 
 
 async def _upload(runtime: vf.Runtime, folder: Path, target: str, then: str = ":") -> None:
-    """The files become root's, as with `docker cp`."""
-    archive = f"/.harbor-{uuid.uuid4().hex}.tar"
-    await as_root(runtime).write(archive, await in_thread(_pack, folder))
-    await _must(
-        runtime, f"mkdir -p {target}; tar -xpf {archive} -C {target}; rm {archive}; {then}", f"copying {folder}"
-    )
+    """The files become root's, and the image needs no tar, as with `docker cp`."""
+    before, after = [f"mkdir -p {target}"], []
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        place = shlex.quote(name := f"{target}/{path.relative_to(folder)}")
+        if path.is_symlink():
+            before.append(f"rm -rf {place}; ln -s -- {shlex.quote(os.readlink(path))} {place}")
+            continue
+        before.append(f"mkdir -p {place}" if path.is_dir() else f"rm -rf {place}")
+        after.append(f"chmod {stat.S_IMODE(path.stat().st_mode):o} {place}")
+        files |= {name: path} if path.is_file() else {}
+    await _must(runtime, before, f"copying {folder.name}/")
+    for name, path in files.items():
+        await as_root(runtime).write(name, await in_thread(path.read_bytes))
+    await _must(runtime, [*after, then], f"copying {folder.name}/")
 
 
 async def setup(task: HarborTask, runtime: vf.Runtime) -> None:
@@ -60,7 +60,7 @@ async def setup(task: HarborTask, runtime: vf.Runtime) -> None:
         await wait_until_healthy()
         if not data.verifier and not settings.verifier.reaches(settings.environment):
             runtime.keep_grading_offline()
-    await _must(runtime, f"mkdir -p {_LOGS}; chmod 777 {_LOGS}", "making /logs")
+    await _must(runtime, [f"mkdir -p {_LOGS}; chmod 777 {_LOGS}"], "making /logs")
     if data.upload_environment:
         await _upload(runtime, Path(data.task_dir, "environment"), ".")
     if data.healthcheck:
@@ -95,14 +95,15 @@ async def solve(task: HarborTask, runtime: vf.Runtime) -> None:
 async def finalize(
     collect: Callable[..., Awaitable[None]], task: HarborTask, trace: vf.Trace, runtime: vf.Runtime
 ) -> None:
-    """Runs the collect hooks, whose failures Harbor passes over, and has Verifiers `collect` the artifacts as root."""
+    """Runs the collect hooks, whose failures Harbor passes over. Only a separate verifier needs the artifacts."""
     users = {hook.command: hook.user for hook in read_settings(task.data.task_dir).verifier.collect}
     for hook in task.data.collect:
         if hook.service == "main":
             with suppress(TimeoutError):
                 async with asyncio.timeout(hook.timeout_sec):
                     await runtime.with_user(users.get(hook.command)).run(["bash", "-c", hook.command], {})
-    await collect(task.with_data(collect=[]), trace, as_root(runtime))
+    if task.data.verifier:
+        await collect(task.with_data(collect=[]), trace, as_root(runtime))
 
 
 async def stage_tests(task: HarborTask, runtime: vf.Runtime, wipe: bool = False) -> None:
@@ -111,9 +112,9 @@ async def stage_tests(task: HarborTask, runtime: vf.Runtime, wipe: bool = False)
     ready = f"rm -rf {stock.REWARD_JSON} {_REWARD_TEXT} {_OUTPUT}; mkdir -p /logs/verifier; chmod 777 /logs/verifier"
     ready += "; chmod +x /tests/test.sh"
     if data.verifier and data.verifier_image:  # That image holds the tests.
-        return await _must(runtime, ready, "finding the tests")
+        return await _must(runtime, [ready], "finding the tests")
     if wipe:
-        await _must(runtime, "rm -rf /tests", "clearing /tests")
+        await _must(runtime, ["rm -rf /tests"], "clearing /tests")
     await _upload(runtime, Path(data.task_dir, "tests"), "/tests", ready)
 
 

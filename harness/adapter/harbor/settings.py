@@ -4,6 +4,7 @@ Harbor's own package needs Python 3.12. `e2e/cpu/test_harbor.py` holds these mod
 """
 
 import functools
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+_Amount = Annotated[int, Field(ge=0, lt=2**31)] | None
 User = Annotated[str, BeforeValidator(str)] | None
 
 
@@ -64,9 +66,9 @@ class Environment(Network):
     build_timeout_sec: float = 600
     docker_image: str | None = None
     os: Annotated[str, BeforeValidator(lambda name: str(name).lower())] = "linux"
-    cpus: int | None = None
-    memory_mb: int | None = None
-    storage_mb: int | None = None
+    cpus: _Amount = None
+    memory_mb: _Amount = None
+    storage_mb: _Amount = None
     gpus: int | None = None
     gpu_types: list[str] | None = None
     tpu: dict[str, Any] | None = None
@@ -82,9 +84,9 @@ class Environment(Network):
     def _read_sizes_with_units(cls, table: Any) -> Any:
         for name in ("memory", "storage") if isinstance(table, dict) else ():
             if isinstance(size := table.get(name), str):
-                if (unit := size.strip()[-1:].upper()) not in _MEGABYTES:
-                    raise ValueError(f"{name} = {size!r} does not end in K, M or G")
-                table = {f"{name}_mb": int(float(size.strip()[:-1]) * _MEGABYTES[unit])} | table
+                if not (found := re.fullmatch(r"\s*([\d.]{1,20})\s*([KMG])\s*", size.upper())):
+                    raise ValueError(f"{name} = {size!r} is no number with K, M or G")
+                table = {f"{name}_mb": int(float(found[1]) * _MEGABYTES[found[2]])} | table
         return table
 
 

@@ -118,8 +118,11 @@ class Audit:
 
 def _digest(task: vf.Task, settings: str) -> str:
     """A verdict holds for as long as this stays."""
-    folder = getattr(task.data, "task_dir", None)
-    return hashlib.sha256(ascii([settings, task.hash, folder and folder_digest(Path(folder))]).encode()).hexdigest()
+    files = None
+    if folder := getattr(task.data, "task_dir", None):
+        with suppress(OSError):  # Its play will say what cannot be read.
+            files = folder_digest(Path(folder))
+    return hashlib.sha256(ascii([settings, task.hash, files]).encode()).hexdigest()
 
 
 async def _examine(solutions: SolutionRunner, task: vf.Task, *, has_boxes: bool) -> str | None:

@@ -52,8 +52,7 @@ _BASH = _Kind(
     reports=29,
     start=r"""
 __save() {{ {{ builtin printf 'builtin cd -- %q\n' "$PWD"; declare -p; declare -f; alias -p; }} >|{state}; }} 2>&-
-if [[ -f {state} ]]; then shopt -s extglob; . {state}
-elif [[ {has_image} = True ]]; then __save; [[ -f ~/.bashrc ]] && . ~/.bashrc </dev/null {output}>&- {reports}>&-; fi
+[[ -f {state} ]] && shopt -s extglob && . {state}
 set -m; shopt -u extglob
 trap '__interrupt_trap+=$(trap -p INT); trap - INT; kill -INT $$' {interrupt}
 trap '{{ __save; }} 2>&-' EXIT; alias exec='exec $(__save)'
@@ -82,6 +81,7 @@ class Terminal:
         self._runtime = runtime
         self._env = env
         self._kind = _BASH
+        self._must_read_bashrc = runtime.has_image
         self._shell: ShellProcess | None = None
         self._numbers = itertools.count(1)
         # /dev/shm has its own space, so that a full disk does not lose the state.
@@ -92,6 +92,9 @@ class Terminal:
 
     async def run(self, command: str, seconds: float) -> Ended:
         """Both outputs are in `stdout`, after whatever background jobs have written since the last command."""
+        if self._must_read_bashrc:  # As a command of its own, it may hang or end the shell like any other.
+            self._must_read_bashrc = False
+            await self.run('[ -n "${BASH-}" ] && [ -f ~/.bashrc ] && . ~/.bashrc; :', seconds)
         box = self._runtime.box
         limits_met = box.limits_met()
         shell = await self._living_shell()
@@ -134,8 +137,7 @@ class Terminal:
         shell = self._shell = ShellProcess()
         await shell.start(self._runtime.box, fields, self._output.write_end)
         script = _START + kind.start
-        fields_of_script = {"state": self._state, "interrupt": INTERRUPT_SIGNAL, "has_image": self._runtime.has_image}
-        shell.type(script.format(**kind._asdict(), **fields_of_script))
+        shell.type(script.format(**kind._asdict(), state=self._state, interrupt=INTERRUPT_SIGNAL))
         return shell
 
     async def _stop_a_flood(self, shell: ShellProcess) -> str:

@@ -139,7 +139,7 @@ class Namespaces:
             limits[resource.RLIMIT_FSIZE] = spec.disk_bytes
         if _LIMITS_THREADS:
             limits[resource.RLIMIT_NPROC] = THREADS_PER_PROCESS * spec.max_processes
-        if not spec.has_memory_cgroup:
+        if spec.limits_data:
             limits[resource.RLIMIT_DATA] = spec.memory_bytes
         for kind, value in limits.items():
             hard = resource.getrlimit(kind)[1]

@@ -178,7 +178,7 @@ class BoxSupervisor:
         if count > self._allowance * spec.max_processes:
             self._reply(LIMIT_MET, 0, "processes")
             self._kill(_EVERY_PROCESS)
-        elif count > 1 or (count and spec.has_memory_cgroup):  # Otherwise the limit on each process is enough.
+        elif count > 1 or (count and not spec.limits_data):  # Otherwise the limit on each process is enough.
             resident = self._procfs.resident_bytes()
             if sum(resident.values()) > memory_bytes:
                 own = {pid: self._procfs.own_bytes(pid) for pid in resident}

@@ -34,7 +34,8 @@ class BoxSpec:
     memory_bytes: int
     max_processes: int
     cgroups: list[str]
-    has_memory_cgroup: bool
+    limits_data: bool
+    """Whether each process has a hard limit of `memory_bytes`, which counts memory that it never touches too."""
     capabilities: int
     allows_setuid: bool
     seccomp: bytes
