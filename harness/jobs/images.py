@@ -1,7 +1,8 @@
-"""Fetches the images that a job's tasks name: all at once for `harness images pull`, or just ahead of the rollouts."""
+"""Fetches or builds the images that a job's tasks name: all for `harness images pull`, or just ahead of the rollouts."""
 
 import asyncio
 import contextvars
+import logging
 from collections.abc import Hashable, Iterable
 from contextlib import AsyncExitStack, suppress
 
@@ -16,6 +17,11 @@ from harness.rollout.tasks import Draw
 from harness.runtime.aio import cancel
 from harness.runtime.redaction import remember_secrets
 from harness.state import Mode
+
+log = logging.getLogger(__name__)
+
+IMAGES_AT_ONCE = 64
+"""The cache has its own, lower limits on pulls and builds."""
 
 
 async def pull_images(args: Config) -> None:
@@ -33,17 +39,21 @@ async def pull_images(args: Config) -> None:
         for draw in draws:
             images |= loops[mode][draw.env].images_of(draw.task)
     failures = []
+    waiting = enumerate(images.values(), 1)
 
     async with AsyncExitStack() as held:
 
-        async def pull(key: Hashable) -> None:
-            try:
-                await held.enter_async_context(images[key](refresh=True))
-            except vf.SandboxError as error:
-                failures.append(str(error))
-                print(error, flush=True)
+        async def pull() -> None:
+            for number, hold in waiting:
+                try:
+                    await held.enter_async_context(hold(refresh=True))
+                except vf.SandboxError as error:
+                    failures.append(str(error))
+                    print(error, flush=True)
+                if number % IMAGES_AT_ONCE == 0:
+                    log.info("at image %d of %d", number, len(images))
 
-        await asyncio.gather(*map(pull, images))
+        await asyncio.gather(*(pull() for _ in range(IMAGES_AT_ONCE)))
     print(f"{len(images) - len(failures)} of {len(images)} images are in the cache")
     if failures:
         raise RunError("some images cannot be had")

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import signal
 import struct
 import sys
 
@@ -17,6 +18,8 @@ F_OFD_SETLK = 37
 F_ADD_SEALS = 1033
 ALL_SEALS = 15
 
+_CLONE_VM = 0x100
+_STACK_BYTES = 2**14
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
@@ -48,6 +51,8 @@ _CLOSE_ON_EXEC_AND_SEALABLE = 1 | 2
 _libc = ctypes.CDLL(None, use_errno=True)
 if sys.platform == "linux":  # Looked up once, and not in every fork.
     _unshare = _libc.unshare
+    _clone = _libc.clone
+    _sleep = _libc.sleep
     _setns = _libc.setns
     _mount = _libc.mount
     _capset = _libc.capset
@@ -64,6 +69,15 @@ def _check(name: str, result: int) -> None:
 
 def unshare(kinds: int) -> None:
     _check("unshare", _unshare(kinds))
+
+
+def sleep_in_new_user_namespace() -> tuple[int, object]:
+    """Returns a child, and its stack, which must outlive it. It shares this process's memory, as a fork costs more."""
+    stack = ctypes.create_string_buffer(_STACK_BYTES)
+    top = ctypes.c_void_p((ctypes.addressof(stack) + _STACK_BYTES) & ~15)
+    child = _clone(_sleep, top, _CLONE_VM | NEW_USERS | signal.SIGCHLD.value, 60)
+    _check("making a user namespace", child < 0)
+    return child, stack
 
 
 def join(namespace: int) -> None:

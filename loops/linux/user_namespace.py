@@ -1,33 +1,22 @@
 """Takes a process of one thread into a user namespace of its own."""
 
 import os
+import signal
 
 from loops.linux import kernel
 
 
 def make(uid_map: str, gid_map: str) -> int:
-    """Returns the descriptor of a new one. Only a process outside it may map several ids, so a child makes it."""
-    (made, is_made), (done, is_done) = os.pipe(), os.pipe()
-    if not (child := os.fork()):
-        try:
-            os.close(is_done)
-            kernel.unshare(kernel.NEW_USERS)
-            os.write(is_made, b".")
-            os.read(done, 1)
-        finally:
-            os._exit(0)
+    """Returns the descriptor of a new one. Only a process outside it may map several ids, so a child holds it."""
+    child, _stack = kernel.sleep_in_new_user_namespace()
     try:
-        os.close(is_made)
-        if not os.read(made, 1):
-            raise OSError(0, "this host allows no new user namespace")
         if "\n" not in gid_map:
             write_file(f"/proc/{child}/setgroups", b"deny")
         write_file(f"/proc/{child}/uid_map", uid_map.encode())
         write_file(f"/proc/{child}/gid_map", gid_map.encode())
         return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
     finally:
-        for fd in (made, done, is_done):
-            os.close(fd)
+        os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
 
