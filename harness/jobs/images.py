@@ -1,4 +1,4 @@
-"""Fetches or builds the images that a job's tasks name: all for `harness images pull`, or just ahead of the rollouts."""
+"""Pulls or builds the images of a job's tasks: all for `harness images pull`, or just ahead of the rollouts."""
 
 import asyncio
 import contextvars
