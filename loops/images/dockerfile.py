@@ -33,7 +33,7 @@ def parse(text: str) -> Dockerfile:
     images: list[str] = []
     stages: list[str] = []
     arguments: dict[str, str] = {}
-    rewritten = []
+    rewritten: list[str] = []
 
     def localized(word: str) -> str:
         name = _expand(word, arguments).strip("\"'")

@@ -38,7 +38,7 @@ async def _must(runtime: vf.Runtime, commands: list[str], doing: str) -> None:
 async def _upload(runtime: vf.Runtime, folder: Path, target: str, then: str = ":") -> None:
     """The files become root's, and the image needs no tar, as with `docker cp`."""
     before, after = [f"mkdir -p {target}"], []
-    files = {}
+    files: dict[str, Path] = {}
     for path in sorted(folder.rglob("*")):
         place = shlex.quote(name := f"{target}/{path.relative_to(folder)}")
         if path.is_symlink():
