@@ -1,6 +1,7 @@
 """Runs the manual's examples. A Python block that starts with `# NAME.py` is saved under that name."""
 
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -12,6 +13,8 @@ from e2e import conformance
 from harness import load_config, read_rollouts
 from harness.cli import main
 from tests.helpers.forking import Forked, finished
+from tests.helpers.harbor import write_task
+from tests.helpers.images import copy_image, needs_builds, system_layer, write_image
 from tests.helpers.support import write_recipe
 
 ROOT = Path(__file__).parent.parent
@@ -57,13 +60,28 @@ def test_the_scripts_that_train_run(folder, script):
     assert len(list(folder.glob("runs/*/checkpoints/step-1"))) == 1
 
 
+def write_containers(folder, settings):
+    """Makes the files that the recipes for images name, and audits their tasks."""
+    image = write_image(folder / "oci", system_layer("bash"), WorkingDir="/app")
+    copy_image(image, f"docker-archive:{folder}/base.tar")
+    write_task(folder / "tasks/one", files={"environment/Dockerfile": "FROM team/base:1"})
+    shutil.copytree(folder / "tasks/one/environment", folder / "environment")
+    settings["env"]["sandbox"] |= {"images": {"team/base:1": "base.tar"}, "image_cache": "cache", "scratch": "boxes"}
+    assert main(["check", str(write_recipe(folder, settings)), "--solutions", "1"]) == 0
+
+
+RECIPES = [pytest.param(each, marks=needs_builds * ("[env.sandbox]" in each)) for each in blocks("toml")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", blocks("toml"), ids=range(len(blocks("toml"))))
+@pytest.mark.parametrize("recipe", RECIPES, ids=range(len(RECIPES)))
 def test_the_recipes_run(folder, scripted, recipe):
     settings = {key: scripted[key] for key in ("model", "engine")} | {"steps": 1} | tomllib.loads(recipe)
     if "/opt/agents" in recipe:  # The end-to-end suite installs and runs it.
         assert load_config(settings).env[0].loop == "sandbox"
         return
+    if "[env.sandbox]" in recipe:
+        write_containers(folder, settings)
     assert main(["train", str(write_recipe(folder, settings)), "--output-dir", "run"]) == 0
     assert all(sample.reward is not None for sample in read_rollouts("run"))
 
