@@ -212,14 +212,17 @@ class BubblewrapRuntime(vf.Runtime):
             return file.read(size) if size < _INLINE_BYTES else await asyncio.to_thread(file.read, size)
 
     async def write(self, path: str, data: bytes) -> None:
-        try:
-            with open(await self._open("w", path), "wb") as file:
-                if len(data) < _INLINE_BYTES:
-                    file.write(data)
-                else:
-                    await asyncio.to_thread(file.write, data)
-        except OSError as error:
-            raise vf.SandboxError(f"cannot write {path}: {error.strerror}") from None
+        opened = self._open_box
+        with open(memory_file("content"), "wb") as content:
+            if len(data) < _INLINE_BYTES:
+                content.write(data)
+            else:
+                await asyncio.to_thread(content.write, data)
+            content.flush()
+            fields = self.user or opened.account, posixpath.join(opened.workdir, path)
+            _, replied = await opened.box.request("write", *fields, fds=[content.fileno()])
+        if (reply := await replied).number:
+            raise vf.SandboxError(f"cannot write {path}: {reply.text}")
 
     async def prepare_execution(self, routes: list[str] | None) -> None:
         """Verifiers gives None before trusted work, and no routes in a box that only grades."""

@@ -13,7 +13,7 @@ from loops.images.image import Image, Source
 from loops.images.layers import Stack
 from loops.images.pull import ARCHITECTURE
 from loops.images.tools import require, run_tool
-from loops.linux.ids import as_owner
+from loops.linux.ids import as_owner, host_ids
 
 _FROM_THE_KERNEL = ("proc", "sys", "dev")
 
@@ -50,6 +50,8 @@ class RootFolder(Source):
         paths = b"\0".join(sorted((await in_thread(self._list, "%p")).split(b"\0")[:-1]))
         options = ["--numeric-owner", "--xattrs", "--pax-option=delete=atime,delete=ctime", "--no-recursion", "--null"]
         options += ["--warning=no-file-ignored"]
+        if os.geteuid() == self._folder.stat().st_uid != 0 and not host_ids().has_several:
+            options += ["--owner=0", "--group=0"]
         await run_tool(
             "tar", "-cf", str(archive), "-C", str(self._folder), *options, "-T", "-", before=self._reader, given=paths
         )

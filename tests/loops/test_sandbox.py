@@ -64,6 +64,18 @@ async def test_a_box_cannot_get_hold_of_a_program_of_the_hosts():
     assert result.stdout.startswith("/memfd:")
 
 
+async def test_a_file_can_be_run_as_soon_as_it_is_written():
+    async def rewrite_and_run():
+        async with box() as runtime:
+            await runtime.run(["sh", "-c", "touch script; chmod +x script"], {})
+            for _ in range(40):
+                await runtime.write("script", b"#!/bin/sh\necho ran")
+                result = await runtime.run(["./script"], {})
+                assert result.stdout == "ran\n", result.stderr
+
+    await asyncio.gather(*(rewrite_and_run() for _ in range(8)))
+
+
 async def test_a_tasks_resources_are_its_limits_unless_the_recipe_has_set_them():
     taskset = {"data": {"resources": {"memory": 0.25, "disk": 0.125}}}
     look = "ulimit -d; df -k --output=size / | tail -1 | xargs"

@@ -4,6 +4,7 @@ import _socket
 import errno
 import os
 import signal
+import stat
 
 
 def execute(fields: list[bytes], streams: list[int], home: bytes) -> int:
@@ -38,6 +39,18 @@ def open_file(mode: bytes, path: bytes) -> int:
             except FileExistsError:  # Another write has just made it.
                 pass
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NONBLOCK, 0o644)
+
+
+def write_file(path: bytes, source: int) -> int:
+    """The file is closed before the reply, since it cannot be run while any process, or a fork of one, has it open."""
+    target = open_file(b"w", path)
+    if not stat.S_ISREG(os.fstat(target).st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    written = 0
+    while count := os.sendfile(target, source, written, 2**30):
+        written += count
+    os.close(target)
+    return -1
 
 
 def listen(port: int) -> int:

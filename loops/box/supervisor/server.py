@@ -90,6 +90,8 @@ class BoxSupervisor:
                     self._commands[child] = request
                 case b"open":
                     self._fetch(request, fields[0], lambda: child_ops.open_file(*fields[1:]))
+                case b"write":
+                    self._fetch(request, fields[0], lambda: child_ops.write_file(fields[1], fds[0]))
                 case b"listen":
                     self._fetch(request, b"0", lambda: child_ops.listen(int(fields[0])))
                 case b"activity":
@@ -134,6 +136,7 @@ class BoxSupervisor:
         return child_ops.execute(fields, streams, home)
 
     def _fetch(self, request: int, account: bytes, descriptor: Callable[[], int]) -> None:
+        """Replies with the descriptor, or with none if that is -1."""
         self._child_ops[self._in_box(request, account, lambda _: self._reply(request, 0, fd=descriptor()))] = request
 
     def _heads(self, request: int) -> list[int]:
