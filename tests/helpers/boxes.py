@@ -38,8 +38,13 @@ class Sleeper:
         self._seconds = str(uuid.uuid4().int % 10**9)
         self.command = f"(setsid sleep {self._seconds} & wait) & wait"
 
+    def process(self):
+        return next(
+            (p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", self._seconds]), None
+        )
+
     def is_alive(self):
-        return any(p.info["cmdline"] == ["sleep", self._seconds] for p in psutil.process_iter(["cmdline"]))
+        return self.process() is not None
 
 
 def check_tasks(args):

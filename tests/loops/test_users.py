@@ -1,15 +1,14 @@
 """The users of a box are real, and none of them has power over the host."""
 
-import psutil
 import pytest
 
 from harness import Status
 from harness.errors import UsageError
 from loops.images.folders import remove
 from loops.linux.ids import host_ids
-from tests.helpers.boxes import box, check_tasks, played, told
+from tests.helpers.boxes import Sleeper, box, check_tasks, played, told
 from tests.helpers.images import folder, layer, needs_ids, needs_images, owned, system_layer, write_image
-from tests.helpers.support import config, probe
+from tests.helpers.support import config, probe, wait_until
 
 pytestmark = needs_images
 with_one_id = pytest.mark.skipif(host_ids().has_several, reason="`make test-long` runs it as a user with one id")
@@ -84,12 +83,13 @@ async def test_limits_hold_for_every_user_of_a_box(image, tmp_path):
 @pytest.mark.parametrize("over", ["host", "image"])
 async def test_root_in_a_box_is_not_the_hosts(image, over):
     async with box(**image() if over == "image" else {}) as runtime:
-        await runtime.run(["sh", "-c", "sleep 7654321 &"], {})
+        sleeper = Sleeper()
+        await runtime.run(["sh", "-c", f"({sleeper.command}) &"], {})
+        wait_until(sleeper.is_alive)
         # Each of these would change nothing if it went through.
         tries = "chmod 666 /dev/null; chmod 444 /proc/uptime; head -c0 /proc/kpageflags; hostname sandbox"
         result = await runtime.run(["sh", "-c", tries], {})
-        [process] = [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "7654321"]]
-        assert process.uids().real != 0
+        assert sleeper.process().uids().real != 0
     assert len(result.stderr.splitlines()) == 4, result.stderr
 
 
