@@ -80,7 +80,6 @@ def two_ranks():
     return on_ranks(2, collectives, is_simulated())
 
 
-@pytest.mark.gpus(2)
 def test_collectives_move_the_right_numbers(two_ranks):
     assert [found["all-to-all"] for found in two_ranks] == [[0, 1, 10, 11], [2, 3, 12, 13]]
     assert [found["uneven"] for found in two_ranks] == [[0, 10], [1, 2, 3, 11, 12, 13]]
@@ -88,7 +87,6 @@ def test_collectives_move_the_right_numbers(two_ranks):
     assert all(found["largest"] == [10, 11, 12, 13] and found["mean"] == [2, 2] for found in two_ranks)
 
 
-@pytest.mark.gpus(2)
 @pytest.mark.simulation("real ranks hang")
 def test_a_collective_that_one_rank_skips_is_caught(two_ranks):
     first, second = (found["error"] for found in two_ranks)

@@ -60,7 +60,6 @@ def each_on_cuda(models, settings):
     return [on_cuda(model, **settings) for model in models]
 
 
-@pytest.mark.gpus(2)
 @pytest.mark.parametrize(
     "families", [pytest.param(QUICK, marks=pytest.mark.quick), sorted({*ALL} - {*QUICK})], ids=["two", "the rest"]
 )
@@ -72,7 +71,6 @@ def test_two_ranks_give_the_cpus_gradient_offline(model_of, families, record_pro
     assert max(errors.values()) <= FLOAT32, errors
 
 
-@pytest.mark.gpus(2)
 def test_two_ranks_give_the_cpus_gradient_of_an_adapter_on_experts(model_of):
     models = [model_of("Qwen3-MoE"), model_of("gpt-oss")]
     for model, found in zip(models, on_ranks(2, each_on_cuda, models, LORA)[0], strict=True):
@@ -123,3 +121,20 @@ def test_float32_logits_are_the_same_on_cuda(model_of):
     assert error(*(gradient(trainer, batch()) for trainer in trainers)) < 0.05
     with torch.autocast("cuda", torch.bfloat16):
         assert trainers[0].model.lm_head(torch.ones(1, 64, device="cuda")).dtype == torch.float32
+
+
+def test_the_entropys_gradient_is_the_cpus(model_of, record_property):
+    model, bonus = model_of("Qwen3"), {"entropy_coef": 10.0}
+    expected = gradient(make_trainer(model, "cpu", "float32", **bonus), batch())
+    record_property("error", found := error(on_cuda(model, **bonus), expected))
+    assert found <= FLOAT32 < error(exact(model), expected)
+
+
+@pytest.mark.silicon("only a card's kernels can race")
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3-MoE", "Qwen3.5"])
+@pytest.mark.parametrize("size", [4, 1], ids=["a tree", "a row"])
+def test_the_same_rows_give_the_same_gradient_twice(model_of, family, size, record_property):
+    trainer = make_trainer(model_of(family), "cuda", "bfloat16")
+    first, second = (gradient(trainer, group(2000, 2000, size)) for _ in range(2))
+    record_property("error", found := error(first, second))
+    assert found == 0

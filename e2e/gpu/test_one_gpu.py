@@ -10,6 +10,8 @@ from harness.hardware.devices import Hardware
 from harness.hardware.gpus import visible_gpus
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.speed import peak_flops
+from tests.helpers import vision_checks
+from tests.helpers.seeing import KINDS, make_seeing
 from tests.helpers.shapes import shape_of
 from tests.helpers.support import config, make_tiny_model, metrics, open_learner, probe, run_command
 from tests.helpers.trainer import row, step
@@ -76,3 +78,10 @@ def test_the_embedded_engine_trains_and_resumes(model, tmp_path, dtype, toleranc
     lines = metrics(tmp_path / "run")
     assert [line["train/skipped"] for line in lines] == [0] * 4
     assert lines[2]["train/logprob_gap"] < tolerance
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_embedded_engine_sees_what_the_trainer_sees(tmp_path, kind):
+    settings = {"model": make_seeing(tmp_path / "model", kind), "device": "cuda", "dtype": "float32"}
+    settings |= {"vision": {"enabled": True, "train": True}, "trainer": {"lr": 3e-3}}
+    await vision_checks.check_training(settings, tmp_path, 1e-3)

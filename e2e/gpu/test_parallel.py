@@ -33,7 +33,7 @@ from tests.helpers.layouts import (
 )
 from tests.helpers.seeing import make_seeing
 
-pytestmark = [pytest.mark.gpus(2), pytest.mark.spread]
+pytestmark = [pytest.mark.gpus(1), pytest.mark.spread]
 
 FLOAT32 = 1e-5 if is_simulated() else 1e-3
 ROWS = [*group(100, 30, 2), *group(60, 40, 2, seed=1), *group(100, 150, 1, seed=2)]
@@ -55,7 +55,7 @@ def worst_error(ranks, pairs):
     return max(check_same(each, two_steps(case), FLOAT32) for (case, _), each in zip(pairs, found, strict=True))
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(ranks, marks=pytest.mark.gpus(ranks)) for ranks in LAYOUTS])
+@pytest.mark.parametrize("ranks", LAYOUTS)
 @pytest.mark.parametrize("part", range(3))
 def test_each_layout_that_a_family_allows_trains_as_one_cpu_rank(case_of, ranks, part, record_property):
     cases = map(case_of, ALL_FAMILIES[part::3])
@@ -112,6 +112,7 @@ def test_offloaded_moments_stay_on_the_host_and_change_no_bit(case_of, tmp_path)
     torch.testing.assert_close(others, [first] * 5, atol=0 if is_simulated() else 1e-5, rtol=0)
 
 
+@pytest.mark.gpus(2)
 def test_colocated_servers_have_the_ranks_cards(tmp_path, monkeypatch):
     """Ray has only these two, and they are not the machine's first."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count())[-2:])))

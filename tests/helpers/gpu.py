@@ -65,14 +65,20 @@ def error(found, exact):
 
 
 def _as_rank(rank, ranks, store, function, args):
-    torch.cuda.set_device(rank)
+    cards = torch.cuda.device_count()
+    torch.cuda.set_device(rank % cards)
+    if ranks > cards:  # NCCL refuses two ranks on one card, unless it takes them to be on two hosts.
+        os.environ["NCCL_HOSTID"] = f"rank-{rank}"
     if ranks > 1:
         dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{store}", rank=rank, world_size=ranks)
     return function(*args)
 
 
 def on_ranks(ranks, function, *args, kernels="plain"):
-    """Returns each rank's `function(*args)`. Each is a new process, with a card of its own and no way to the hub."""
+    """Returns each rank's `function(*args)`. Each is a new process with no way to the hub.
+
+    Each has a card of its own if there are enough. Otherwise they share, and NCCL goes over loopback.
+    """
     variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
     with mock.patch.dict(os.environ, variables, SIMULATED_KERNELS=kernels):
         pool = multiprocessing.get_context("spawn").Pool(ranks)
