@@ -29,6 +29,13 @@ FULL = {"shape": {"num_hidden_layers": 4}, "row": 2048, "budget": 16_384, "hardw
 TINY = {"shape": TINY_SHAPE, "row": 32, "budget": 256, "hardware": Hardware("cpu", "float32")}
 
 
+def make_model(folder, size):
+    shape = transformers.AutoConfig.from_pretrained(shape_of("Qwen/Qwen3-8B", folder, **size["shape"]))
+    torch.manual_seed(0)
+    with torch.device(size["hardware"].device):
+        transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
+
+
 def make_rows(size):
     """Two full micro-batches, all trained, as the plan assumes. They share nothing, so both sides do the same work."""
     rng = random.Random(0)
@@ -112,9 +119,7 @@ def compare(tiny):
         raise SystemExit("this benchmark needs a real GPU with 80 GB")
     size = TINY if tiny else FULL
     with tempfile.TemporaryDirectory() as folder:
-        shape = transformers.AutoConfig.from_pretrained(shape_of("Qwen/Qwen3-8B", folder, **size["shape"]))
-        torch.manual_seed(0)
-        transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
+        apart(make_model, folder, size)
         planned_gb = apart(planned, folder, size) / 1e9
         mine = apart(ours, folder, size, False) | {"planned_gb": planned_gb}
         baseline = apart(plain, folder, size)

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -12,6 +14,15 @@ def pytest_runtest_setup(item):
         pytest.skip(f"{item.name} needs a real card: {mark.args[0]}")
     if (mark := item.get_closest_marker("simulation")) and not is_simulated():
         pytest.skip(f"{item.name} is for simulated cards: {mark.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def card_given_back():
+    """Or this process would keep the memory that a later test's own processes need."""
+    yield
+    if torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def pytest_terminal_summary(terminalreporter):

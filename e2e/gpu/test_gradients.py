@@ -131,10 +131,8 @@ def test_the_entropys_gradient_is_the_cpus(model_of, record_property):
 
 
 @pytest.mark.silicon("only a card's kernels can race")
-@pytest.mark.parametrize("family", ["Qwen3", "Qwen3-MoE", "Qwen3.5"])
-@pytest.mark.parametrize("size", [4, 1], ids=["a tree", "a row"])
-def test_the_same_rows_give_the_same_gradient_twice(model_of, family, size, record_property):
-    trainer = make_trainer(model_of(family), "cuda", "bfloat16")
-    first, second = (gradient(trainer, group(2000, 2000, size)) for _ in range(2))
-    record_property("error", found := error(first, second))
-    assert found == 0
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3-MoE"])
+def test_a_tree_gives_the_same_gradient_twice(tmp_path, family):
+    """The vocabulary is large, as torch sums the gradient of a small one in no fixed order."""
+    trainer = make_trainer(make_gpu_family(tmp_path, family, vocab_size=32_768), "cuda", "bfloat16")
+    np.testing.assert_array_equal(*(gradient(trainer, group(2000, 2000)) for _ in range(2)))

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 from harness.hardware.devices import Hardware
-from harness.hardware.gpus import visible_gpus
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.speed import peak_flops
 from tests.helpers import vision_checks
@@ -29,17 +28,20 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings", [{}, {"activation_checkpointing": True, "lora": {"rank": 8}}], ids=["full", "lora"]
 )
-async def test_a_step_fits_its_plan_and_reports_its_speed(tmp_path, shape, settings):
+async def test_a_step_fits_its_plan_and_reports_its_speed(tmp_path, shape, settings, record_property):
     model = shape_of(shape, tmp_path, num_hidden_layers=2)
-    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(model)).save_pretrained(model)
-    planned = plan_memory(config(model=model, trainer=settings), Hardware("cuda", "bfloat16"), visible_gpus()[0]).peak
+    shaped = transformers.AutoConfig.from_pretrained(model)
+    with torch.device("cuda"):
+        transformers.AutoModelForCausalLM.from_config(shaped).save_pretrained(model)
+    planned = plan_memory(config(model=model, trainer=settings), Hardware("cuda", "bfloat16"), None).peak
     gc.collect()
     before = torch.cuda.memory_allocated()
     async with open_learner(model, device="cuda", trainer=settings) as learner:
         torch.cuda.reset_peak_memory_stats()
         for _ in range(2):
             report = await step(learner, [row([first] * 2049) for first in range(16)])
-    assert torch.cuda.max_memory_allocated() - before < planned * 1.1
+    record_property("peak over plan", share := (torch.cuda.max_memory_allocated() - before) / planned)
+    assert share < 1.1
     assert report["train/tokens_per_s"] > 0 and ("train/mfu" in report) == bool(peak_flops(torch.device("cuda")))
 
 

@@ -53,6 +53,14 @@ class Hardware:
         """Chooses for a process of a cluster, which is given its GPUs."""
         return cls.on("cuda" if gpus else "cpu", args)
 
+    def forbid_tf32(self) -> None:
+        """Makes float32 mean float32 in this process. cuDNN's and Triton's kernels would round it to 10 bits."""
+        if self.device == "cuda" and self.dtype == "float32":
+            import torch
+
+            torch.backends.cudnn.allow_tf32 = False
+            os.environ.setdefault("TRITON_F32_DEFAULT", "tf32x3")  # "ieee" takes many minutes to compile.
+
 
 def detect_device() -> Device:
     """Imports no torch, which may be a CPU build beside a GPU that SGLang can use."""

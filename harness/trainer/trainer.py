@@ -49,6 +49,7 @@ class Trainer:
     """A trainer computes one rank's gradients and updates its weights."""
 
     def __init__(self, args: Config, hardware: Hardware) -> None:
+        hardware.forbid_tf32()
         self.args = args
         self.device = torch.device(hardware.device)
         self.dtype_name = hardware.dtype

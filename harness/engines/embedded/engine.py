@@ -48,6 +48,7 @@ class EmbeddedEngine(Engine):
 
     def __init__(self, args: Config, hardware: Hardware) -> None:
         super().__init__(args)
+        hardware.forbid_tf32()
         self.dtype = hardware.dtype
         self._model = load_model(
             args.model, getattr(torch, hardware.dtype), vision=args.vision, overrides=rope_overrides(args)
