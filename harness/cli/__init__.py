@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.cli import export
+from harness.cli import compare, export, regrade
 from harness.cluster import prepare_environment
 from harness.cluster.start import start_node
 from harness.config.load import BUNDLED, load_config
@@ -48,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     view.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: a free one)")
     export.add_flags(commands.add_parser("export", help="print a run's rollouts as JSON Lines"))
+    regrade.add_flags(commands.add_parser("regrade", help="score stored rollouts with today's rewards"))
+    compare.add_flags(commands.add_parser("compare", help="pair two evals by task, and tell a difference from noise"))
     init = commands.add_parser("init", help="write a new environment package")
     init.add_argument("name")
     init.add_argument("--loop", choices=("localhost", "sandbox"), default="localhost")
@@ -106,6 +108,8 @@ def _dispatch(words: list[str]) -> None:
             _add_solutions_flag(own)
         options, flags = own.parse_known_args(rest)
         return _run_recipe(words[0], recipe, flags, options)
+    if words[:1] == ["regrade"]:
+        return regrade.run(*_parser().parse_known_args(words))
     options = _parser().parse_args(words)
     if options.command == "view":
         from harness.view.server import serve
@@ -113,6 +117,8 @@ def _dispatch(words: list[str]) -> None:
         serve(options.runs, options.port)
     elif options.command == "export":
         export.print_rollouts(options)
+    elif options.command == "compare":
+        compare.run(options)
     elif options.command == "init":
         from harness.cli.init import write_package
 

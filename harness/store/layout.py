@@ -46,6 +46,19 @@ class Checkpoint:
         return json.loads((self.path / POSITION_FILE).read_bytes())
 
 
+@dataclass(frozen=True)
+class Parent:
+    """A fork goes on from this step of this run, whose folder may since have been moved or removed."""
+
+    run: Path
+    step: int
+
+
+def parent_of(run: Path) -> Parent | None:
+    parent = read_description(run).get("parent")
+    return Parent((run.resolve() / parent["run"]).resolve(), parent["step"]) if parent else None
+
+
 def read_description(run: Path) -> dict[str, Any]:
     """`run.json`. It refuses what is no run folder, or is of a later format."""
     try:

@@ -1,0 +1,9 @@
+"""`harness compare`."""
+
+import argparse
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None: ...
+
+
+def run(options: argparse.Namespace) -> None: ...
