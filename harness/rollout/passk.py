@@ -72,3 +72,34 @@ def confidence_interval(estimates: list[float]) -> tuple[float, float]:
     centre = (mean + z * z / (2 * n)) / (1 + z * z / n)
     half = z * math.sqrt(mean * (1 - mean) / n + z * z / (4 * n * n)) / (1 + z * z / n)
     return max(0.0, centre - half), min(1.0, centre + half)
+
+
+def paired_interval(differences: list[float], span: float = 1.0) -> tuple[float, float]:
+    """Returns a 95% interval for the mean of the tasks' differences, none of which could be larger than `span`.
+
+    It is Student's, after one won and one lost task are added, as in Bonett and Price's for paired proportions.
+    Without those, tasks that all tie would give no width, and rare wins too little.
+    """
+    n = len(differences)
+    moved = [difference / span for difference in differences if difference]
+    squares = math.fsum(each * each for each in moved)
+    seen = squares / len(moved) if moved else 0.0
+    # The added two are as large as the differences seen, and nearer to the whole span the more tasks tie.
+    added = seen + (1 - seen) * ((n - len(moved) + 1) / (n + 1)) ** 2
+    centre = math.fsum(moved) / (n + 2)
+    variance = (squares + 2 * added - (n + 2) * centre * centre) / (n + 1)
+    half = _students_t(n + 1) * math.sqrt(variance / (n + 2))
+    return span * max(-1.0, centre - half), span * min(1.0, centre + half)
+
+
+def _students_t(degrees: int) -> float:
+    """Returns the 97.5% point, by Cornish and Fisher's series. It is within 1% from two degrees of freedom on."""
+    z = NormalDist().inv_cdf(0.975)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / degrees**power for power, term in enumerate(terms))

@@ -1,0 +1,1 @@
+"""Compares two stored evals task by task, for `harness compare` and the viewer."""
