@@ -130,10 +130,10 @@ def _overview_charts(runs: tuple[Run, ...], stamps: tuple[str, ...]) -> Markup:
             if chosen:
                 charts.append(Chart("headlines", title, [Series(*each, style) for style, each in enumerate(chosen)]))
     charts += [Chart("metrics", name, series) for name, series in sorted(by_name.items())]
-    return _as_json(charts, [metric.curve for metric in metrics])
+    return _as_json(charts, [metric.curve for metric in metrics], runs)
 
 
-def task_charts(table: RolloutTable, query: Query) -> Markup:
+def task_charts(run: Run, table: RolloutTable, query: Query) -> Markup:
     """Shows the mean reward of one task's rollouts at each step that played it."""
     curves: list[Curve] = []
     series = []
@@ -146,10 +146,12 @@ def task_charts(table: RolloutTable, query: Query) -> Markup:
             means = np.bincount(position, table.columns["reward"][rows]) / np.bincount(position)
             series.append(Series(label, len(curves), style))
             curves.append(Curve(steps.tolist(), means.tolist(), query.link("rollouts", mode=mode)))
-    return _as_json([Chart("headlines", "Mean reward of the scored rollouts", series)] if series else [], curves)
+    return _as_json([Chart("headlines", "Mean reward of the scored rollouts", series)] if series else [], curves, [run])
 
 
-def _as_json(charts: list[Chart], curves: list[Curve]) -> Markup:
+def _as_json(charts: list[Chart], curves: list[Curve], runs: Sequence[Run]) -> Markup:
     """For a script element, which only `<` could end."""
-    data: dict[str, Any] = {"charts": list(map(asdict, charts)), "curves": curves}
+    lineages = [run.lineage() for run in runs]
+    forks = sorted({parent.step for each in lineages for parent in (*each.ancestors, each.lost) if parent})
+    data: dict[str, Any] = {"charts": list(map(asdict, charts)), "curves": curves, "forks": forks}
     return Markup(orjson.dumps(data).decode().replace("<", "\\u003c"))

@@ -1,19 +1,20 @@
 """Runs' configs, key by key."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from harness.view.run import Run
+from harness.view.run import config_of
 
 
-def settings_of(run: Run) -> dict[str, Any]:
-    return dict(_flattened("", run.config()))
+def settings_of(run: Path) -> dict[str, Any]:
+    return dict(_flattened("", config_of(run)))
 
 
-def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def differences_of(runs: Sequence[Path]) -> dict[str, list[Any]]:
     """Each run's value of every key on which they differ, or None where a run has none."""
     settings = list(map(settings_of, runs))
-    keys = dict.fromkeys(key for each in settings for key in each if key != "output_dir")
+    keys = dict.fromkeys(key for each in settings for key in each if key not in ("output_dir", "resume_from"))
     values = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
 

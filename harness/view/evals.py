@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
+from harness.jobs.compare.stored_eval import StoredEval
 from harness.rollout.passk import by_task, confidence_interval, mean_reward_by_task, pass_at_k, pass_by_task
 from harness.state import RolloutState, Status, by_group, episodes
 from harness.state.rewards import mean_reward
-from harness.view.run import Run
-from harness.view.text import gist
+from harness.view.error_kinds import gist, kind_of, label_of
 
 
 class Estimate(NamedTuple):
@@ -20,10 +20,13 @@ class Estimate(NamedTuple):
 
 
 class Trouble(NamedTuple):
+    """This counts the rollouts that have one outcome and one kind of error."""
+
     status: str
     cause: str | None
     rollouts: int
-    example: str
+    kind: str
+    label: str
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,9 @@ class TaskResult:
         return mean_reward(self.samples)
 
     @property
-    def troubles(self) -> list[Trouble]:
-        return _troubles(self.samples)
+    def troubles(self) -> list[tuple[tuple[Status, str | None], int]]:
+        """Counts them by status and cause."""
+        return Counter((sample.status, sample.cause) for sample in _troubled(self.samples)).most_common()
 
 
 @dataclass(frozen=True)
@@ -52,36 +56,33 @@ class EnvResult:
     rollouts: int
     distinct_tasks: int
     group_size: int
+    threshold: float
     estimates: list[Estimate]
     reward: float | None
     troubles: list[Trouble]
     tasks: list[TaskResult]
 
 
-def results_of(run: Run, samples: list[RolloutState]) -> list[EnvResult]:
-    names = dict.fromkeys(sample.env for sample in samples)
-    return [_env_result(run, [sample for sample in samples if sample.env == name]) for name in names]
+def results_of(stored: StoredEval) -> list[EnvResult]:
+    return [_env_result(stored, samples) for samples in stored.by_env.values()]
 
 
-def _env_result(run: Run, samples: list[RolloutState]) -> EnvResult:
-    config = run.config()
-    threshold = config["pass_threshold"]
+def _env_result(stored: StoredEval, samples: list[RolloutState]) -> EnvResult:
+    threshold = stored.threshold
     tasks = []
     for group in by_group(samples):
         size = len(episodes(sample for sample in group if sample.status != Status.ABORTED))
         tasks.append(TaskResult(group, size, pass_at_k(group, 1, threshold=threshold).get("pass@1")))
-    # A resume may have raised the setting since.
-    largest = max(1, *(task.episodes for task in tasks))
-    group_size = min(config["eval"].get("n_samples") or config["n_samples_per_prompt"], largest)
     estimates = [
         Estimate(name, fmean(values), *confidence_interval(values))
-        for name, values in pass_by_task(samples, group_size, threshold).items()
+        for name, values in pass_by_task(samples, stored.group_size, threshold).items()
     ]
     return EnvResult(
         samples[0].env,
         len(samples),
         len(by_task(samples)),
-        group_size,
+        stored.group_size,
+        threshold,
         estimates,
         mean_reward_by_task(samples),
         _troubles(samples),
@@ -89,8 +90,14 @@ def _env_result(run: Run, samples: list[RolloutState]) -> EnvResult:
     )
 
 
+def _troubled(samples: list[RolloutState]) -> list[RolloutState]:
+    return [sample for sample in samples if sample.status != Status.COMPLETED or sample.cause]
+
+
 def _troubles(samples: list[RolloutState]) -> list[Trouble]:
-    troubled = [sample for sample in samples if sample.status != Status.COMPLETED or sample.cause]
-    examples = {(sample.status, sample.cause): sample.error for sample in reversed(troubled)}
-    counts = Counter((sample.status, sample.cause) for sample in troubled)
-    return [Trouble(*kind, count, gist(examples[kind] or "")) for kind, count in counts.most_common()]
+    gists: dict[tuple[str, str | None, str], list[str]] = {}
+    for sample in _troubled(samples):
+        line = gist(sample.error or "")
+        gists.setdefault((sample.status, sample.cause, kind_of(line)), []).append(line)
+    found = [Trouble(status, cause, len(each), kind, label_of(each)) for (status, cause, kind), each in gists.items()]
+    return sorted(found, key=lambda trouble: -trouble.rollouts)

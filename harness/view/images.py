@@ -3,7 +3,7 @@
 import base64
 import binascii
 
-from harness.store import layout, parquet
+from harness.store import parquet
 from harness.store.image_file import REFERENCE
 from harness.view.query import BadRequest, Query
 from harness.view.run import Run
@@ -16,7 +16,7 @@ def image_of(run: Run, query: Query) -> tuple[bytes, str]:
     """Returns its bytes and its type."""
     if query.step is None or query.mode is None or query.digest is None:
         raise BadRequest(400, "An image's address needs its step, mode and digest.")
-    url = parquet.open_images(layout.Part(run.path, query.step, query.mode)).url(REFERENCE + query.digest)
+    url = parquet.open_images(run.part(query.step, query.mode)).url(REFERENCE + query.digest)
     head, _, encoded = url.partition(",")
     if url.startswith(REFERENCE):
         raise BadRequest(404, f"Step {query.step} has no such image.")

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,15 +18,16 @@ import pyarrow.parquet as pq
 from harness.runtime.error_text import describe
 from harness.state.rewards import least_to_reach
 from harness.store import layout
+from harness.store.lineage import Lineage
+from harness.view.error_kinds import gist, kind_of, label_of
 from harness.view.query import Query
-from harness.view.text import gist
 
 _SETTLED_S = 3
 """A younger time on a folder may hide a later change, as file systems round it."""
 
 _COLUMNS = {
     **dict.fromkeys(("key", "group_index", "index"), np.int64),
-    **dict.fromkeys(("kind", "task", "error"), np.int32),
+    **dict.fromkeys(("kind", "task", "error", "error_kind"), np.int32),
     **dict.fromkeys(("reward", "advantage"), np.float64),
 }
 Columns = dict[str, np.ndarray]
@@ -55,6 +56,14 @@ class Listed(NamedTuple):
     error: str
     reward: float | None
     advantage: float | None
+
+
+class ErrorCount(NamedTuple):
+    """This counts the errors of one kind."""
+
+    kind: str
+    label: str
+    rollouts: int
 
 
 def first_key(step: int, mode: str) -> int:
@@ -98,7 +107,10 @@ class RolloutTable:
     kinds: list[Kind]
     tasks: _Vocabulary
     errors: _Vocabulary
-    unreadable: list[str] = field(default_factory=list)
+    error_kinds: _Vocabulary
+    parts: dict[tuple[int, str], layout.Part]
+    """By step and mode, the oldest first."""
+    unreadable: list[str]
 
     def select(self, query: Query) -> np.ndarray:
         """The rows that pass every filter but `text`."""
@@ -113,7 +125,7 @@ class RolloutTable:
         if query.task is not None:
             passes &= np.isin(columns["task"], self.tasks.starting_with(query.task))
         if query.error is not None:
-            passes &= columns["error"] == self.errors.numbers.get(query.error, -1)
+            passes &= columns["error_kind"] == self.error_kinds.numbers.get(query.error, -1)
         if query.min_reward is not None:
             passes &= columns["reward"] >= least_to_reach(query.min_reward)
         if query.max_reward is not None:
@@ -127,23 +139,33 @@ class RolloutTable:
         counts = np.bincount(self.columns["kind"][rows])
         return Counter({self.kinds[number]: int(counts[number]) for number in np.flatnonzero(counts)})
 
-    def commonest_errors(self, rows: np.ndarray, mode: str, limit: int) -> list[tuple[str, int]]:
+    def count_errors(self, rows: np.ndarray, mode: str, limit: int) -> tuple[list[ErrorCount], int]:
+        """Returns the commonest kinds, and how many rollouts have another."""
         rows = rows[self.columns["error"][rows] > 0]
         rows = rows[np.take([kind.mode == mode for kind in self.kinds], self.columns["kind"][rows])]
-        counts = np.bincount(self.columns["error"][rows])
-        commonest = np.argsort(-counts, kind="stable")[:limit]
-        return [(self.errors.texts[number], int(counts[number])) for number in commonest if counts[number]]
+        errors, kinds = self.columns["error"][rows], self.columns["error_kind"][rows]
+        counts = np.bincount(kinds)
+        found = []
+        for number in np.argsort(-counts, kind="stable")[: min(limit, np.count_nonzero(counts))]:
+            alike = errors[kinds == number]
+            label = label_of([self.errors.texts[each] for each in (alike.min(), alike.max())])
+            found.append(ErrorCount(self.error_kinds.texts[number], label, len(alike)))
+        return found, len(rows) - sum(each.rollouts for each in found)
 
     @functools.cached_property
     def all_kinds(self) -> Counter[Kind]:
         return self.count_kinds(np.arange(len(self.columns["key"])))
+
+    @functools.cached_property
+    def eval_steps(self) -> list[int]:
+        return [step for step, mode in self.parts if mode == "eval"]
 
     def choices(self, name: str) -> list[str]:
         return sorted({getattr(kind, name) for kind in self.all_kinds} - {""})
 
     def listed(self, rows: Iterable[int]) -> list[Listed]:
         chosen = np.fromiter(rows, int)
-        values = (self.columns[name][chosen].tolist() for name in _COLUMNS)
+        values = (self.columns[name][chosen].tolist() for name in _COLUMNS if name != "error_kind")
         steps = steps_of(self.columns["key"][chosen]).tolist()
         return [
             Listed(
@@ -159,34 +181,34 @@ def stamp_of(path: Path) -> tuple[int, ...]:
     """It changes when the file does, or the folder's list of files."""
     try:
         status = os.stat(path)
-    except FileNotFoundError:
+    except OSError:
         return (0,)
     return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 class Index:
-    def __init__(self, run: Path) -> None:
-        self._run = run
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._kinds = _Vocabulary()
         self._tasks = _Vocabulary()
         self._errors = _Vocabulary(gist)
+        self._error_kinds = _Vocabulary(kind_of)
         self._parts: dict[tuple[layout.Part, tuple[int, ...]], Columns | str] = {}
         """By part and stamp, as a resume writes steps anew. A text says why a part cannot be read."""
-        self._trusted_stamp: tuple[int, ...] | None = None
+        self._trusted: object = None
         self._table = self._joined()
 
-    def table(self) -> RolloutTable:
+    def table(self, lineage: Lineage) -> RolloutTable:
         with self._lock:
-            stamp = stamp_of(self._run / "rollouts")
-            if stamp != self._trusted_stamp:
-                is_settled = abs(time.time() - stamp[0] / 1e9) > _SETTLED_S
-                self._refresh()
-                self._trusted_stamp = stamp if is_settled else None
+            stamps = [stamp_of(folder / "rollouts") for folder in lineage.folders]
+            if (lineage, stamps) != self._trusted:
+                is_settled = all(abs(time.time() - stamp[0] / 1e9) > _SETTLED_S for stamp in stamps)
+                self._refresh(lineage)
+                self._trusted = (lineage, stamps) if is_settled else None
             return self._table
 
-    def _refresh(self) -> None:
-        present = [(part, stamp_of(part.summary)) for part in reversed(layout.parts(self._run))]
+    def _refresh(self, lineage: Lineage) -> None:
+        present = [(part, stamp_of(part.summary)) for part in reversed(lineage.parts())]
         if present != list(self._parts):
             self._parts = {each: self._parts.get(each) or self._read(each[0]) for each in present}
             self._table = self._joined()
@@ -198,22 +220,27 @@ class Index:
             [Kind(*(text or "\0" * 5).split("\0", 5)) for text in self._kinds.texts],
             self._tasks,
             self._errors,
+            self._error_kinds,
+            {(part.step, part.mode): part for part, _ in reversed(self._parts)},
             [part for part in self._parts.values() if isinstance(part, str)],
         )
 
     def _read(self, part: layout.Part) -> Columns | str:
-        names = [name for name in (*Kind._fields, *_COLUMNS) if name not in ("mode", "key", "kind")]
+        names = [name for name in (*Kind._fields, *_COLUMNS) if name not in ("mode", "key", "kind", "error_kind")]
         try:
             table = pq.ParquetFile(part.summary).read(names, use_threads=False)
             texts = (table[name] for name in Kind._fields[1:])
             kinds = pc.binary_join_element_wise(part.mode, *texts, "\0", null_handling="replace")
         except (OSError, KeyError, pa.ArrowException) as error:
-            return f"{part.summary.name}: {describe(error)}"
+            return f"{part.summary}: {describe(error)}"
+        errors = self._errors.encode(table["error"])
+        gists = pa.chunked_array([[self._errors.texts[number] for number in errors.tolist()]], pa.string())
         return {
             "key": first_key(part.step, part.mode) + np.arange(len(table)),
             "kind": self._kinds.encode(kinds),
             "task": self._tasks.encode(table["task"]),
-            "error": self._errors.encode(table["error"]),
+            "error": errors,
+            "error_kind": self._error_kinds.encode(gists),
             **{name: table[name].fill_null(-1).to_numpy() for name in ("group_index", "index")},
             **{name: table[name].to_numpy() for name in ("reward", "advantage")},
         }

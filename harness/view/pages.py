@@ -9,60 +9,54 @@ from typing import Any
 import numpy as np
 
 from harness.rollout.scoring import has_finite_logprobs
-from harness.state import Metrics, RolloutState, conversations_of
-from harness.store import layout, parquet
+from harness.state import Metrics, conversations_of
 from harness.view import charts, configs
-from harness.view.evals import EnvResult, results_of
+from harness.view.evals import results_of
 from harness.view.index import RolloutTable
 from harness.view.query import BadRequest, Query
-from harness.view.run import Run
+from harness.view.run import Run, is_given, tokenizer_of
 from harness.view.search import SearchResult, search
-from harness.view.tokens import Token, pieces_of
-from harness.view.transcript import opening_of, prompt_of
+from harness.view.stored import members_of, merit, openings_of
+from harness.view.tokens import Reply, pieces_of
+from harness.view.transcript import prompt_of
 
 PAGE_ROWS = 100
 TASK_PAGE_GROUPS = 25
-_COMMONEST_ERRORS = 5
+_ERROR_KINDS = 50
 
 Shown = dict[str, Any]
 
 
 def overview(runs: Sequence[Run], query: Query) -> Shown:
     trained = [run for run in runs if not run.is_eval]
-    evaluated = [run for run in runs if run.is_eval and run.last_eval is not None]
+    evaluated = [run for run in runs if run.is_eval and run.eval_steps]
     report = evaluation(runs, query) if len(runs) == 1 and evaluated else {}
     return report | {
         "charts": charts.overview_charts(runs if trained else ()),
         "has_curves": any(run.metrics() for run in trained),
-        "evals": [(run, report["results"] if report else _first_results(run)) for run in evaluated],
-        "differences": configs.differences(runs),
-        "settings": configs.settings_of(runs[0]),
+        "evals": [(run, report.get("results") or results_of(run.eval_at(0))) for run in evaluated],
+        "differences": configs.differences_of([run.path for run in runs]),
+        "settings": configs.settings_of(runs[0].path),
     }
-
-
-def _first_results(run: Run) -> list[EnvResult]:
-    return results_of(run, parquet.read_summary(layout.Part(run.path, 0, "eval")))
 
 
 def evaluation(runs: Sequence[Run], query: Query) -> Shown:
     """Shows the last eval by default, with its hardest tasks first."""
     run = runs[query.run]
-    step = (run.last_eval or 0) if query.step is None else query.step
-    part = _stored_part(run, step, "eval")
-    samples = parquet.read_summary(part)
-    results = results_of(run, samples)
+    step = max(run.eval_steps, default=0) if query.step is None else query.step
+    stored = run.eval_at(step)
+    results = results_of(stored)
     tasks = [task for result in results for task in result.tasks]
     tasks.sort(key=lambda task: math.inf if task.pass_rate is None else task.pass_rate)
     start = max(query.after or 0, 0)
     listed = tasks[start : start + PAGE_ROWS]
-    examples = parquet.read_one_of_each(part, samples, {task.samples[0].group_index for task in listed})
     return {
         "step": step,
+        "part": stored.part,
         "results": results,
         "tasks": listed,
-        "openings": {sample.group_index: opening_of(sample) for sample in examples},
+        "openings": openings_of(stored, {task.samples[0].group_index for task in listed}),
         "next_tasks": start + PAGE_ROWS if start + PAGE_ROWS < len(tasks) else None,
-        "eval_steps": [each for each, line in run.metrics().items() if "time/eval" in line],
     }
 
 
@@ -72,7 +66,7 @@ def rollouts(runs: Sequence[Run], query: Query) -> Shown:
     rows = table.select(query)
     left = table.after(rows, query.after)
     if query.text:
-        found = search(run.path, table, left, query.text, PAGE_ROWS)
+        found = search(table, left, query.text, PAGE_ROWS)
         listed = list(found.excerpts)
     else:
         found = SearchResult(last_row=left[PAGE_ROWS - 1] if len(left) > PAGE_ROWS else None)
@@ -108,7 +102,7 @@ def _breakdowns(table: RolloutTable, rows: np.ndarray) -> dict[str, dict[str, An
             "outcomes": counted(mode, "status", "cause"),
             "fates": counted(mode, "fate"),
             "envs": counted(mode, "env"),
-            "errors": table.commonest_errors(rows, mode, _COMMONEST_ERRORS),
+            "errors": table.count_errors(rows, mode, _ERROR_KINDS),
         }
         for mode in ("train", "eval")
         if any(kind.mode == mode for kind in kinds)
@@ -136,11 +130,11 @@ def task(runs: Sequence[Run], query: Query) -> Shown:
     end = starts[TASK_PAGE_GROUPS - 1] if len(starts) >= TASK_PAGE_GROUPS else len(left)
     listed = table.listed(left[:end])
     [latest] = table.listed(rows[:1])
-    part = layout.Part(run.path, latest.step, latest.kind.mode)
+    part = table.parts[latest.step, latest.kind.mode]
     return {
-        "charts": charts.task_charts(table, query),
+        "charts": charts.task_charts(run, table, query),
         "part": part,
-        "sample": max(_members(part, latest.group_index), key=lambda sample: bool(sample.messages)),
+        "sample": max(members_of(part, latest.group_index), key=lambda sample: bool(sample.messages)),
         "total": len(rows),
         "groups": [list(members) for _, members in itertools.groupby(listed, lambda each: each.group_index)],
         "last": listed[-1] if end < len(left) else None,
@@ -150,11 +144,12 @@ def task(runs: Sequence[Run], query: Query) -> Shown:
 def group(runs: Sequence[Run], query: Query) -> Shown:
     if query.step is None or query.mode is None or query.group is None:
         raise BadRequest(400, "A group's address needs its step, mode and group.")
-    part = _stored_part(runs[query.run], query.step, query.mode)
-    samples = _members(part, query.group)
+    part = runs[query.run].part(query.step, query.mode)
+    samples = members_of(part, query.group)
     return {
         "part": part,
         "samples": samples,
+        "ranked": sorted(samples, key=merit),
         "shared": _shared_opening([prompt_of(sample) for sample in samples if sample.messages]),
         "reward_names": list(dict.fromkeys(name for sample in samples for name in sample.rewards)),
         "metric_names": list(dict.fromkeys(name for sample in samples for name in sample.metrics)),
@@ -188,23 +183,11 @@ def rollout(runs: Sequence[Run], query: Query) -> Shown:
         number = next((i for i, branch in enumerate(sample.branches) if not has_finite_logprobs(branch)), 0)
     if number >= len(sample.branches):
         raise BadRequest(404, f"Rollout {query.index} has no branch {number}.")
-    pieces = list(pieces_of(runs[query.run].tokenizer(), sample, number))
+    part = shown["part"]
+    pieces = list(pieces_of(tokenizer_of(part.run), sample, number, is_given=is_given(part)))
     return shown | {
         "branch": number,
         "pieces": pieces,
-        "broken": [piece for piece in pieces if isinstance(piece, Token) and piece.is_broken],
+        "broken": [token for piece in pieces if isinstance(piece, Reply) for token in piece.tokens if token.is_broken],
         "turn_at": {turn.start: at for at, turn in enumerate(sample.turns, 1) if turn.branch == number},
     }
-
-
-def _stored_part(run: Run, step: int, mode: str) -> layout.Part:
-    part = layout.Part(run.path, step, mode)
-    if not part.summary.exists():
-        raise BadRequest(404, f"{run.name} has no {'eval' if mode == 'eval' else 'training rollouts'} at step {step}.")
-    return part
-
-
-def _members(part: layout.Part, group_index: int) -> list[RolloutState]:
-    if samples := list(parquet.read(part, only_group=group_index, with_images=False)):
-        return samples
-    raise BadRequest(404, f"Step {part.step} has no group {group_index}.")

@@ -6,6 +6,8 @@ from urllib.parse import parse_qsl, urlencode
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Place = Annotated[str, Field(pattern=r"^[0-9]{1,9}:[0-9]{1,9}:(train|eval)(:-?[0-9]{1,19}:-?[0-9]{1,19})?$")]
+"""A side of a comparison is RUN:STEP:MODE, and one rollout has :GROUP:INDEX after that."""
 
 
 class BadRequest(Exception):
@@ -43,6 +45,8 @@ class Query(BaseModel):
     """It counts from 1, as the pages do."""
     conversation: Count | None = None
     digest: str | None = None
+    a: Place | None = None
+    b: Place | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from harness.store import layout
+from harness.store.columns import read_columns
 from harness.view.index import RolloutTable, first_key
 from harness.view.text import flattened, readable, texts_of
 
@@ -36,13 +35,13 @@ class SearchResult:
     """Whether some step had none to search."""
 
 
-def search(run: Path, table: RolloutTable, rows: np.ndarray, text: str, limit: int) -> SearchResult:
+def search(table: RolloutTable, rows: np.ndarray, text: str, limit: int) -> SearchResult:
     found = SearchResult()
     deadline = time.monotonic() + SECONDS_PER_REQUEST
     keys = table.columns["key"]
     while len(rows):
         [first] = table.listed(rows[:1])
-        part = layout.Part(run, first.step, first.kind.mode)
+        part = table.parts[first.step, first.kind.mode]
         start = first_key(part.step, part.mode)
         rows_here, rows = np.split(rows, [rows.searchsorted(keys.searchsorted(start + 2**31))])
         places = keys[rows_here] - start
@@ -75,12 +74,8 @@ def _matches(stored: dict[str, Any], text: str) -> Iterator[tuple[int, Excerpt]]
 
 
 def _read(path: Path, names: list[str], places: np.ndarray) -> dict[str, Any]:
-    try:
-        file = pq.ParquetFile(path)
-        table = file.read([name for name in names if name in file.schema_arrow.names], use_threads=False).take(places)
-    except FileNotFoundError:  # Older steps lose their tokens.
-        return {}
-    return dict(zip(table.column_names, table.columns, strict=True))
+    """A file that a resume has replaced since it was indexed may be shorter, and is then passed over."""
+    return {name: column.take(places) for name, column in read_columns(path, names).items() if len(column) > places[-1]}
 
 
 def _texts(cells: dict[str, str | None]) -> Iterator[str]:

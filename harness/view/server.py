@@ -17,10 +17,11 @@ import jinja2
 from harness.errors import UsageError
 from harness.runtime.error_text import describe
 from harness.state.compact import token_count, trained_count
-from harness.view import pages, text, transcript
+from harness.view import compare_pages, configs, pages, text, transcript
+from harness.view.error_kinds import gist
 from harness.view.images import image_of
 from harness.view.query import BadRequest, Query, link
-from harness.view.run import Run, open_runs
+from harness.view.run import Run, config_of, is_given, open_runs, why_unreadable
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ _PAGES = {
     "/task": pages.task,
     "/group": pages.group,
     "/rollout": pages.rollout,
+    "/compare": compare_pages.comparison,
+    "/pair": compare_pages.pair,
 }
 _HERE = Path(__file__).parent
 _STATIC = {f"/{path.relative_to(_HERE)}": path for path in _HERE.glob("static/**/*.*")}
@@ -44,11 +47,13 @@ _HEADERS = {
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("harness.view"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals["link"] = link
+_TEMPLATES.globals |= {
+    function.__name__: function for function in (link, config_of, is_given, why_unreadable, configs.differences_of)
+}
 _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
-        *(text.exact, text.rounded, text.readable, text.gist, text.shown_parts, text.calls_of, text.short_key),
+        *(text.exact, text.rounded, text.readable, gist, text.shown_parts, text.calls_of, text.short_key),
         *(text.own_fields_first, text.flattened, token_count, trained_count),
         *(transcript.opening_of, transcript.prompt_images, transcript.transcript_of),
     )
@@ -91,10 +96,15 @@ def _reply_to(runs: Sequence[Run], host: str, address: str) -> _Reply:
         return _answer(runs, address)
     except BadRequest as refusal:
         status, reason = refusal.status, str(refusal)
-    except Exception as error:  # Such as a damaged file. The other pages may be sound.
+    except UsageError as damage:  # The other pages may be sound.
+        status, reason = 409, str(damage)
+    except FileNotFoundError as error:
+        status, reason = 404, f"{error.filename or 'A file of this page'} is gone. A resume may have set it aside."
+    except Exception as error:
         status, reason = 500, f"This page cannot be made: {describe(error)}"
         log.debug("%s failed", address, exc_info=True)
-    return _Reply(_render("error", {"title": HTTPStatus(status).phrase, "reason": reason}), status=status)
+    title = "A file cannot be read" if status == 409 else HTTPStatus(status).phrase
+    return _Reply(_render("error", {"title": title, "reason": reason}), status=status)
 
 
 def make_server(folders: Sequence[Path], port: int) -> ThreadingHTTPServer:

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from harness.store.image_file import REFERENCE
 
-_GIST_LENGTH = 160
-
 
 def exact(value: Any) -> str:
     """Two numbers look alike only if they are equal."""
@@ -26,14 +24,6 @@ def rounded(value: Any) -> str:
 
 def readable(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def gist(error: str) -> str:
-    """The line of an error that says what happened."""
-    lines = error.strip().splitlines() or [""]
-    if lines[0].startswith("Traceback"):
-        lines = [line for line in lines[1:] if not line.startswith(" ")] or lines
-    return lines[0].strip()[:_GIST_LENGTH]
 
 
 def short_key(task: str) -> str:

@@ -8,36 +8,10 @@ from playwright.sync_api import expect
 
 from harness import Status
 from harness.rollout.passk import confidence_interval
+from tests.helpers.browsing import HIGHEST_INK, cells, chart, point_at_the_peak
 from tests.helpers.stored_runs import MadeRun, failed, padded, rollout
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium"), pytest.mark.xdist_group("browser")]
-
-HIGHEST_INK = """canvas => {
-    const {data, width, height} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    for (let i = 0; i < data.length; i += 4) {
-        if (data[i + 3] > 100 && data[i + 2] - data[i] > 100) return {x: i / 4 % width, y: Math.floor(i / 4 / width)};
-    }
-}"""
-
-
-def chart(page, title, section="headlines"):
-    figure = page.locator(f"#{section} figure").filter(has=page.locator(f"figcaption:text-is('{title}')"))
-    figure.scroll_into_view_if_needed()
-    figure.locator("canvas").wait_for()
-    return figure
-
-
-def point_at_the_peak(figure):
-    """Of the first series, which is blue."""
-    peak = figure.locator("canvas").evaluate(HIGHEST_INK)
-    box = figure.locator("canvas").bounding_box()
-    place = (box["x"] + peak["x"], box["y"] + peak["y"] + 2)
-    figure.page.mouse.move(*place)
-    return place, peak["y"] / box["height"]
-
-
-def cells(page, selector):
-    return [row.locator("th, td").all_inner_texts() for row in page.locator(selector).all()]
 
 
 def test_from_a_spike_among_1200_steps_to_its_cause_and_its_tokens(run, view):

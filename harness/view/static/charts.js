@@ -11,7 +11,10 @@ const tooltip = document.body.appendChild(element("div", { id: "tooltip", role: 
 const unzoom = document.getElementById("unzoom");
 const metricFilter = document.getElementById("metric-filter");
 let allSteps;
-let zoom = null;
+let forks;
+// The history's entry keeps what the reader chose, for Back and for a reload.
+const view = { zoom: null, hidden: {}, filter: "", ...history.state };
+const remember = () => history.replaceState(view, "");
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -52,16 +55,16 @@ function swatch(series) {
 }
 
 class Chart {
-  hiddenLabels = new Set();
-
-  constructor(title) {
+  constructor(key, title) {
+    this.key = key;
+    this.hiddenLabels = new Set(view.hidden[key]);
     this.title = title;
     this.area = element("div", { className: "plot", tabIndex: 0, role: "img" });
     this.area.ariaLabel = `${title}. The arrow keys read its points, and Enter opens one.`;
     this.legend = element("div", { className: "legend" });
     this.figure = element("figure", {}, element("figcaption", {}, title), this.area, this.legend);
     this.area.addEventListener("keydown", (event) => this.onKey(event));
-    this.area.addEventListener("blur", () => this.point(null));
+    for (const name of ["blur", "mouseleave"]) this.area.addEventListener(name, () => this.point(null));
     // A run may have hundreds of metrics, so only the charts in sight are drawn.
     new IntersectionObserver((entries) => {
       this.isInSight = entries.at(-1).isIntersecting;
@@ -92,15 +95,16 @@ class Chart {
     entry.onclick = () => {
       if (!this.hiddenLabels.delete(series.label)) this.hiddenLabels.add(series.label);
       entry.ariaPressed = !this.hiddenLabels.has(series.label);
+      view.hidden[this.key] = [...this.hiddenLabels];
+      remember();
       this.draw();
     };
     return entry;
   }
 
   draw() {
-    this.isOutdated = !this.isInSight;
+    this.isOutdated = !this.isInSight || this.isPressed; // A new step must not end a drag.
     if (this.isOutdated) return;
-    if (this.pointed) this.point(null);
     this.plot?.destroy();
     // uPlot gets values below 10, as its axes fail on very large and very small ones.
     const largest = this.shown.flatMap((series) => series.values).reduce((most, value) => Math.max(most, Math.abs(value)), 0);
@@ -110,13 +114,39 @@ class Chart {
     const over = this.plot.over;
     this.ring = over.appendChild(element("div", { className: "ring", hidden: true }));
     over.onmousemove = (event) => this.point(this.nearest(event));
-    over.onmouseleave = () => this.point(null);
-    over.onmousedown = (event) => (this.pressedAt = event.clientX);
-    over.onclick = (event) => Math.abs(event.clientX - this.pressedAt) < 4 && this.open(this.nearest(event));
+    over.onmousedown = (event) => this.onPress(event);
+    over.onclick = (event) => Math.abs(event.clientX - this.pressedAt) < 4 && this.open(this.pointed ?? this.nearest(event));
+  }
+
+  onPress(event) {
+    this.pressedAt = event.clientX;
+    this.isPressed = true;
+    const release = () => {
+      this.isPressed = false;
+      if (this.isOutdated) this.draw();
+    };
+    addEventListener("mouseup", () => setTimeout(release), { once: true, capture: true }); // After its click.
+  }
+
+  // Keeps the tooltip on its step, as long as that is shown.
+  pointAgain() {
+    if (!this.pointed) return;
+    const [first, last] = view.zoom ?? allSteps;
+    const step = this.pointed.series.steps[this.pointed.position];
+    const series = this.shown.find((each) => each.label === this.pointed.series.label);
+    const position = series?.steps.indexOf(step) ?? -1;
+    this.point(position >= 0 && first <= step && step <= last ? { series, position } : null);
+  }
+
+  markForks(plot) {
+    plot.over.querySelectorAll(".fork").forEach((mark) => mark.remove());
+    for (const step of forks.filter((step) => plot.scales.x.min <= step && step <= plot.scales.x.max)) {
+      plot.over.appendChild(element("div", { className: "fork" }, "fork")).style.left = `${plot.valToPos(step, "x")}px`;
+    }
   }
 
   options() {
-    const [first, last] = zoom ?? allSteps;
+    const [first, last] = view.zoom ?? allSteps;
     const line = { stroke: themed("--line"), width: 1 };
     const axis = { stroke: themed("--dim"), font: "11px system-ui", grid: line, ticks: { ...line, size: 3 }, gap: 2 };
     const yWidth = (plot, labels) => 12 + 7 * Math.max(4, ...(labels ?? []).map((label) => label.length));
@@ -141,7 +171,11 @@ class Chart {
           fill: colourOf(series),
         },
       }))],
-      hooks: { setSelect: [(plot) => this.onSelect(plot)] },
+      hooks: {
+        setSelect: [(plot) => this.onSelect(plot)],
+        draw: [(plot) => this.markForks(plot)],
+        ready: [() => this.pointAgain()],
+      },
     };
   }
 
@@ -155,7 +189,7 @@ class Chart {
   // By distance on the screen, so that a spike of one step among thousands can be hit.
   nearest(event) {
     const box = this.plot.over.getBoundingClientRect();
-    const [first, last] = zoom ?? allSteps;
+    const [first, last] = view.zoom ?? allSteps;
     let best = null;
     for (const series of this.shown) {
       series.steps.forEach((step, position) => {
@@ -198,7 +232,7 @@ class Chart {
     const [along, between] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
     if (along === undefined || !this.shown.length) return;
     event.preventDefault();
-    const [first, last] = zoom ?? allSteps;
+    const [first, last] = view.zoom ?? allSteps;
     const from = this.pointed?.series.steps[this.pointed.position] ?? last;
     const series = this.shown.at((Math.max(0, this.shown.indexOf(this.pointed?.series)) + between) % this.shown.length);
     const position = Math.max(0, series.steps.findLastIndex((step) => step <= from)) + (this.pointed ? along : 0);
@@ -207,19 +241,21 @@ class Chart {
 }
 
 function setZoom(steps) {
-  zoom = steps;
-  unzoom.hidden = !zoom;
+  view.zoom = steps;
+  remember();
+  unzoom.hidden = !steps;
   charts.forEach((chart) => chart.draw());
 }
 
 function filterMetrics() {
   for (const figure of document.querySelectorAll("#metrics figure")) {
-    figure.hidden = !figure.firstChild.textContent.toLowerCase().includes(metricFilter.value.trim().toLowerCase());
+    figure.hidden = !figure.firstChild.textContent.toLowerCase().includes(view.filter.trim().toLowerCase());
   }
 }
 
 function load() {
-  const { charts: described, curves } = JSON.parse(document.getElementById("chart-data").textContent);
+  const { charts: described, curves, forks: steps } = JSON.parse(document.getElementById("chart-data").textContent);
+  forks = steps;
   document.getElementById("curves").hidden = !described.length;
   const first = Math.min(...curves.map((curve) => curve.steps[0]));
   allSteps = [first, Math.max(first + 1, ...curves.map((curve) => curve.steps.at(-1)))];
@@ -228,7 +264,7 @@ function load() {
   for (const { section, title, series } of described) {
     const key = `${section} ${title}`;
     if (!charts.has(key)) {
-      charts.set(key, new Chart(title));
+      charts.set(key, new Chart(key, title));
       if (placed.has(section)) placed.get(section).after(charts.get(key).figure);
       else document.getElementById(section).prepend(charts.get(key).figure);
     }
@@ -238,6 +274,7 @@ function load() {
   }
   for (const [key, chart] of charts) {
     if (current.has(key)) continue; // A resume takes steps back.
+    if (chart.pointed) chart.point(null);
     chart.figure.remove();
     charts.delete(key);
   }
@@ -245,7 +282,15 @@ function load() {
 }
 
 unzoom.onclick = () => setZoom(null);
-metricFilter?.addEventListener("input", filterMetrics);
+unzoom.hidden = !view.zoom;
+if (metricFilter) {
+  metricFilter.value = view.filter;
+  metricFilter.oninput = () => {
+    view.filter = metricFilter.value;
+    remember();
+    filterMetrics();
+  };
+}
 document.addEventListener("refreshed", load);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", load);
 load();

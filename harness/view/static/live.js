@@ -5,13 +5,17 @@ const PAGE_ROWS = 100;
 const follow = document.getElementById("follow");
 
 async function fetchText(address) {
-  const reply = await fetch(address);
-  if (!reply.ok) throw new Error(reply.statusText);
-  return reply.text();
+  const reply = await fetch(address).catch(() => Promise.reject(new Error("the viewer does not answer")));
+  const text = await reply.text();
+  if (!reply.ok) throw new Error(parse(text).getElementById("reason").textContent);
+  return text;
 }
 
-async function fetchPage(address) {
-  return new DOMParser().parseFromString(await fetchText(address), "text/html");
+const parse = (text) => new DOMParser().parseFromString(text, "text/html");
+const fetchPage = async (address) => parse(await fetchText(address));
+
+function showFault(text) {
+  Object.assign(document.getElementById("fault"), { textContent: text, hidden: !text });
 }
 
 async function refresh() {
@@ -39,8 +43,7 @@ async function refresh() {
 async function poll() {
   const isSelecting = !getSelection().isCollapsed;
   if (follow.checked && !document.hidden && !isSelecting) {
-    const state = document.getElementById("follow-state");
-    state.textContent = await refresh().then(() => "Follow the run", () => "Out of date: the viewer does not answer");
+    await refresh().then(() => showFault(""), (error) => showFault(`Out of date: ${error.message}`));
   }
   setTimeout(poll, POLL_MS);
 }
@@ -57,4 +60,4 @@ async function searchOn() {
 }
 
 if (follow) setTimeout(poll, POLL_MS);
-searchOn();
+searchOn().catch((error) => showFault(`The search has stopped: ${error.message}`));
