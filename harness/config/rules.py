@@ -126,6 +126,10 @@ def _check_any_training(args: Config) -> None:
         raise UsageError(f"cluster.colocate needs {need}")
     if args.resume and args.output_dir is None:
         raise UsageError("--resume needs --output-dir, the folder of the run")
+    if (args.keep_best or "").startswith("eval/") and (
+        args.load_debug_rollout_data or not evaluates_while_training(args)
+    ):
+        raise UsageError("keep_best names an eval's metric, but this run has no evals: add [[eval.envs]], or unset it")
     if args.eval.interval and not has_held_out_tasks(args) and not args.load_debug_rollout_data:
         remedy = "add [[eval.envs]]" if args.env else "set eval.n_tasks"
         raise UsageError(f"eval.interval is set, but there is nothing to evaluate: {remedy}, or unset it")

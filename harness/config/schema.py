@@ -422,7 +422,9 @@ class Config(Table):
     output_dir: Path | None = None
     """The run folder. Default: a new dated folder under `runs/`."""
     resume: bool = False
-    """Go on from the last checkpoint in `output_dir`, or from step 1 if it has none."""
+    """Go on from the last checkpoint in `output_dir`, or from step 1 if it never had one. An eval plays the rest."""
+    resume_from: Path | None = None
+    """A checkpoint, or `RUN:STEP`, from which a new folder goes on. A step with no checkpoint is rebuilt."""
     seed: int = 0
     """Seeds task order, sampling, and the global generators that a taskset may draw from."""
     steps: int = Field(default=20, ge=1)
@@ -471,6 +473,8 @@ class Config(Table):
     """Also save when the last checkpoint is this old."""
     keep_checkpoints: int = Field(default=2, ge=1)
     """How many of the latest checkpoints stay."""
+    keep_best: str | None = None
+    """A metric, such as `eval/key-lookup/pass@1`. The checkpoint with its highest value stays too."""
     keep_token_steps: int | None = Field(default=None, ge=0)
     """How many of the latest steps keep their tokens and messages. Default: all."""
     grace_period_s: float = Field(default=120, gt=0)

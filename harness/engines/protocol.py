@@ -130,6 +130,10 @@ class Engine(ABC):
     def set_cache_share(self, share: float) -> None:  # noqa: B027 (only servers have a cache to share)
         """Tells a worker's client which part of the servers' caches its episodes may fill."""
 
+    async def served_weights(self) -> list[str]:
+        """Names the weights of servers that others may have loaded or trained, as they report them."""
+        return []
+
     async def reserve_for_eval(self, servers: int) -> bool:
         """Keeps the present weights on up to so many servers, for an eval's requests. Returns whether it can."""
         return False

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.schema import Config
+from harness.jobs.best import Best
 from harness.rollout.source import Position
 from harness.runtime.aio import uninterrupted
+from harness.state import Metrics
+from harness.store import layout
 from harness.store.folder import RunFolder
 from harness.trainer.learner import Learner
 
@@ -24,9 +27,17 @@ class Checkpoints:
         self._folder = folder
         self._begun_at = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
+        self._best = Best(args.keep_best, layout.read_metrics(folder.path)) if args.keep_best else None
 
-    def is_due(self, step: int) -> bool:
+    def note(self, line: Metrics) -> None:
+        """Takes a step's figures, or its eval's, for `keep_best`."""
+        if self._best:
+            self._best.note(line)
+
+    def is_due(self, step: int, *, is_evaluated: bool) -> bool:
         """One that is due by the clock is put off while another is being written."""
+        if is_evaluated and self._best and self._best.is_of_evals:  # Its result may come after the weights have moved.
+            return True
         interval = self._args.checkpoint_interval
         minutes = self._args.checkpoint_minutes
         is_free = not self._writing or self._writing.done()
@@ -34,7 +45,12 @@ class Checkpoints:
         return bool(by_time or (interval and step % interval == 0))
 
     def check(self) -> None:
-        """Raises the error of a checkpoint that could not be written."""
+        """Raises the error of a checkpoint that could not be written, or of a `keep_best` that names no metric."""
+        self._check_writing()
+        if self._best:
+            self._best.check()
+
+    def _check_writing(self) -> None:
         if self._writing and self._writing.done():
             written, self._writing = self._writing, None
             written.result()
@@ -42,7 +58,7 @@ class Checkpoints:
     async def wait(self) -> None:
         if self._writing:
             await uninterrupted(asyncio.wait([self._writing]))
-        self.check()
+        self._check_writing()
 
     async def begin(self, learner: Learner, step: int, position: Position) -> None:
         """Returns once the ranks have copied their state. With no memory for a copy, it writes the checkpoint too."""
@@ -74,4 +90,10 @@ class Checkpoints:
         await self.remove_old()
 
     async def remove_old(self) -> None:
-        await self._folder.remove_old_checkpoints(but=self.awaiting_eval)
+        """One that the job reads as its model or its teacher stays too."""
+        saved = layout.checkpoints(self._folder.path)
+        read = {Path(name).resolve() for name in (self._args.model, self._args.teacher.model) if name}
+        kept = self.awaiting_eval | {each.step for each in saved if each.path.resolve() in read}
+        if self._best and (best := self._best.among(saved)):
+            kept.add(best.step)
+        await self._folder.remove_old_checkpoints(but=kept)

@@ -1,5 +1,7 @@
 """`harness eval`: pass@k with a confidence interval, and failures by cause."""
 
+import logging
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,20 +9,50 @@ from statistics import fmean
 
 from harness.config.schema import Config
 from harness.errors import RunError
+from harness.jobs.eval_resume import check_same_eval, measures_of, resumable_eval
 from harness.jobs.job import running_job
+from harness.jobs.plan import make_plan
+from harness.jobs.tasks import JobTasks
 from harness.rollout.passk import by_task, confidence_interval, mean_reward_by_task, pass_by_task
+from harness.runtime.seeds import seed_globals
 from harness.state import RolloutState, Status, by_group, is_skipped
 from harness.state.rewards import is_scored
+from harness.store import layout, parquet
+
+log = logging.getLogger(__name__)
 
 
 async def run_eval(args: Config) -> Path:
-    async with running_job(args, "eval") as job:
-        samples = (await job.evaluate()).samples
+    failed = 0
+    if args.resume and args.output_dir and (run := resumable_eval(args.output_dir)) and _is_finished(run):
+        samples = _stored(args)
+    else:
+        async with running_job(args, "eval") as job:
+            assert job.journal
+            run = job.path
+            log.info("each rollout is kept as it ends; if the eval is cut short, %s", job.how_to_resume)
+            samples = (await job.evaluate()).samples
+            failed = await job.journal.finish()
     for env in dict.fromkeys(sample.env for sample in samples):
         print("\n".join(_report(args, str(env), [sample for sample in samples if sample.env == env])))
+    if failed:
+        print(f"To play the {failed} that failed again, add --resume --output-dir {shlex.quote(str(run))}")
     if not any(map(is_scored, samples)):
         raise RunError("every task was skipped" if all(map(is_skipped, samples)) else "every rollout failed")
-    return job.path
+    return run
+
+
+def _is_finished(run: Path) -> bool:
+    return bool(layout.parts(run)) and not layout.journals(run)
+
+
+def _stored(args: Config) -> list[RolloutState]:
+    """Reads an eval that has nothing left to play, if it is the one that `args` ask for."""
+    plan = make_plan(args, "eval")
+    seed_globals(args.seed, "tasks")
+    check_same_eval(plan.args, plan.folder, measures_of(plan.args, JobTasks(plan.args).held_out()))
+    log.info("the eval in %s is finished", plan.folder)
+    return parquet.read_summary(layout.parts(plan.folder)[0])
 
 
 def _report(args: Config, env: str, samples: list[RolloutState]) -> Iterator[str]:

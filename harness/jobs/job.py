@@ -20,11 +20,13 @@ from harness.engines.protocol import Engine
 from harness.errors import RunError
 from harness.jobs.checkpoints import Checkpoints
 from harness.jobs.evals import Evals
+from harness.jobs.fork import find_fork
 from harness.jobs.health import Health, Streaks, gap_limit
 from harness.jobs.idle import IdleMeter
 from harness.jobs.logprob_probe import find_probe_rows, has_tokens_of
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
+from harness.jobs.rebuild import prepare_fork
 from harness.jobs.setup import Setup
 from harness.jobs.unexplained import UnexplainedFailures
 from harness.rollout.manager import EvalNumbers
@@ -50,7 +52,11 @@ async def running_job(args: Config, purpose: Literal["train", "sft", "eval"]) ->
     with ExitStack() as signals:  # Outermost, so that the grace period bounds the shutdown too.
         async with AsyncExitStack() as stack:
             setup = Setup(plan, stack)
+            fork = find_fork(plan.args, plan.folder) if plan.trains else None
             with freezing_new_objects(unless_frozen=True):
+                setup.read_input()
+                if fork:
+                    await prepare_fork(plan, fork, setup.folder, setup.random_tasksets)
                 await setup.start_all()
             job = stack.enter_context(closing(Job(setup, stop)))
             if plan.trains:  # Until now, and in an eval, a signal ends the process at once.
@@ -104,7 +110,8 @@ class Job:
         self._unexplained = UnexplainedFailures(plan.args)
         self._streaks = Streaks()
         self._trackers = Trackers(plan.args, plan.folder, self.step)
-        self._progress = Progress(self._steps, self.step)
+        self._progress = Progress(self._steps, self.step, setup.journal)
+        self.journal = setup.journal
 
     @property
     def engine(self) -> Engine:
@@ -126,6 +133,7 @@ class Job:
     async def batches(self) -> AsyncIterator[Batch]:
         """Yields each step's batch when the source has gathered it. Record each before asking for the next."""
         await self._make_up_evals()
+        self._checkpoints.check()
         self._meter = IdleMeter()
         await self._start_rollouts()
         while self._goes_on:
@@ -166,7 +174,8 @@ class Job:
             self._checkpoints.awaiting_eval.add(self.step)
             await self._evals.start(self.step, numbers, may_reserve=True)
         await self._start_rollouts()
-        if self._goes_on and (self._checkpoints.is_due(self.step) or (numbers and self._evals.has_own_server)):
+        is_due = self._checkpoints.is_due(self.step, is_evaluated=self.evaluates_after(self.step))
+        if self._goes_on and (is_due or (numbers and self._evals.has_own_server)):
             with self.timed("checkpoint"):  # It is on the next line, whose time it is part of.
                 await self._checkpoints.begin(self.learner, self.step, self._position)
 
@@ -298,8 +307,10 @@ class Job:
         await self.engine.publish(self.learner)
 
     def _write_line(self) -> None:
+        self._folder.write_position(self.step, self._position)
         line = self._folder.write_metrics(self.step, self._line)
         self._line = {}
+        self._checkpoints.note(line)
         self._trackers.log(line)
         self._progress.show(line)
         for warning in self._health.warnings(line):
@@ -307,6 +318,7 @@ class Job:
 
     def _log_eval(self, step: int, metrics: Metrics) -> None:
         added = self._folder.add_eval_metrics(step, metrics)
+        self._checkpoints.note(added)
         self._checkpoints.awaiting_eval.discard(step)
         self._trackers.log(added)
         self._progress.show(added)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from harness.jobs.best import Best
 from harness.jobs.idle import advice
 from harness.state import Metrics
 from harness.store import layout
@@ -20,7 +21,7 @@ def print_outcome(run: Path, recipe: str | None) -> None:
 
 def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     lines = layout.read_metrics(run)
-    steps = [line for line in lines if line["step"]]
+    steps = [line for line in lines if "train/skipped" in line]
     updates = sum(not line.get("train/skipped") for line in steps)
     solved = sum(map(is_solved, steps))
     yield f"Done: {updates} of {len(steps)} steps changed the model." + f" In {solved}, every rollout passed." * bool(
@@ -34,12 +35,19 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     if not held_out:
         name = "rollout/reward_mean" if any("rollout/reward_mean" in line for line in steps) else "train/loss"
         yield from (f"  {name}  {course}" for course in [_course(steps, name)] if course)
-    if not updates and not solved:
+    if steps and not updates and not solved:
         yield "Nothing was learned: see the warnings above, and the manual's page of symptoms."
-    yield from advice(layout.read_config(run), steps)
+    config = layout.read_config(run)
+    checkpoints = layout.checkpoints(run)
+    if metric := config.get("keep_best"):
+        best = Best(metric, lines)
+        if checkpoint := best.among(checkpoints):
+            yield f"  best checkpoint: step {checkpoint.step}, with {metric} {best.values[checkpoint.step]:.3f}"
+            checkpoints = [checkpoint]
+    yield from advice(config, steps)
     yield "Next:"
     yield f"  harness view {shlex.quote(str(run))}"
-    for checkpoint in layout.checkpoints(run)[-1:] if updates and recipe else ():
+    for checkpoint in checkpoints[-1:] if (updates or not steps) and recipe else ():
         model = str(run / "checkpoints" / checkpoint.path.name)
         yield f"  {shlex.join(['harness', 'eval', str(recipe), '--model', model])}"
 

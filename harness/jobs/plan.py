@@ -12,17 +12,19 @@ from harness.config.functions import load_hook
 from harness.config.inline import name_objects
 from harness.config.schema import DEFAULT_ROLLOUT_FUNCTION, Config, SftConfig
 from harness.errors import UsageError
+from harness.jobs.eval_resume import resumable_eval
 from harness.jobs.resume import with_sampling_replay_on_resume
 from harness.rollout.replay import Replay
 from harness.rollout.replay_settings import settings_of_replay
 from harness.runtime.redaction import remember_secrets
 from harness.state import Mode
+from harness.store import layout
 from harness.store.folder import as_stored, choose_folder, dated_folder, holds_a_run
 from harness.store.trackers import chosen_trackers
 
 log = logging.getLogger(__name__)
 
-Purpose = Literal["train", "sft", "eval", "check"]
+Purpose = Literal["train", "sft", "eval", "check", "rebuild"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,8 @@ def make_plan(asked: Config, purpose: Purpose) -> JobPlan:
     if replayed:
         asked = settings_of_replay(asked, replayed)
     if purpose == "eval":
+        if asked.resume_from:
+            raise UsageError("resume_from is for training: give a checkpoint as model, or go on with --resume")
         rules.check_has_tasks(asked, asked.eval.envs or asked.env)
     elif purpose == "sft":
         rules.check_supervised(asked)
@@ -106,9 +110,20 @@ def make_plan(asked: Config, purpose: Purpose) -> JobPlan:
 def _folder(args: Config, purpose: Purpose) -> Path:
     if purpose == "check":
         return args.output_dir or dated_folder(Path("runs"))
-    # A recipe's output_dir may hold its training run, which an eval must leave as it is.
-    if purpose == "eval" and args.output_dir and holds_a_run(args.output_dir):
-        return dated_folder(args.output_dir / "evals")
+    folder = args.output_dir
+    if purpose == "eval":
+        if args.resume and not folder:
+            raise UsageError("--resume needs --output-dir, the folder of the eval")
+        if folder and args.resume and (begun := resumable_eval(folder)):
+            return begun
+        if folder and holds_a_run(folder):  # It may be the recipe's training run, which must stay as it is.
+            return dated_folder(folder / "evals")
+    elif folder and args.resume_from:
+        parent = layout.run_and_step(args.resume_from)[0]
+        if folder.resolve() == parent.resolve():  # As it is in the run's own recipe.
+            if args.resume:
+                raise UsageError(f"resume_from goes on in a new folder, and {folder} is the old one: choose another")
+            return dated_folder(folder.resolve().parent)
     return choose_folder(args)
 
 

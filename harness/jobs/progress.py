@@ -7,6 +7,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from harness.jobs.eval_journal import JournaledWorkers
 from harness.jobs.outcome import is_solved
 from harness.runtime import activity
 
@@ -38,10 +39,12 @@ def format_line(line: dict[str, Any], steps: int) -> str:
 
 
 class Progress:
-    def __init__(self, steps: int, done: int) -> None:
+    def __init__(self, steps: int, done: int, rollouts: JournaledWorkers | None = None) -> None:
+        """An eval has no steps, and shows its `rollouts` instead."""
         self.doing = "starting"
         self._steps = steps
         self._done = done
+        self._rollouts = rollouts
         console = Console()
         self._live: Live | None = None
         if console.file.isatty():
@@ -50,8 +53,12 @@ class Progress:
 
     def _render(self) -> Group:
         waits = activity.summary()
-        status = f"step {self._done}/{self._steps}  {self.doing}" + (f"  waiting for {waits}" if waits else "")
-        return Group(ProgressBar(max(self._steps, 1), self._done, width=60), Text(), Text(status))
+        if rollouts := self._rollouts:
+            done, total, status = rollouts.done, rollouts.total, rollouts.status()
+        else:
+            done, total, status = self._done, self._steps, f"step {self._done}/{self._steps}  {self.doing}"
+        status += f"  waiting for {waits}" if waits else ""
+        return Group(ProgressBar(max(total, 1), done, width=60), Text(), Text(status))
 
     def show(self, line: dict[str, Any]) -> None:
         self._done = max(self._done, line["step"])  # An eval may end after later steps.

@@ -1,13 +1,13 @@
 """The one way in which a job's parts are made, whatever the command.
 
-Stages come in order of cost, so that bad input is refused before a model loads. `start_all` runs them all;
+Stages come in order of cost, so that bad input is refused before a model loads. A job runs them all;
 `harness check` runs them one by one, to report on each. What a stage starts ends with the exit stack.
 """
 
 import logging
 import math
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -22,9 +22,11 @@ from harness.engines.sglang.teacher import ServedTeacher
 from harness.errors import UsageError
 from harness.hardware.devices import SHARE_BESIDE_TRAINER, Hardware
 from harness.hardware.gpus import Host
+from harness.jobs.eval_journal import JournaledWorkers
+from harness.jobs.eval_resume import MEASURES, check_same_eval, measures_of, served_by
 from harness.jobs.images import Prefetcher
 from harness.jobs.plan import JobPlan
-from harness.jobs.resume import check_resume
+from harness.jobs.resume import check_has_checkpoints, check_resume
 from harness.jobs.services import LocalServices, open_services
 from harness.jobs.tasks import JobTasks, read_in_worker
 from harness.models.files import check_teacher, check_trainable_model, eos_token_ids, fingerprint, model_config
@@ -38,6 +40,7 @@ from harness.rollout.workers import Workers
 from harness.runtime.aio import in_thread
 from harness.runtime.error_text import describe
 from harness.runtime.seeds import seed_globals
+from harness.store import layout
 from harness.store.folder import RunFolder
 from harness.trainer.degrees import Degrees, check_degrees
 from harness.trainer.learner import Learner
@@ -61,7 +64,6 @@ class Setup:
     # Each is there once its stage has run.
     hooks: Hooks
     caller: RolloutCaller
-    folder: RunFolder
     engine: Engine
     workers: Workers
     manager: RolloutManager
@@ -74,9 +76,11 @@ class Setup:
         self.held_out: list[Draw] = []
         self.resumed_at = 0
         self.teacher: ServedTeacher | None = None
+        self.journal: JournaledWorkers | None = None
+        """Only `harness eval` has one."""
         self._teacher_context = math.inf
         self._memory: MemoryPlan | None = None
-        self._random_tasksets: set[str] = set()
+        self.random_tasksets: set[str] = set()
         self._pool: Pool | None = None
         self._args = plan.args
         self._stack = stack
@@ -84,7 +88,8 @@ class Setup:
             running_fork_server()
         seed_globals(plan.args.seed, "tasks")
 
-    async def start_all(self) -> None:
+    def read_input(self) -> None:
+        """Takes the stages that start nothing, and write nothing."""
         plan = self.plan
         self.load_hooks()
         if plan.replay:
@@ -98,19 +103,31 @@ class Setup:
             self.build_caller()
         if plan.trains:
             self.check_model()
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        """It is made and locked when it is first needed."""
+        return self._stack.enter_context(closing(RunFolder(self._args, self.plan.folder)))
+
+    async def start_all(self) -> None:
+        """Takes the stages after `read_input`."""
+        plan = self.plan
         if plan.modes:
             await self.start_environments()
         if plan.trains:
             await self.connect_teacher()
         tasks = TaskSource(self._args, self.tasksets, self.hooks.task_sampler)
 
-        self.folder = RunFolder(self._args, plan.folder)
-        self._stack.callback(self.folder.close)
         checkpoint = self.folder.last_checkpoint()
         started_from = None
+        if plan.trains:
+            check_has_checkpoints(plan.folder)
         if checkpoint:
-            started_from = check_resume(self._args, plan.folder, self._random_tasksets)
+            position = checkpoint.position()
+            started_from = check_resume(self._args, plan.folder, self.random_tasksets)
             self.resumed_at = checkpoint.step
+        if measures := measures_of(self._args, self.held_out) if plan.purpose == "eval" else {}:
+            check_same_eval(self._args, plan.folder, measures)
         log.info("run folder: %s%s", plan.folder, f", resuming after step {checkpoint.step}" if checkpoint else "")
 
         prefetcher = self._prefetch_images(tasks) if plan.modes else None
@@ -128,13 +145,31 @@ class Setup:
         if plan.trains:
             await self.start_learner()
             if checkpoint:
-                self.source.restore(checkpoint.position())
-                await self.learner.load(checkpoint.path)
+                self.source.restore(position)
+                await self._load(checkpoint)
             else:
                 started_from = fingerprint(self._args.model)
             await self.engine.adopt(self.learner)
-        # Last, as it forgets what came after the checkpoint: a start that fails leaves the folder as it was.
-        self.folder.begin(self.resumed_at, started_from, self.plan.purpose)
+        if measures:
+            measures |= await served_by(self._args, self.engine)
+            check_same_eval(self._args, plan.folder, measures)
+        # Last, as it sets aside what came after the checkpoint: a start that fails leaves the folder as it was.
+        self.folder.begin(self.resumed_at, started_from, plan.purpose, **{MEASURES: measures} if measures else {})
+
+    async def _load(self, checkpoint: layout.Checkpoint) -> None:
+        try:
+            await self.learner.load(checkpoint.path)
+        except UsageError as error:
+            if "damaged" not in str(error):
+                raise
+            raise UsageError(f"{error}. Restore it from a copy, or {checkpoint.way_around}") from None
+
+    async def start_learner_alone(self) -> Learner:
+        """This is the whole set-up of a rebuild, which samples nothing."""
+        await self._fit_to_gpu()
+        await self.start_engine()
+        await self.start_learner()
+        return self.learner
 
     def _prefetch_images(self, tasks: TaskSource) -> Prefetcher | None:
         """The first ones come while the model loads. On a cluster, this helps if the nodes share the cache."""
@@ -163,7 +198,7 @@ class Setup:
         tasks = self._tasks = JobTasks(self._args)
         if "train" in self.plan.modes:
             self.tasksets = tasks.training()
-            self._random_tasksets = set(tasks.drew_at_random)
+            self.random_tasksets = set(tasks.drew_at_random)
         if self.plan.evaluates:
             self.held_out = tasks.held_out()
         tasks.check_exclusions()
@@ -258,6 +293,9 @@ class Setup:
             self._stack.push_async_callback(self._pool.close)  # Again, so that they end before the engine does.
             await self._pool.connect(self.engine)
             workers = Supervisor(self._pool)
+        if self.plan.purpose == "eval":
+            workers = self.journal = JournaledWorkers(self._args, workers, self.plan.folder, self.held_out)
+            self._stack.callback(self.journal.close)
         self.workers = Admission(self._args, workers)
 
     async def take_workers_notes(self) -> None:

@@ -7,7 +7,6 @@ from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.jobs.job import running_job
 from harness.jobs.tasks import JobTasks
-from harness.sft.examples import is_an_eval
 from harness.store import layout, parquet
 
 
@@ -28,7 +27,7 @@ async def run_sft(args: Config) -> Path:
 def _check_not_held_out(args: Config) -> None:
     """`harness eval RECIPE` plays the recipe's held-out tasks, so its folder is no data for the same recipe."""
     run = args.sft.data
-    if not (run and run.is_dir() and has_held_out_tasks(args) and is_an_eval(run)):
+    if not (run and run.is_dir() and has_held_out_tasks(args) and layout.is_an_eval(run)):
         return
     played = {sample.task for part in layout.parts(run) for sample in parquet.read_summary(part)}
     if shared := played & {draw.key for draw in JobTasks(args).held_out()}:

@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 Group = list[RolloutState]
 
 MAX_SKIPS_IN_A_ROW = 1000
-_FAR = 10**9
+FAR_INDEX = 10**9
 _FATES_BY_STATUS = {Status.FAILED: "failed", Status.ABORTED: "cancelled"}
 
 
@@ -81,7 +81,7 @@ class EvalNumbers(NamedTuple):
 
 def _numbers(first: int, reserved: int) -> Iterator[int]:
     """An episode may give several samples, and a resume more tasks. Those beyond get numbers far from any other."""
-    return (first + at % reserved + at // reserved * _FAR for at in itertools.count())
+    return (first + at % reserved + at // reserved * FAR_INDEX for at in itertools.count())
 
 
 class _Rejection(NamedTuple):

@@ -15,15 +15,25 @@ from harness.rollout.source import Position
 from harness.state import Metrics, RolloutState, Status, by_group, has_run
 from harness.state.compact import clear_masks
 from harness.store import layout, parquet
+from harness.store.lineage import lineage_of
 
 _ACCEPTED = ("masked", "tied", "trained")
+
+
+def accepted_of(samples: list[RolloutState]) -> list[RolloutState]:
+    """Picks those of a stored step that reached the trainer. One without a baseline is orphaned in such a group."""
+    groups = {sample.group_index for sample in samples if sample.fate in _ACCEPTED}
+    return [
+        each for each in samples if each.fate in _ACCEPTED or (each.fate == "orphaned" and each.group_index in groups)
+    ]
 
 
 class Replay:
     """A replay gives stored groups the credit that its own settings ask for. `args` are from `settings_of_replay`."""
 
     def __init__(self, args: Config, run: Path) -> None:
-        self._parts = {part.step: part for part in layout.parts(run) if part.mode == "train"}
+        history = lineage_of(run)
+        self._parts = {part.step: part for part in history.parts() if part.mode == "train"}
         if args.output_dir and args.output_dir.resolve() == run.resolve():
             raise UsageError("a replay needs an output_dir of its own")
         self.steps = min(args.steps, max(self._parts))
@@ -32,7 +42,7 @@ class Replay:
                 raise UsageError(f"step {step} of {run} no longer has its tokens; see keep_token_steps")
         self._args = args
         self._algorithm = Algorithm(args)
-        self._metrics = {line["step"]: line for line in layout.read_metrics(run)}
+        self._metrics = history.metrics(layout.read_metrics)
         stored_penalty = LengthPenaltyConfig(**stored_settings(run)["trainer"]["length_penalty"])
         self._has_another_penalty = args.trainer.length_penalty != stored_penalty
 
@@ -48,12 +58,7 @@ class Replay:
         if self._has_another_penalty:
             measured = {name: value for name, value in measured.items() if not name.endswith(f"/{LENGTH_PENALTY}")}
             measured |= self._note_length_penalties(list(filter(has_run, samples)))
-        accepted_groups = {sample.group_index for sample in samples if sample.fate in _ACCEPTED}
-        accepted = [  # One without a baseline is orphaned in a group that was accepted.
-            sample
-            for sample in samples
-            if sample.fate in _ACCEPTED or (sample.fate == "orphaned" and sample.group_index in accepted_groups)
-        ]
+        accepted = accepted_of(samples)
         if not keeps_advantages(self._args):
             for sample in accepted:
                 if self._args.trainer.mask_truncated and sample.status == Status.TRUNCATED:

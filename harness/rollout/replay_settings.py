@@ -31,13 +31,15 @@ def keeps_advantages(args: Config) -> bool:
     return any(getattr(args, key) for key in _EDITING_HOOKS)
 
 
-def stored_settings(run: Path) -> dict[str, Any]:
+def stored_settings(run: Path, step: int | None = None) -> dict[str, Any]:
     """Keys that came after the release which wrote the folder had their defaults then, but for sampling replay."""
-    return merge(as_stored(Config(trainer=TrainerConfig(sampling_replay=False))), layout.read_config(run))
+    return merge(as_stored(Config(trainer=TrainerConfig(sampling_replay=False))), layout.read_config(run, step))
 
 
 def settings_of_replay(asked: Config, run: Path) -> Config:
     """Returns `asked` with the settings that the run's rollouts were played with. Refuses what a replay cannot do."""
+    if layout.read_description(run).get("command") == "regrade":
+        raise UsageError(f"{run} is a regrade: its tokens were sampled by weights that the old rewards trained")
     if not any(part.mode == "train" for part in layout.parts(run)):
         raise UsageError(f"{run} holds no training rollouts")
     stored = stored_settings(run)

@@ -1,7 +1,9 @@
 """Chooses each next task. The position is kept by what was settled, not by what was handed out."""
 
+import hashlib
 import itertools
 import json
+import logging
 import math
 import random
 from collections import deque
@@ -15,6 +17,8 @@ from harness.errors import RunError, UsageError
 from harness.rollout.sampler import TaskSampler
 from harness.runtime.seeds import derive_seed
 from harness.state import RolloutState
+
+log = logging.getLogger(__name__)
 
 Task = Any
 """A Verifiers task, or an integer if the recipe has no environment."""
@@ -70,17 +74,28 @@ class Cursor:
     def __init__(self, taskset: Taskset, shuffle_seed: int | None) -> None:
         self.taskset = taskset
         self.drawn = 0
+        self.mixed_since = 0
+        """So many were drawn before the mix of tasksets became what it is."""
         self._shuffle_seed = shuffle_seed
         self._epoch = -1
         self._order: list[int] = []
         self._read = 0
+
+    def progress(self, ahead: float) -> float:
+        """Measures its draws against its share of the mix."""
+        return (self.drawn - self.mixed_since + ahead) / self.taskset.weight
+
+    @cached_property
+    def digest(self) -> str:
+        """This tells whether the same places hold the same tasks."""
+        return hashlib.sha256(json.dumps([draw.key for draw in self.taskset.known()]).encode()).hexdigest()
 
     def at(self, position: int, picked: int | None = None) -> Task:
         tasks = self.taskset.tasks
         if not isinstance(tasks, list):
             return self._read_on(tasks, position)
         if picked is not None:
-            return tasks[picked % len(tasks)]  # The taskset may have shrunk before a resume.
+            return tasks[picked]
         epoch, offset = divmod(position, len(tasks))
         if epoch != self._epoch:
             self._epoch = epoch
@@ -127,7 +142,7 @@ class TaskSource:
         if self._again:
             return self._again.popleft()
         # The environment furthest behind its share: the mix is exact, and needs no random state.
-        cursor = min(self._cursors.values(), key=lambda each: (each.drawn + 0.5) / each.taskset.weight)
+        cursor = min(self._cursors.values(), key=lambda each: each.progress(0.5))
         env, tasks = cursor.taskset.env, cursor.taskset.tasks
         picked = (
             self._sampler.pick(env, tasks, cursor.drawn) if self._sampler and env and isinstance(tasks, list) else None
@@ -164,20 +179,36 @@ class TaskSource:
             "drawn": [[env, cursor.drawn] for env, cursor in self._cursors.items()],
             "unsettled": [[draw.env, draw.position, draw.requeued, draw.picked] for draw in self._unsettled.values()],
             "sampler": self._sampler.state() if self._sampler else None,
+            "mixed_since": [[env, cursor.mixed_since] for env, cursor in self._cursors.items()],
+            "digests": [[env, cursor.digest] for env, cursor in self._cursors.items() if self._sampler],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """What was handed out and not settled comes first."""
-        drawn = dict(state["drawn"])
-        if drawn.keys() != self._cursors.keys():
-            raise UsageError(f"the checkpoint's environments are {list(drawn)}, not {list(self._cursors)}")
+        """What was handed out and not settled comes first. The mix and the tasksets may have changed since."""
+        drawn, mixed_since = dict(state["drawn"]), dict(state.get("mixed_since", ()))
+        cursors = self._cursors.values()
         for env, cursor in self._cursors.items():
-            cursor.drawn = drawn[env]
-        if self._sampler and state.get("sampler"):
+            cursor.drawn = drawn.get(env, 0)
+            cursor.mixed_since = mixed_since.get(env, 0)
+        if max(each.progress(-0.5) for each in cursors) > min(each.progress(0.5) for each in cursors):
+            for cursor in cursors:  # The mix is another, and whichever is behind in it would get every draw for long.
+                cursor.mixed_since = cursor.drawn
+        keeps_picks = self._sampler and state.get("sampler") and self._has_the_tasks_of(state)
+        if self._sampler and keeps_picks:
             self._sampler.restore(state["sampler"])
         for env, position, requeued, *later_fields in state["unsettled"]:  # Format 1 has none.
             picked = next(iter(later_fields), None)
-            self._unsettled[env, position] = Draw(
-                env, position, self._cursors[env].at(position, picked), requeued, picked
-            )
+            if env in self._cursors and (picked is None or keeps_picks):
+                task = self._cursors[env].at(position, picked)
+                self._unsettled[env, position] = Draw(env, position, task, requeued, picked)
         self._again.extend(self._unsettled.values())
+
+    def _has_the_tasks_of(self, state: dict[str, Any]) -> bool:
+        """A sampler knows tasks by their places. Format 2 has no digests, so only a lost place shows there."""
+        digests = dict(state.get("digests", ()))
+        for env, cursor in self._cursors.items():
+            picks = [each[3] for each in state["unsettled"] if each[0] == env and each[3] is not None]
+            if digests.get(env, cursor.digest) != cursor.digest or max(picks, default=0) >= len(cursor.taskset.known()):
+                log.warning("the tasks of %s are not those that the task sampler knew, so it starts anew", env)
+                return False
+        return True

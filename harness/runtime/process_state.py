@@ -31,7 +31,7 @@ def borrowing_the_process() -> Iterator[None]:
         restore.enter_context(restoring_generators())
         restore.callback(sys.path.__setitem__, slice(None), list(sys.path))
         restore.callback(setattr, sys, "excepthook", sys.excepthook)  # wandb and Ray set theirs.
-        restore.callback(_free_memory, thaw=not is_frozen())
+        restore.callback(free_memory, thaw=not is_frozen())
         restore.callback(_end_helpers, len(fork_servers))
         hub = sys.modules.get("huggingface_hub.utils")
         if not (os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS") or (hub and hub.are_progress_bars_disabled())):
@@ -66,7 +66,7 @@ def _show_progress_bars() -> None:
         library.enable_progress_bar()
 
 
-def _free_memory(*, thaw: bool) -> None:
+def free_memory(*, thaw: bool = False) -> None:
     """The model lies in reference cycles, and the next job needs its memory."""
     if thaw:
         gc.unfreeze()

@@ -158,15 +158,9 @@ def _thinking_as(chat: ChatFormat, wanted: bool | None) -> ChatFormat:
     return chat.with_thinking(wanted)
 
 
-def is_an_eval(run: Path) -> bool:
-    """A training run that ended before its first step has only an eval too. Format 1 does not record the command."""
-    has_trained = any(part.mode == "train" for part in layout.parts(run))
-    return not has_trained and layout.read_description(run).get("command", "eval") == "eval"
-
-
 def _passing_rollouts(args: Config, chat: ChatFormat, run: Path) -> Iterator[Entry]:
     """A training run's evals stay held out. A folder of `harness eval` has nothing else."""
-    mode, asked_fates = ("eval", ["evaluated"]) if is_an_eval(run) else ("train", [])
+    mode, asked_fates = ("eval", ["evaluated"]) if layout.is_an_eval(run) else ("train", [])
     same_ids = (run / "tokenizer.json").exists() and has_vocabulary_of(args.model, run / "tokenizer.json")
     run_flags_samples = flags_samples(run)
     for part in layout.parts(run):

@@ -14,6 +14,7 @@ from harness.state.conversations import sampled_at_the_end
 from harness.state.rewards import UNGRADED, is_scored, least_to_reach
 from harness.store import layout, parquet
 from harness.store.conversations import for_export
+from harness.store.journal import read_unfinished
 from harness.store.json_text import to_json
 
 log = logging.getLogger(__name__)
@@ -80,14 +81,15 @@ def export(run: Path, selection: Selection) -> Iterator[bytes]:
     by_reward = selection.min_reward is not None or selection.max_reward is not None
     envs: set[str | None] = set()
     printed = without_messages = 0
-    for part in parts:
-        summaries = parquet.read_summary(part)
+    unfinished = read_unfinished(run) if selection.has_step(0) and not layout.parts(run) else []
+    for part in parts or (None,):
+        summaries = parquet.read_summary(part) if part else unfinished
         envs.update(sample.env for sample in summaries)
         if not any(map(selection.has, summaries)):
             continue
-        for sample in filter(selection.has, parquet.read(part)):
+        for sample in filter(selection.has, parquet.read(part) if part else unfinished):
             printed += 1
-            without_messages += not part.tokens.exists()
+            without_messages += bool(part and not part.tokens.exists())
             marks = {
                 "trainable": is_trainable(sample, run_flags_samples, selection.fates),
                 "selected_by_reward": by_reward,

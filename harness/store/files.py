@@ -46,6 +46,11 @@ def atomically(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
 def append_line(path: Path, line: bytes) -> None:
     """Makes one write. If only a part of it fits on the disk, that part is taken back."""
     with path.open("ab", buffering=0) as file:

@@ -1,16 +1,20 @@
 """The run folder, as the one run that holds its lock writes it."""
 
 import asyncio
+import bisect
 import fcntl
 import json
+import logging
 import math
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable, Container
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import tenacity
 import tomli_w
 
 from harness.config.schema import Config
@@ -19,10 +23,15 @@ from harness.models.files import load_tokenizer
 from harness.runtime.redaction import redact
 from harness.state import Metrics, Mode, RolloutState
 from harness.store import layout, parquet
-from harness.store.files import PARTIAL, append_line, atomically, commit, remove
+from harness.store.files import PARTIAL, append_line, atomically, commit, remove, write_text
+from harness.store.replaced import set_aside
+
+log = logging.getLogger(__name__)
 
 _PACKAGES = ("agent-rl-harness", "verifiers", "renderers", "torch", "transformers")
 _OURS = ("config.toml", "metrics.jsonl", "rollouts", "checkpoints", "weights", "tokenizer.json")
+HAS_SAVED = "has_saved"
+"""A key of `run.json`: the run has written a checkpoint, so having none means that they were taken away."""
 
 
 def dated_folder(parent: Path) -> Path:
@@ -31,9 +40,9 @@ def dated_folder(parent: Path) -> Path:
 
 def holds_a_run(path: Path) -> bool:
     """A start that failed before it recorded anything leaves none."""
-    if not (path / "run.json").exists():
+    if not layout.is_a_run(path):
         return False
-    return bool(layout.parts(path) or layout.read_metrics(path) or layout.checkpoints(path))
+    return bool(layout.parts(path) or layout.journals(path) or layout.checkpoints(path) or layout.read_metrics(path))
 
 
 def choose_folder(args: Config) -> Path:
@@ -43,17 +52,29 @@ def choose_folder(args: Config) -> Path:
     path = args.output_dir
     if path.exists() and not path.is_dir():
         raise UsageError(f"output_dir: {path} is not a folder")
-    if not (path / "run.json").exists():
+    if not layout.is_a_run(path):
         if taken := next((name for name in _OURS if (path / name).exists()), None):
             raise UsageError(f"{path} is no run folder, and a run would overwrite its {taken}")
-    elif holds_a_run(path) and not args.resume:
+    # A fork that failed to start holds its checkpoint and nothing else, and is started again by the same command.
+    elif holds_a_run(path) and not args.resume and (layout.parts(path) or not args.resume_from):
         raise UsageError(f"{path} holds a run already: add --resume to go on with it, or choose another output_dir")
     return path
 
 
 def as_stored(args: Config) -> dict[str, Any]:
     """The config as `config.toml` and the trackers get it."""
-    return redact(args.model_dump(mode="json", exclude={"resume"}))
+    return redact(args.model_dump(mode="json", exclude={"resume", "resume_from"}))
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(BlockingIOError),
+    stop=tenacity.stop_after_delay(0.5),
+    wait=tenacity.wait_fixed(0.02),
+    reraise=True,
+)
+def _lock(file: IO[str]) -> None:
+    """A viewer holds the lock for an instant, to see whether the run is alive. The kernel frees it when we die."""
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class RunFolder:
@@ -63,10 +84,13 @@ class RunFolder:
         self._args = args
         self.path = path
         self._causes: dict[str, str] = {}  # rollout/cause/grader -> rollout
+        self._description: dict[str, Any] = {}
+        self._with_tokens: deque[layout.Part] = deque()
+        """The parts that `keep_token_steps` has yet to prune, oldest first."""
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = (path / ".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The kernel frees it when we die.
+            _lock(self._lock)
         except BlockingIOError:
             self._lock.close()
             raise UsageError(f"another run is using {path}") from None
@@ -76,42 +100,56 @@ class RunFolder:
     def last_checkpoint(self) -> layout.Checkpoint | None:
         return max(layout.checkpoints(self.path), default=None)
 
-    def begin(self, step: int, model_fingerprint: str | None = None, command: str = "train") -> None:
-        """Describe the run, and forget what an earlier attempt did after `step`."""
-        description = {
-            "format_version": layout.FORMAT_VERSION,
-            "packages": {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
-            "model_fingerprint": model_fingerprint,
-            "command": command,
-        }
-        self._write("run.json", json.dumps(description, indent=2))
-        self._write("config.toml", tomli_w.dumps(as_stored(self._args)))
-        if not self._args.client.base_url:
-            self._write("tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
+    def begin(self, step: int, model_fingerprint: str | None = None, command: str = "train", **notes: object) -> None:
+        """Describes the run, and sets aside what an earlier attempt did after `step`. `notes` go into `run.json`."""
         for partial in list(self.path.glob(f"**/{PARTIAL}*")):
             remove(partial)
-        for part in layout.parts(self.path):
-            if part.step > step:
-                self.remove_rollouts(part.step, part.mode)
-        kept = [line for line in layout.read_metrics(self.path) if line["step"] <= step]
-        self._rewrite_metrics(kept)
+        config = tomli_w.dumps(as_stored(self._args))
+        earlier = layout.read_description(self.path) if layout.is_a_run(self.path) else {}
+        lines = layout.read_metrics(self.path)
+        kept = [line for line in lines if line["step"] <= step] if step else []
+        if earlier:
+            aside = dated_folder(self.path / "replaced")
+            if set_aside(self.path, step, [line for line in lines if not step or line["step"] > step], aside):
+                log.info("what the run had %s is set aside in %s", f"after step {step}" if step else "so far", aside)
+            self._keep_config(step, config)
+        self._description = {"parent": earlier["parent"]} if earlier.get("parent") else {}
+        self._describe(
+            format_version=layout.FORMAT_VERSION,
+            packages={name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
+            model_fingerprint=model_fingerprint,
+            command=command,
+            **{HAS_SAVED: bool(layout.checkpoints(self.path))} | notes,
+        )
+        write_text(self.path / "config.toml", config)
+        if not self._args.client.base_url:
+            write_text(self.path / "tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
+        write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         for line in kept:
             self._note_causes(line)
+        self._with_tokens = deque(part for part in layout.parts(self.path) if part.tokens.exists())
+
+    def _keep_config(self, step: int, new_config: str) -> None:
+        """Keeps the config that the steps up to `step` were trained with, by which they can be rebuilt."""
+        later = [path for until, path in layout.earlier_configs(self.path).items() if until > step]
+        if any(part.mode == "train" for part in layout.parts(self.path)):
+            in_force = layout.config_file(self.path, step).read_text(encoding="utf-8")
+            if in_force != new_config:
+                (self.path / "configs").mkdir(exist_ok=True)
+                write_text(self.path / "configs" / f"until-step-{step}.toml", in_force)
+        for path in later:  # They were set aside with their steps.
+            remove(path)
+
+    def _describe(self, **changes: object) -> None:
+        self._description |= changes
+        write_text(self.path / "run.json", json.dumps(self._description, indent=2))
 
     def remove_rollouts(self, step: int, mode: str) -> None:
-        part = layout.Part(self.path, step, mode)
-        for path in (part.summary, part.tokens, part.images):
+        for path in layout.Part(self.path, step, mode).files:
             remove(path)
 
     def _note_causes(self, line: Metrics) -> None:
         self._causes |= {name: name.partition("/cause/")[0] for name in line if "/cause/" in name}
-
-    def _write(self, name: str, text: str) -> None:
-        with atomically(self.path / name) as path:
-            path.write_text(text, encoding="utf-8")
-
-    def _rewrite_metrics(self, lines: list[Metrics]) -> None:
-        self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
 
     def metrics_of(self, step: int) -> Metrics:
         return next((line for line in layout.read_metrics(self.path) if line["step"] == step), {})
@@ -125,10 +163,19 @@ class RunFolder:
     def add_eval_metrics(self, step: int, metrics: Metrics) -> Metrics:
         """Adds an eval's figures to its step's line, in the place of any earlier eval's, and returns them."""
         added = self._line(step, metrics)
-        lines = {line["step"]: line for line in layout.read_metrics(self.path)}
-        kept = {name: value for name, value in lines.get(step, {}).items() if not name.startswith("eval/")}
-        lines[step] = kept | added
-        self._rewrite_metrics([lines[each] for each in sorted(lines)])
+        path = self.path / "metrics.jsonl"
+        stored = path.read_bytes()
+        start = len(stored)
+        lines: dict[int, Metrics] = {}
+        while start and min(lines, default=math.inf) > step:  # Only the last few are parsed, however long the run is.
+            end, start = start, stored.rfind(b"\n", 0, start - 1) + 1
+            line = json.loads(stored[start:end])
+            lines[line["step"]] = line
+        lines[step] = {name: value for name, value in lines.get(step, {}).items() if not name.startswith("eval/")}
+        lines[step] |= added
+        with atomically(path) as partial, partial.open("wb") as file:
+            file.write(memoryview(stored)[:start])
+            file.writelines(json.dumps(lines[each]).encode() + b"\n" for each in sorted(lines))
         return added
 
     def _line(self, step: int, metrics: Metrics) -> Metrics:
@@ -143,35 +190,42 @@ class RunFolder:
         """Lists the checkpoints whose eval was begun and never logged."""
         evaluated = {line["step"] for line in layout.read_metrics(self.path) if "time/eval" in line}
         others = (each for each in layout.checkpoints(self.path) if each.step not in evaluated)
-        whole = (each for each in others if (each.path / layout.POSITION_FILE).exists())  # A user may trim an old one.
-        return [each for each in whole if layout.EVAL_KEY in each.position()]
+        return [each for each in others if each.is_resumable and layout.EVAL_KEY in each.position()]
 
     async def write_rollouts(self, step: int, mode: Mode, samples: list[RolloutState]) -> None:
         keep = self._args.keep_token_steps
+        part = layout.Part(self.path, step, mode)
+        await asyncio.to_thread(parquet.write, part, samples, with_tokens=keep != 0)
+        if keep:
+            bisect.insort(self._with_tokens, part, key=lambda each: each.step)  # An eval may end after later steps.
+            old: list[Path] = []
+            while self._with_tokens[0].step <= self._with_tokens[-1].step - keep:
+                old += self._with_tokens.popleft().files[1:]
+            await asyncio.to_thread(lambda: list(map(remove, old)))
 
-        def write() -> None:
-            parquet.write(layout.Part(self.path, step, mode), samples, with_tokens=keep != 0)
-            if keep:
-                for part in layout.parts(self.path):
-                    if part.step <= step - keep:
-                        remove(part.tokens)
-                        remove(part.images)
-
-        await asyncio.to_thread(write)
+    def write_position(self, step: int, position: dict[str, Any]) -> None:
+        """A step is rebuilt from its tokens, so its position is kept for as long as they are."""
+        if self._args.keep_token_steps != 0:
+            path = layout.Part(self.path, step, "train").position
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, json.dumps(position))
 
     async def write_checkpoint(
         self, step: int, position: dict[str, Any], save: Callable[[Path], Awaitable[None]]
-    ) -> None:
-        """`save` writes the learner into the folder that it is given."""
+    ) -> Path:
+        """Returns its folder. `save` writes the learner into the folder that it is given."""
         path = (self.path / "checkpoints" / f"step-{step}").absolute()
         partial = path.with_name(PARTIAL + path.name)
         try:
             partial.mkdir(parents=True)
             await save(partial)
-            (partial / layout.POSITION_FILE).write_text(json.dumps(position))
+            (partial / layout.POSITION_FILE).write_text(json.dumps(position | {"step": step}))
             await asyncio.to_thread(commit, partial, path)
+            if not self._description[HAS_SAVED]:
+                self._describe(**{HAS_SAVED: True})
         finally:
             await asyncio.to_thread(remove, partial)
+        return path
 
     async def remove_old_checkpoints(self, but: Container[int]) -> None:
         for old in layout.checkpoints(self.path)[: -self._args.keep_checkpoints]:

@@ -3,11 +3,13 @@
 import json
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.errors import UsageError
+from harness.runtime.error_text import describe
 
 FORMAT_VERSION = 3
 POSITION_FILE = "run_state.json"
@@ -35,6 +37,16 @@ class Part:
     def images(self) -> Path:
         return self.run / "rollouts" / "images" / self.summary.name
 
+    @property
+    def position(self) -> Path:
+        """Where the batch source stood after a training step, for a fork from a step that has no checkpoint."""
+        return self.run / "rollouts" / "positions" / f"{self.summary.stem}.json"
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The summary comes first, as it is what makes the part exist. The others go with `keep_token_steps`."""
+        return self.summary, self.tokens, self.images, self.position
+
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
@@ -42,8 +54,45 @@ class Checkpoint:
     path: Path
 
     def position(self) -> dict[str, Any]:
-        """The batch source's."""
-        return json.loads((self.path / POSITION_FILE).read_bytes())
+        """Returns where the batch source stood."""
+        return read_json(self.path / POSITION_FILE, self.way_around)
+
+    @property
+    def is_resumable(self) -> bool:
+        """A user may trim an old one down to its model."""
+        return (self.path / POSITION_FILE).exists() and (self.path / "trainer").is_dir()
+
+    @property
+    def way_around(self) -> str:
+        """This says how to go on if the checkpoint is damaged."""
+        return (
+            f"move {self.path.name} out of its folder. Then --resume goes on from the checkpoint before it, "
+            f"and --resume-from {self.path.parent.parent}:{self.step} rebuilds it from the stored rollouts"
+        )
+
+
+def damaged(path: Path, cause: object, way_on: str) -> UsageError:
+    cause = describe(cause)[:160] if isinstance(cause, BaseException) else cause
+    return UsageError(f"{path} is damaged ({cause}): restore it from a copy, or {way_on}")
+
+
+def read_json(path: Path, way_on: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise damaged(path, error, way_on) from None
+
+
+def run_and_step(name: str | Path) -> tuple[Path, int | None]:
+    """Reads `RUN`, `RUN:STEP` or `RUN/checkpoints/step-STEP`."""
+    named = re.fullmatch(r"(.+):(\d+)|(.*/|)checkpoints/step-(\d+)/*", str(name))
+    if not named or is_a_run(Path(name)):
+        return Path(name), None
+    return Path(named[1] or named[3]), int(named[2] or named[4])
+
+
+def is_a_run(path: Path) -> bool:
+    return (path / "run.json").exists()
 
 
 @dataclass(frozen=True)
@@ -61,11 +110,12 @@ def parent_of(run: Path) -> Parent | None:
 
 def read_description(run: Path) -> dict[str, Any]:
     """`run.json`. It refuses what is no run folder, or is of a later format."""
-    try:
-        description = json.loads((run / "run.json").read_bytes())
-        version = description["format_version"]
-    except (OSError, ValueError, KeyError):
-        raise UsageError(f"{run} is not a run folder: it has no readable run.json") from None
+    if not is_a_run(run):
+        raise UsageError(f"{run} is not a run folder: it has no readable run.json")
+    way_on = f'write {{"format_version": {FORMAT_VERSION}}} into it'
+    description = read_json(run / "run.json", way_on)
+    if not isinstance(version := description.get("format_version"), int):
+        raise damaged(run / "run.json", "it has no format_version", way_on)
     if version > FORMAT_VERSION:
         raise UsageError(f"{run} has format version {version}; upgrade agent-rl-harness to open it")
     return description
@@ -85,11 +135,50 @@ def checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(Checkpoint(int(name[1]), run.absolute() / "checkpoints" / name[0]) for name in names if name)
 
 
+def is_an_eval(run: Path) -> bool:
+    """A training run that ended before its first step has only an eval too. Format 1 does not record the command."""
+    has_trained = any(part.mode == "train" for part in parts(run))
+    return not has_trained and read_description(run).get("command", "eval") == "eval"
+
+
+def journals(run: Path) -> list[Path]:
+    """Lists, oldest first, the files in which an eval keeps its rollouts for as long as it has some to play."""
+    return sorted(run.glob("rollouts/journal/*.arrows"))
+
+
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     path = run / "metrics.jsonl"
     # What follows the last newline is empty, or is being written.
-    return [json.loads(line) for line in (path.read_bytes() if path.exists() else b"").split(b"\n")[:-1]]
+    lines = (path.read_bytes() if path.exists() else b"").split(b"\n")[:-1]
+    return [metrics_line(path, number, line) for number, line in enumerate(lines, 1)]
 
 
-def read_config(run: Path) -> dict[str, Any]:
-    return tomllib.loads((run / "config.toml").read_text(encoding="utf-8"))
+def metrics_line(path: Path, number: int, text: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(line := json.loads(text.decode()), dict) and isinstance(line.get("step"), int):
+            return line
+    raise damaged(path, f"line {number} is no step's figures", "delete that line, which loses those figures alone")
+
+
+def earlier_configs(run: Path) -> dict[int, Path]:
+    """Returns the configs that resumes have replaced, in order, each by the last step that was trained with it."""
+    names = ((re.fullmatch(r"until-step-(\d+)\.toml", path.name), path) for path in run.glob("configs/*"))
+    return dict(sorted((int(name[1]), path) for name, path in names if name))
+
+
+def config_file(run: Path, step: int | None = None) -> Path:
+    """Returns the one that `step` was trained with, or the latest."""
+    earlier = earlier_configs(run).items() if step is not None else ()
+    return next((path for until, path in earlier if until >= (step or 0)), run / "config.toml")
+
+
+def read_config(run: Path, step: int | None = None) -> dict[str, Any]:
+    path = config_file(run, step)
+    way_on = "copy in the config.toml of a run that was started by the same command"
+    try:
+        config = tomllib.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise damaged(path, error, way_on) from None
+    if lacking := [key for key in ("model", "trainer", "eval") if key not in config]:
+        raise damaged(path, f"it lacks {lacking[0]}", way_on)
+    return config

@@ -29,6 +29,11 @@ class Lineage:
         found = {(part.step, part.mode == "eval"): part for part in (*inherited, *layout.parts(self.run))}
         return [found[key] for key in sorted(found)]
 
+    def checkpoints(self) -> list[layout.Checkpoint]:
+        """Lists those of this history, the run's own last."""
+        found = (each for one in self.ancestors[::-1] for each in layout.checkpoints(one.run) if each.step <= one.step)
+        return [*found, *layout.checkpoints(self.run)]
+
     def metrics(self, read: Callable[[Path], Iterable[Metrics]]) -> dict[int, Metrics]:
         """Returns each step's line, of which `read` gives one folder's."""
         inherited = (line for each in self.ancestors[::-1] for line in read(each.run) if line["step"] <= each.step)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,10 +15,10 @@ from harness.store import token_file
 from harness.store.files import atomically
 from harness.store.image_file import ImageReader
 from harness.store.json_text import scrubbed, to_json
-from harness.store.layout import Part
+from harness.store.layout import Part, damaged
 
 _JSON = ("episode", "rewards", "metrics", "metadata")
-_SUMMARY = pa.schema(
+SUMMARY = pa.schema(
     {
         **dict.fromkeys(("step", "group_index", "index"), pa.int64()),
         **dict.fromkeys(("env", "task", "agent", "status", "fate", "cause", "error"), pa.string()),
@@ -33,9 +34,12 @@ def write(part: Part, samples: list[RolloutState], *, with_tokens: bool) -> None
     part.tokens.parent.mkdir(parents=True, exist_ok=True)
     if with_tokens:
         token_file.write(part, samples)
-    columns = [[_cell(sample, column) for sample in samples] for column in _SUMMARY]
     with atomically(part.summary) as path:
-        pq.write_table(pa.table(columns, schema=_SUMMARY), path, compression="zstd")
+        pq.write_table(summary_table(samples), path, compression="zstd")
+
+
+def summary_table(samples: list[RolloutState]) -> pa.Table:
+    return pa.table([[_cell(sample, column) for sample in samples] for column in SUMMARY], schema=SUMMARY)
 
 
 def _cell(sample: RolloutState, column: pa.Field) -> object:
@@ -52,9 +56,25 @@ def _cell(sample: RolloutState, column: pa.Field) -> object:
     return text.encode(errors="replace")
 
 
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        lost = "rollouts" if path.parent.name == "rollouts" else path.parent.name
+        raise damaged(path, error, f"move it away, to go on without that step's {lost}") from None
+
+
 def read_summary(part: Part) -> list[RolloutState]:
+    with naming_damage(part.summary):
+        return from_summary(pq.ParquetFile(part.summary).read())
+
+
+def from_summary(table: pa.Table) -> list[RolloutState]:
     samples = []
-    for row in pq.ParquetFile(part.summary).read().to_pylist():
+    for row in table.to_pylist():
         row |= {name: json.loads(row[name]) for name in _JSON}
         row["status"] = Status(row["status"])
         samples.append(RolloutState(**row))
@@ -63,25 +83,35 @@ def read_summary(part: Part) -> list[RolloutState]:
 
 def _open(path: Path) -> pq.ParquetFile | None:
     try:
-        return pq.ParquetFile(path)
+        with naming_damage(path):
+            return pq.ParquetFile(path)
     except FileNotFoundError:  # Older steps lose their tokens and images, even while a reader runs.
         return None
 
 
 def open_images(part: Part) -> ImageReader:
-    return ImageReader(_open(part.images))
+    if not (file := _open(part.images)):
+        return ImageReader()
+
+    def url_at(row: int) -> str:
+        with naming_damage(part.images):
+            return file.read_row_group(row, ["url"])["url"][0].as_py()
+
+    with naming_damage(part.images):
+        return ImageReader(file.read(["digest"])["digest"].to_pylist(), url_at)
 
 
 def read(part: Part, only_group: int | None = None, *, with_images: bool = True) -> Iterator[RolloutState]:
     """Without images, their references stand in for them."""
     samples = read_summary(part)
-    images = open_images(part) if with_images else ImageReader(None)  # First, as they are removed last.
+    images = open_images(part) if with_images else ImageReader()  # First, as they are removed last.
     file = _open(part.tokens)
     for number, (group_index, members) in enumerate(itertools.groupby(samples, lambda s: s.group_index)):
         if only_group in (None, group_index):
             group = list(members)
             if file:
-                token_file.fill_in(group, file.read_row_group(number), images)
+                with naming_damage(part.tokens):
+                    token_file.fill_in(group, file.read_row_group(number), images)
             yield from group
 
 
@@ -92,9 +122,10 @@ def read_one_of_each(part: Part, summary: list[RolloutState], groups: Collection
     names = [name for name in token_file.TEXT_COLUMNS if name in file.schema_arrow.names]
     for number, (group_index, members) in enumerate(itertools.groupby(summary, lambda s: s.group_index)):
         if group_index in groups:
-            rows = file.read_row_group(number, names, use_threads=False).to_pylist()
+            with naming_damage(part.tokens):
+                rows = file.read_row_group(number, names, use_threads=False).to_pylist()
             for sample, row in zip(members, rows, strict=True):
-                token_file.fill_in_text(sample, row, ImageReader(None))
+                token_file.fill_in_text(sample, row, ImageReader())
                 if sample.messages or sample.conversations:
                     yield sample
                     break

@@ -43,6 +43,7 @@ _STREAM = pa.struct(
 _STREAMS = pa.field("streams", pa.list_(_STREAM))
 _PICTURE = pa.struct(dict.fromkeys(("branch", "start", "end", "width"), pa.int32()) | {"digest": pa.string()})
 _PICTURES = pa.field("pictures", pa.list_(_PICTURE))
+ALL_COLUMNS = _TOKENS.append(_STREAMS).append(_PICTURES)
 
 
 def write(part: Part, samples: list[RolloutState]) -> None:
@@ -57,22 +58,25 @@ def write(part: Part, samples: list[RolloutState]) -> None:
         pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as file,
     ):
         for _, members in itertools.groupby(samples, lambda sample: sample.group_index):
-            group = list(members)
-            distinct_tasks = {id(sample.task_data): sample.task_data for sample in group}
-            task_texts = {key: to_json(scrubbed(images.take_from(data))) for key, data in distinct_tasks.items()}
-            columns = {
-                "index": [sample.index for sample in group],
-                "messages": [_json_cell(sample.messages, images) for sample in group],
-                "branches": _branches_column(group),
-                "turns": [sample.turns for sample in group],
-                "tools": [to_json(sample.tools) for sample in group],
-                "task_data": [task_texts[id(sample.task_data)] for sample in group],
-                "conversations": [_json_cell(conversations.pack(sample), images) for sample in group],
-                "streams": [_streams_cell(sample) for sample in group],
-                "pictures": [_pictures_cell(sample, images) for sample in group],
-            }
-            file.write_table(pa.table([columns[name] for name in schema.names], schema=schema))
+            file.write_table(group_table(list(members), schema, images))
         images.write(part.images)
+
+
+def group_table(group: list[RolloutState], schema: pa.Schema, images: ImageWriter) -> pa.Table:
+    distinct_tasks = {id(sample.task_data): sample.task_data for sample in group}
+    task_texts = {key: to_json(scrubbed(images.take_from(data))) for key, data in distinct_tasks.items()}
+    columns = {
+        "index": [sample.index for sample in group],
+        "messages": [_json_cell(sample.messages, images) for sample in group],
+        "branches": _branches_column(group),
+        "turns": [sample.turns for sample in group],
+        "tools": [to_json(sample.tools) for sample in group],
+        "task_data": [task_texts[id(sample.task_data)] for sample in group],
+        "conversations": [_json_cell(conversations.pack(sample), images) for sample in group],
+        "streams": [_streams_cell(sample) for sample in group],
+        "pictures": [_pictures_cell(sample, images) for sample in group],
+    }
+    return pa.table([columns[name] for name in schema.names], schema=schema)
 
 
 def _json_cell(value: object, images: ImageWriter) -> str:

@@ -141,3 +141,4 @@ def test_steps_that_are_set_aside_go_and_a_damaged_file_is_named(run, follow):
     expect(page.locator("#fault")).to_be_hidden()
     (tokens := layout.Part(run.path, 1, "train").tokens).write_text("cut")
     assert page.goto("/rollouts?text=a").status == 409 and str(tokens) in page.inner_text("#reason")
+    assert page.goto("/group?step=1&mode=train&group=0").status == 409 and str(tokens) in page.inner_text("#reason")

@@ -147,6 +147,9 @@ class SGLangEngine(Router):
     async def round_trip(self, weights: Learner) -> None:
         await self.fleet.round_trip(weights)
 
+    async def served_weights(self) -> list[str]:
+        return sorted({await server.weights_name() for server in self.fleet.servers})
+
     async def reserve_for_eval(self, servers: int) -> bool:
         return await self.fleet.reserve_for_eval(servers)
 

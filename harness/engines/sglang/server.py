@@ -92,6 +92,11 @@ class Server:
         """The weight version that it says it serves."""
         return str((await self._http.call(self.url, "/model_info", seconds=10))["weight_version"])
 
+    async def weights_name(self) -> str:
+        """Returns the path and the version of the weights that it says it serves."""
+        info = await self._http.call(self.url, "/model_info", seconds=10)
+        return f"{info.get('model_path')} {info['weight_version']}"
+
     async def relabel(self, label: str, *, abort: bool = False) -> None:
         await self.control("/update_weight_version", new_version=label, abort_all_requests=abort)
 

@@ -1,7 +1,6 @@
 """Finds a finished eval in a run folder, and reads it with the settings that it was counted by."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,10 +93,7 @@ def _env_settings(table: dict[str, Any]) -> dict[str, Any]:
 
 def find_eval(name: str) -> StoredEval:
     """Takes `RUN` for its last eval, or `RUN:STEP` or `RUN/checkpoints/step-STEP` for that step's."""
-    run, step = Path(name), None
-    named = re.fullmatch(r"(.+):(\d+)|(.*/|)checkpoints/step-(\d+)/*", name)
-    if named and not (run / "run.json").exists():
-        run, step = Path(named[1] or named[3]), int(named[2] or named[4])
+    run, step = layout.run_and_step(name)
     evals = {part.step: part for part in lineage_of(run).parts() if part.mode == "eval"}
     if step is None:  # An ancestor's eval is of other weights than those that the fork's name stands for.
         step = max((part.step for part in evals.values() if part.run == run), default=None)

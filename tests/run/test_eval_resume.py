@@ -1,0 +1,179 @@
+"""An eval keeps each rollout as it ends, and a resume plays only the rest."""
+
+import shutil
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from harness import read_rollouts
+from harness.cli import main
+from harness.state import Status
+from harness.store import layout
+from harness.store.journal import Journal, read_journal
+from harness.testing import ScriptedServer, tool_call
+from tests.helpers.folders import contents
+from tests.helpers.forking import start_harness
+from tests.helpers.support import chat_endpoint, make_tiny_model, probe, run_command, untimed, wait_until, write_recipe
+
+
+def stored(run):
+    """Its rollouts, less their timing."""
+    return [
+        replace(each, metadata={k: v for k, v in each.metadata.items() if k in ("turns", "stop")})
+        for each in read_rollouts(run)
+    ]
+
+
+@pytest.mark.slow
+def test_an_eval_that_is_killed_three_times_gives_the_result_of_an_unbroken_one(tiny_model, tmp_path, capsys):
+    first_turns = []
+    allowed = threading.Semaphore(0)
+
+    def answer(prompt, seed):
+        if "tool_response" in prompt:
+            return f"東京 {seed % 10}"
+        if not allowed.acquire(blocking=False):
+            killed.wait(60)
+            return ""
+        first_turns.append(seed)
+        return tool_call("calc_add", amount=seed % 7)
+
+    run = tmp_path / "run"
+    settings = {"model": tiny_model, "env": probe({"reward": "parity", "tools": {}}, taskset={"size": 10})}
+    settings |= {"n_samples_per_prompt": 4, "max_in_flight": 1}
+    for kept, number in ((24, signal.SIGKILL), (27, signal.SIGINT), (39, signal.SIGKILL)):
+        killed = threading.Event()
+        allowed.release(kept - len(first_turns))
+        with ScriptedServer(tiny_model, answer) as server:
+            recipe = write_recipe(tmp_path, settings | {"engine": {"urls": [server.url]}})
+            with start_harness("eval", recipe, "--output-dir", run, "--resume") as process:
+                wait_until(
+                    lambda kept=kept: len(read_journal(run)) == kept or process.wait(0) is not None, interval=0.05
+                )
+                process.send_signal(number)
+                assert process.wait() in (75, -9), process.stderr
+            killed.set()
+        assert [bool(each.messages and each.task) for each in read_rollouts(run)] == [True] * kept
+    assert main(["export", str(run)]) == 0 and len(capsys.readouterr().out.splitlines()) == 39
+
+    allowed.release(1 + 40)
+    with ScriptedServer(tiny_model, answer) as server:
+        settings["engine"] = {"urls": [server.url]}
+        assert run_command("eval", tmp_path, settings, "--resume") == 0
+        assert len(first_turns) == len(set(first_turns)) == 40
+        report = capsys.readouterr().out
+        assert run_command("eval", tmp_path / "unbroken", settings) == 0
+    assert report == capsys.readouterr().out and not layout.journals(run)
+    assert stored(run) == stored(tmp_path / "unbroken/run") and untimed(run) == untimed(tmp_path / "unbroken/run")
+
+
+@pytest.fixture
+def partly_failed(tmp_path, capsys):
+    """The endpoint refused every episode of the third task. Yields the settings, and the requests made since."""
+    refuses = True
+    with chat_endpoint(lambda body: 400 if refuses and "2" in body["messages"][-1]["content"] else "1") as (url, seen):
+        settings = {"model": "m", "client": {"base_url": url}, "env": probe(), "n_samples_per_prompt": 2}
+        settings["rollout_workers"] = 0
+        assert run_command("eval", tmp_path, settings) == 0
+        assert f"To play the 2 that failed again, add --resume --output-dir {tmp_path}/run" in capsys.readouterr().out
+        refuses = False
+        seen.clear()
+        yield settings, seen
+
+
+def test_a_resume_plays_those_that_we_failed_and_sets_the_old_result_aside(partly_failed, tmp_path, capsys):
+    settings, seen = partly_failed
+    assert run_command("eval", tmp_path, settings, "--resume", "--max-in-flight=3") == 0
+    report, said = capsys.readouterr()
+    assert len(seen) == 2 and "pass@1   1.000" in report and "6 of 8 rollouts are kept; 2 that failed" in said
+    assert [(each.index, each.reward) for each in read_rollouts(tmp_path / "run")] == [(n, 1) for n in range(8)]
+    [aside] = (tmp_path / "run/replaced").iterdir()
+    assert sum(each.status == Status.FAILED for each in read_rollouts(aside)) == 2
+    before = contents(tmp_path / "run")
+    assert run_command("eval", tmp_path, settings, "--resume") == 0
+    assert capsys.readouterr().out == report and len(seen) == 2 and contents(tmp_path / "run") == before
+    assert run_command("eval", tmp_path, settings, "--resume", "--model=another") == 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--model=another", "another model"),
+        ("--env.taskset.size=5", "env.taskset.size"),
+        ("--eval.n-tasks=3", "other tasks"),
+        ("--eval.sampling.temperature=0.5", "sampling.temperature = 1.0, which is now 0.5"),
+        ("--eval.n-samples=3", "eval.n_samples"),
+        ("--seed=1", "seed"),
+    ],
+)
+def test_a_change_to_what_is_measured_is_refused(partly_failed, tmp_path, capsys, flag, named):
+    settings, seen = partly_failed
+    before = contents(tmp_path / "run")
+    assert run_command("eval", tmp_path, settings, "--resume", flag) == 2
+    assert named in capsys.readouterr().err and not seen and contents(tmp_path / "run") == before
+
+
+def test_a_record_that_a_kill_cut_short_is_played_again(partly_failed, tmp_path):
+    settings, seen = partly_failed
+    [journal] = layout.journals(tmp_path / "run")
+    journal.write_bytes(journal.read_bytes()[: journal.stat().st_size // 2])
+    kept = sum(samples[0].status != Status.FAILED for samples in read_journal(tmp_path / "run").values())
+    assert run_command("eval", tmp_path, settings, "--resume") == 0
+    assert 0 < kept == 8 - len(seen) and [each.reward for each in read_rollouts(tmp_path / "run")] == [1] * 8
+
+
+def test_other_weights_and_an_edited_grader_are_refused(tmp_path, capsys, monkeypatch):
+    source = Path(__file__).parents[1] / "envs/probe_env.py"
+    code = Path(shutil.copy(source, tmp_path / "edited_probe.py"))
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = {"model": make_tiny_model(tmp_path / "model"), "sampling": {"max_tokens": 2}, "rollout_workers": 0}
+    settings |= {"env": {"taskset": {"id": "edited-probe", "size": 1}}, "n_samples_per_prompt": 1}
+    assert run_command("eval", tmp_path, settings) == 0
+    moved = shutil.copytree(tmp_path / "model", tmp_path / "moved")
+    assert run_command("eval", tmp_path, settings, "--resume", f"--model={moved}") == 0
+    make_tiny_model(tmp_path / "model", seed=1)
+    assert run_command("eval", tmp_path, settings, "--resume") == 2
+    assert "another model" in capsys.readouterr().err
+    code.write_text(code.read_text().replace("return 1.0", "return 0.5"))
+    assert run_command("eval", tmp_path, settings, "--resume", f"--model={moved}") == 2
+    assert "other code" in capsys.readouterr().err
+
+
+def test_a_server_that_has_loaded_other_weights_since_is_refused(tiny_model, tmp_path, capsys):
+    with ScriptedServer(tiny_model, lambda prompt, seed: "raises" if "2" in prompt else "1") as server:
+        settings = {"model": tiny_model, "engine": {"urls": [server.url]}, "env": probe(), "rollout_workers": 0}
+        assert run_command("eval", tmp_path, settings) == 0
+        server._label = "7"
+        assert run_command("eval", tmp_path, settings, "--resume") == 2
+    assert "other weights on the servers" in capsys.readouterr().err
+
+
+def test_the_score_so_far_is_shown(partly_failed, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("harness.jobs.eval_journal.REPORT_INTERVAL_S", 0)
+    assert run_command("eval", tmp_path / "other", partly_failed[0]) == 0
+    assert "5/8 rollouts  probe-env pass@1 1.000 so far  0 failed" in capsys.readouterr().err
+
+
+def test_an_eval_under_a_training_run_is_resumed_there_and_is_no_run_to_train(
+    partly_failed, scripted, tmp_path, capsys
+):
+    assert run_command("train", tmp_path, scripted, "--resume") == 2
+    assert "was made by `harness eval`" in capsys.readouterr().err
+    settings, seen = partly_failed
+    assert run_command("train", tmp_path / "trained", scripted, "--steps=1") == 0
+    moved = shutil.move(tmp_path / "run", tmp_path / "trained/run/evals/first")
+    assert run_command("eval", tmp_path / "trained", settings, "--resume") == 0
+    assert len(seen) == 2 and [each.reward for each in read_rollouts(moved)] == [1] * 8
+
+
+@pytest.mark.parametrize("name", ["format-2-branches", "format-3"])
+async def test_a_record_holds_all_that_a_steps_files_do(tmp_path, name):
+    samples = list(read_rollouts(Path(__file__).with_name(name)))
+    samples[-1].task_data = {"image": "data:image/png;base64,AAAA"}
+    journal = Journal(tmp_path)
+    await journal.add("call", samples)
+    journal.close()
+    assert read_journal(tmp_path) == {"call": samples}
