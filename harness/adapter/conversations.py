@@ -1,15 +1,15 @@
 """Reads a run's conversations out of Verifiers' graph of messages, which has a path for each."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import verifiers.v1 as vf
 from verifiers.v1.clients.train import tool_to_wire
-from verifiers.v1.dialects.chat import message_to_wire
+from verifiers.v1.dialects.chat import message_to_wire, parse_tools
 
 from harness.runtime.redaction import without_secrets
-from harness.state.conversations import SAMPLED, Conversation, Message, sampled
+from harness.state.conversations import SAMPLED, Conversation, Message, sampled, unmarked
 
 
 def conversations_in(trace: vf.Trace, originals: Mapping[int, vf.AssistantMessage]) -> list[Conversation]:
@@ -40,6 +40,34 @@ def conversations_in(trace: vf.Trace, originals: Mapping[int, vf.AssistantMessag
             found.append(ending_at(nodes[number].parent, number))
             found[-1].append(sampled(_wire(originals[number]), turns[number]))
     return found[::-1]
+
+
+def messages_by_node(
+    conversations: list[Conversation], parents: list[int | None], originals: Collection[int]
+) -> tuple[list[Message], dict[int, list[dict[str, Any]]]]:
+    """Undoes `conversations_in`. Returns each node's message, and each root's tools."""
+    messages: dict[int, Message] = {}
+    tools = {}
+    inner = set(parents)
+    remaining = iter(conversations)
+    for leaf in range(len(parents)):
+        if leaf in originals:
+            next(remaining, None)
+        if leaf not in inner:
+            conversation = next(remaining, Conversation())
+            node: int | None = leaf
+            for message in reversed(conversation):
+                if node is None or node in messages:
+                    break
+                messages[node] = unmarked(message)
+                if parents[node] is None:
+                    tools[node] = conversation.tools
+                node = parents[node]
+    return [messages.get(node, {}) for node in range(len(parents))], tools
+
+
+def tools_of(schemas: list[dict[str, Any]]) -> list[vf.Tool]:
+    return parse_tools(schemas) or []
 
 
 def _wire(message: vf.Message) -> Message:

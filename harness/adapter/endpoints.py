@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from verifiers.v1.dialects import Dialect
 
 from harness.adapter.rejections import CONTEXT_FULL, Fault, PromptTooLong, tells_of_an_overflow
+from harness.config.schema import EnvConfig
 from harness.engines.protocol import Engine
 from harness.errors import UsageError
 from harness.runtime.outages import waiting_out
@@ -25,6 +26,11 @@ def falls_back_to_hosted(client: vf.BaseClientConfig, written: str) -> bool:
     """Whether `client` points at Verifiers' hosted service though the config, as `written`, does not."""
     hosted = (urlsplit(client.base_url).hostname or "").endswith("pinference.ai")
     return (hosted or client.base_url == vf.BaseClientConfig().base_url) and client.base_url not in written
+
+
+def check_judge_is_named(client: vf.BaseClientConfig, env: EnvConfig) -> None:
+    if falls_back_to_hosted(client, str(env.extras)):
+        raise UsageError("a judge would call Verifiers' hosted service; give it a base_url of its own")
 
 
 def check_reachable_from(engine: Engine | None, client: vf.BaseClientConfig, who: str) -> None:

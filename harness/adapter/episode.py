@@ -1,8 +1,8 @@
 """Our side of one episode: it answers the calls that `patches` diverts from Verifiers while the episode plays."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,9 @@ from harness.adapter.agent_run import AgentRun, InProcessAgent
 from harness.adapter.box_use import acting_in
 from harness.adapter.client import EngineClient
 from harness.adapter.dialects import HttpAgentClient
-from harness.adapter.endpoints import RetryingClient, check_reachable_from, falls_back_to_hosted
+from harness.adapter.endpoints import RetryingClient, check_judge_is_named, check_reachable_from
 from harness.adapter.failures import Failures
+from harness.adapter.grading_record import ENV_FINALIZE, FINALIZE, Recorder, seed_grader
 from harness.adapter.harbor.needs import verifier_timeout
 from harness.adapter.overtime import DEADLINE
 from harness.adapter.replies import prompt_urls
@@ -25,7 +26,6 @@ from harness.chat.format import ChatFormat
 from harness.config.rules import check_trainable
 from harness.config.schema import Config, EnvConfig
 from harness.engines.protocol import Engine
-from harness.errors import UsageError
 from harness.runtime.activity import Activity
 from harness.runtime.error_text import describe
 from harness.runtime.outages import waiting_out
@@ -58,6 +58,7 @@ class Episode:
     randomness: EpisodeRandomness | None
     """None where a user's code calls the loop, as its generators are not ours to seed."""
     failures: Failures = field(init=False)
+    recorder: Recorder = field(init=False)
 
     def __post_init__(self) -> None:
         self.begin_anew()
@@ -65,6 +66,7 @@ class Episode:
     def begin_anew(self) -> None:
         self.runs = {}
         self.failures = Failures(self.env, self.runs)
+        self.recorder = Recorder(self.task)
 
     def scope(self, seconds: float) -> EpisodeScope:
         return EpisodeScope(self.engine.clock, seconds, self.randomness, self.failures.overtime)
@@ -113,6 +115,37 @@ class Episode:
         self.runs[trace.id].close()
         self.activity.set("grader")
 
+    def closing(self, task: vf.Task, trace: vf.Trace) -> AbstractContextManager[None]:
+        return self.recorder.closing(task, trace, self._number_of(trace), self.failures.was_played_soundly(trace))
+
+    @contextmanager
+    def calling(self, name: str, trace: vf.Trace) -> Iterator[None]:
+        """Holds a call of the task's set-up, its `finalize` or one of its rewards."""
+        if not trace.timing.finalize.start:
+            yield
+            self.recorder.note_set_up()
+            return
+        is_finalizing = self.recorder.awaits_finalize(trace)
+        if self.randomness and not (is_finalizing and self.recorder.has_nothing_to_finalize(trace)):
+            seed_grader(self.seed, self._number_of(trace), FINALIZE if is_finalizing else name)
+        with self.recorder.finalizing(trace) if is_finalizing else nullcontext():
+            yield
+
+    def _number_of(self, trace: vf.Trace) -> int | None:
+        return list(self.runs).index(trace.id) if trace.id in self.runs else None
+
+    def note_agent_metric(self, trace: vf.Trace, name: str, result: object) -> None:
+        self.recorder.note_result(trace, name, result, "agent_metrics")
+
+    async def finalize(self, finalize: Callable[[], Awaitable[None]] | None, traces: list[vf.Trace]) -> None:
+        """Waits for the environment's own `finalize`, if it has one."""
+        self.recorder.note_run_returned(traces)
+        if finalize:
+            with self.randomness or nullcontext():
+                if self.randomness:
+                    seed_grader(self.seed, None, ENV_FINALIZE)
+                await finalize()
+
     async def grade(self, name: str, reward: Callable[[], Awaitable[object]], given: dict[str, Any]) -> object:
         """Waits for one reward. One that finds a service down is called again."""
 
@@ -121,7 +154,9 @@ class Episode:
                 return await reward()
 
         service = f"a service of the reward {name} of {self.env.name}"
-        return await self.failures.grade(given["trace"], lambda: waiting_out(service, within_limit))
+        result = await self.failures.grade(given["trace"], lambda: waiting_out(service, within_limit))
+        self.recorder.note_result(given["trace"], name, result)
+        return result
 
     def excuses_error(self, trace: vf.Trace, error: Exception) -> bool:
         return self.failures.excuses_error(trace, error)
@@ -153,8 +188,7 @@ class Episode:
             await begin_grading()
 
     def check_judge(self, config: vf.BaseClientConfig) -> None:
-        if falls_back_to_hosted(config, str(self.env.extras)):
-            raise UsageError("a judge would call Verifiers' hosted service; give it a base_url of its own")
+        check_judge_is_named(config, self.env)
         check_reachable_from(self.engine, config, "a judge")
 
 

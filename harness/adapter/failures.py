@@ -5,7 +5,7 @@ What an episode cannot tell alone, `harness.rollout.scoring.settle_group` conclu
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 
 import openai
 import verifiers.v1 as vf
@@ -34,6 +34,8 @@ from harness.runtime.scope import DeadlineExceeded, FatalExit
 
 SANDBOX_LIMIT = "sandbox_limit"
 GRADER_ERROR = "grader_error"
+GRADER_TIMEOUTS = ("scoring_timeout", "finalize_timeout")
+"""Stop conditions."""
 
 _NEVER_ENDED = "a command of the grader did not end in time"
 _IMAGES_LEFT_OUT = "the task's prompt has images, and the agent showed the model none: it must pass on whole messages"
@@ -207,7 +209,11 @@ class Failures:
         stage = "grader" if ".finalize()" in error.message else "environment"
         return Fault(_CAUSES.get(error.type, stage), error.message)
 
-    def _our_fault(self, trace: vf.Trace, *, must_succeed: bool) -> Fault | None:
+    def was_played_soundly(self, trace: vf.Trace) -> bool:
+        """Says whether neither its client nor a deadline has failed a run. Ask before it is graded."""
+        return not (self._client_fault(trace) or self._deadline_fault(trace))
+
+    def _client_fault(self, trace: vf.Trace) -> Fault | None:
         run = self._runs.get(trace.id)
         if run and isinstance(client := run.client, EngineClient):
             if client.fault:
@@ -219,25 +225,51 @@ class Failures:
                 return Fault("bad_image", _IMAGES_LEFT_OUT)
         elif run and run.is_policy and (rejection := run.client.rejection):
             return Fault(_BEFORE_ANY_TURN[rejection.cause], rejection.message)
-        if trace.stop_condition == "finalize_timeout" and self.box_use.never_ended and self._is_policy(trace):
-            self.ungraded[trace.id] = Fault(UNGRADABLE, _NEVER_ENDED)
-        if trace.id in self.ungraded:
-            return None
+        return None
+
+    def _deadline_fault(self, trace: vf.Trace) -> Fault | None:
+        run = self._runs.get(trace.id)
         match trace.stop_condition:
-            case "scoring_timeout" | "finalize_timeout":
-                return Fault("grader_timeout", trace.stop_condition)
             case "agent_timeout" if run and run.is_policy and is_most_of(run.model_s, run.timer.unqueued_s):
                 pass
             case "deadline" if self.overtime.is_given and not self.overtime.was_the_models_time:
                 return Fault(DEADLINE, "the environment used up the time before the model had its turn")
             case _ if trace.is_timeout:
                 return Fault(DEADLINE, str(trace.stop_condition))
+        return None
+
+    def _our_fault(self, trace: vf.Trace, *, must_succeed: bool) -> Fault | None:
+        if fault := self._client_fault(trace):
+            return fault
+        if trace.stop_condition == "finalize_timeout" and self.box_use.never_ended and self._is_policy(trace):
+            self.ungraded[trace.id] = Fault(UNGRADABLE, _NEVER_ENDED)
+        if trace.id in self.ungraded:
+            return None
+        if trace.stop_condition in GRADER_TIMEOUTS:
+            return Fault("grader_timeout", trace.stop_condition)
+        if fault := self._deadline_fault(trace):
+            return fault
         is_the_same_error = trace.id in self._blocked or self._errors.get(trace.id) in self._episode_causes
         is_excused = self.all_ungraded and is_the_same_error
         # `ok` decides, and not the list of errors: a retried success still has some.
         if must_succeed and not trace.ok and (error := trace.last_error) and not is_excused:
             stage = "grader" if trace.timing.finalize.start else "environment"
             return Fault(_CAUSES.get(error.type, stage), error.message)
+        return None
+
+
+class RegradeFailures(Failures):
+    """This judges a stored episode as it is graded again. Its play was judged when it took place."""
+
+    def __init__(self, env: EnvConfig, policy: Collection[str]) -> None:
+        """`policy` has the ids of the traces that are samples."""
+        super().__init__(env, {})
+        self._policy = policy
+
+    def _is_policy(self, trace: vf.Trace) -> bool:
+        return trace.id in self._policy
+
+    def _deadline_fault(self, trace: vf.Trace) -> None:
         return None
 
 

@@ -7,7 +7,7 @@ import asyncio
 import functools
 import pkgutil
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -64,6 +64,12 @@ class EpisodeCalls(Protocol):
 
     def close_run(self, trace: vf.Trace) -> None: ...
 
+    def closing(self, task: vf.Task, trace: vf.Trace) -> AbstractContextManager[None]: ...
+
+    def calling(self, name: str, trace: vf.Trace) -> AbstractContextManager[None]: ...
+
+    def note_agent_metric(self, trace: vf.Trace, name: str, result: object) -> None: ...
+
     async def grade(self, name: str, reward: Callable[[], Awaitable[object]], given: dict[str, Any]) -> object: ...
 
     def excuses_error(self, trace: vf.Trace, error: Exception) -> bool: ...
@@ -110,21 +116,43 @@ async def _judge(stock: Callable[..., Awaitable[object]], judge: vf.Judge, *args
     return await waiting_out(f"the judge {judge.config.model}", lambda: stock(judge, *args, **kwargs))
 
 
-async def _invoke(stock: Callable[..., Awaitable[object]], *args: Any) -> object:
+async def _invoke(stock: Callable[..., Awaitable[object]], fn: Callable[..., Any], given: dict[Any, Any]) -> object:
     """Calls a task's set-up or reward. A reward has an asyncio task of its own, whose `SystemExit` ends the loop."""
     if (episode := current_episode.get()) is None:
-        return await stock(*args)
-    with CatchFatalExit(), episode.randomness or nullcontext():
-        return await stock(*args)
+        return await stock(fn, given)
+    with CatchFatalExit(), episode.randomness or nullcontext(), episode.calling(name_of(fn), given["trace"]):
+        return await stock(fn, given)
+
+
+def name_of(fn: Callable[..., Any]) -> str:
+    """Verifiers names a judge's reward after the judge, and not after its method."""
+    owner = getattr(fn, "__self__", None)
+    return owner.reward_name if isinstance(owner, vf.Judge) else getattr(fn, "__name__", "")
 
 
 async def _invoke_all(stock: object, fns: list[Callable[..., Any]], available: dict[Any, Any]) -> list[object]:
     def grade(fn: Callable[..., Any]) -> Awaitable[object]:
         call = functools.partial(_invoke, invoke, fn, available)
-        return episode.grade(fn.__name__, call, available) if episode else call()
+        return episode.grade(name_of(fn), call, available) if episode else call()
 
     episode = current_episode.get()
     return await asyncio.gather(*map(grade, fns))
+
+
+async def _agent_metrics(
+    stock: Callable[..., Awaitable[list[object]]], fns: list[Any], given: dict[Any, Any]
+) -> object:
+    results = await stock(fns, given)
+    if episode := current_episode.get():
+        for fn, result in zip(fns, results, strict=True):
+            episode.note_agent_metric(given["trace"], fn.__name__, result)
+    return results
+
+
+async def _close(stock: Callable[[Rollout], Awaitable[vf.Trace]], rollout: Rollout) -> vf.Trace:
+    episode = current_episode.get()
+    with episode.closing(rollout.task, rollout.trace) if episode and not rollout.closed else nullcontext():
+        return await stock(rollout)
 
 
 def _harbor_verify(
@@ -216,6 +244,8 @@ async def _prepare_acp(stock: Callable[..., Awaitable[ACPConfig]], *args: Any) -
 wrap("verifiers.v1.harness:HarnessSession", "turn", _agent_turn)
 wrap("verifiers.v1.rollout:Rollout", "step", _step)
 wrap("verifiers.v1.rollout:Rollout", "fail", _fail)
+wrap("verifiers.v1.rollout:Rollout", "close", _close)
+wrap("verifiers.v1.harness", "invoke_all", _agent_metrics)
 wrap("verifiers.v1.env", "_as_error", _episode_error)
 wrap(_HARBOR, "resolve_env", _harbor_variables)
 wrap("verifiers.v1.tasksets.harbor.env:HarborEnv", "verify", _harbor_verify)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from harness.adapter.box_use import noting
 from harness.adapter.endpoints import clients_in
 from harness.adapter.env_config import blaming, resolve
 from harness.adapter.episode import Episode, current_episode
+from harness.adapter.grading_record import is_stock
 from harness.adapter.harbor import needs as harbor
 from harness.adapter.rejections import Fault
 from harness.adapter.replies import prompt_urls
@@ -50,8 +51,9 @@ class EpisodeRunner:
         self.chat = None if args.client.base_url else chat_format(args)
         with blaming(env), TaskRandomness(args.seed):
             config, self.seats = arrange(args, env, resolved, self.chat, default_runtime, make_agent)
-            self._env = _load(config)
-            taskset = self._env.taskset
+            self.environment = _load(config)
+            _watch_finalize(self.environment)
+            taskset = self.environment.taskset
             self._shared_toolsets = taskset.toolsets(taskset.config)
             self._toolsets = [*self._shared_toolsets, *taskset.task_type().toolsets(taskset.config.task)]
             self._shell_less = [name for name, seat in self.seats.items() if seat.lacks_the_default_shell]
@@ -70,7 +72,7 @@ class EpisodeRunner:
 
     def _check_seats(self) -> None:
         if self._shell_less and not self._toolsets:
-            check_needs_no_shell(self._config, self._shell_less[0], self._env.taskset.task_type())
+            check_needs_no_shell(self._config, self._shell_less[0], self.environment.taskset.task_type())
         is_hosted = any(isinstance(seat.agent, InProcessAgent) for seat in self.seats.values())
         for toolset in self._toolsets:
             needs_a_server = not (toolset.config.url or (is_hosted and toolsets.runs_in_process(toolset, on_host=True)))
@@ -81,7 +83,7 @@ class EpisodeRunner:
             self._check_skills(agent.config.skills)
             if len(self.seats) == 1:  # With several, which of them gets the taskset's tasks shows only in play.
                 runtime: Any = seat.runtime
-                validate_pairing(agent, self._env.taskset.task_type(), runtime, tools=self._toolsets)
+                validate_pairing(agent, self.environment.taskset.task_type(), runtime, tools=self._toolsets)
                 if self._toolsets and isinstance(agent, InProcessAgent) and not agent.takes_toolsets:
                     raise UsageError(
                         f"environment {self._config.name!r} has toolsets, which your agent would never offer: "
@@ -171,7 +173,9 @@ class EpisodeRunner:
             our_agents = {name: seat.agent for name, seat in self.seats.items() if seat.is_ours}
             with blaming(self._config):
                 shared_tools = await self._host_shared_toolsets(stack)
-                await stack.enter_async_context(gateway.serving(self._env, self._context, our_agents, shared_tools))
+                await stack.enter_async_context(
+                    gateway.serving(self.environment, self._context, our_agents, shared_tools)
+                )
             self._resources = stack.pop_all()
 
     async def _host_shared_toolsets(self, stack: AsyncExitStack) -> list[toolsets.Tool] | None:
@@ -216,14 +220,15 @@ class EpisodeRunner:
             if episode.randomness:
                 episode.randomness.reseed()
             with noting(episode.failures.box_use):
-                await self._env.run_slot(slot, self._context)
+                await self.environment.run_slot(slot, self._context)
 
         broken_off = None
         try:
             await episode.scope(self._args.rollout_timeout_s).run(lifecycle)
         except Exception as error:
             broken_off = error
-        return to_samples(slot, episode, episode.failures.verdict(self._env, slot, broken_off))
+        fault = episode.failures.verdict(self.environment, slot, broken_off)
+        return to_samples(slot, episode, fault, is_lone_run=type(self.environment).run is vf.SingleAgentEnv.run)
 
     def fail(self, episode: Episode, fault: Fault) -> list[RolloutState]:
         """Returns the samples of an episode that cannot start."""
@@ -245,6 +250,15 @@ def _load(config: vf.EnvConfig) -> vf.Env:
     run = env.run
     vars(env)["run"] = lambda task, agents: current_episode().scope(seconds).run(lambda: run(task, agents))
     return env
+
+
+def _watch_finalize(env: vf.Env) -> None:
+    own = None if is_stock(env.finalize, vf.Env.finalize) else env.finalize
+
+    def finalize(task: vf.Task, played: vf.Episode) -> Awaitable[None]:
+        return current_episode().finalize(own and partial(own, task, played), played.traces)
+
+    vars(env)["finalize"] = finalize
 
 
 def _calls_tools(agent: vf.Harness) -> bool:

@@ -9,7 +9,8 @@ from harness.adapter.agent_run import AgentRun
 from harness.adapter.client import EngineClient
 from harness.adapter.conversations import conversations_in
 from harness.adapter.episode import Episode
-from harness.adapter.failures import SANDBOX_LIMIT
+from harness.adapter.failures import SANDBOX_LIMIT, Failures
+from harness.adapter.grading_record import GRADING, LIMITS
 from harness.adapter.overtime import DEADLINE
 from harness.adapter.rejections import AGENT_CRASH, COMPACTION_FAILED, CONTEXT_FULL, MAX_IMAGES, Fault
 from harness.algorithms.advantages import TOKEN_BUDGET
@@ -22,18 +23,25 @@ from harness.store.json_text import plain
 
 PEER_KEY = "peer_key"
 """A key of `trace.info`, by which an environment says which runs of a seat are to be compared."""
-_LIMITS = (
-    *(SANDBOX_LIMIT, AGENT_CRASH, DEADLINE, CONTEXT_FULL, MAX_IMAGES, COMPACTION_FAILED),
-    *("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens"),
-)
+OTHER_SEATS = "other_seats"
+"""A key of `metadata`."""
+_LIMITS = (SANDBOX_LIMIT, AGENT_CRASH, DEADLINE, CONTEXT_FULL, MAX_IMAGES, COMPACTION_FAILED, *LIMITS)
 _NOT_THE_TASKS = (*_LIMITS, "agent_completed", "user_closed", None)
 """Stop conditions."""
 _RAN_NO_AGENT = ".run() ran no agent"
 
 
-def to_samples(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[RolloutState]:
-    """Returns at least one, so that an episode is counted whatever became of it. `fault` is what fails it."""
-    samples = _graded(slot, episode, fault)
+def to_samples(
+    slot: RunSlot, episode: Episode, fault: Fault | None, *, is_lone_run: bool = False
+) -> list[RolloutState]:
+    """Returns at least one, so that an episode is counted whatever became of it.
+
+    `fault` is what fails it. `is_lone_run` says that the environment does nothing but run one agent once.
+    """
+    traces = [each for each in slot.traces if each.agent.trainable and episode.seats[each.agent.name].plays_the_model]
+    # A run that the deadline left no turn would count in a baseline for nothing that it did.
+    traces = [trace for trace in traces if trace.num_turns or trace.stop_condition != DEADLINE] or traces
+    samples = _graded(slot, traces, episode, fault)
     for sample in samples:
         sample.episode = episode.number
         sample.env = episode.env.name
@@ -42,14 +50,34 @@ def to_samples(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[Rol
             sample.task = episode.task.key
     check_rewards(samples, episode.args)
     tidy_errors(samples)
+    if traces and samples[0].status != Status.ABORTED:
+        samples[0].metadata[GRADING] = _record(slot, episode, traces, samples, is_lone_run)
     return samples
 
 
-def _graded(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[RolloutState]:
+def _record(
+    slot: RunSlot, episode: Episode, traces: list[vf.Trace], samples: list[RolloutState], is_lone_run: bool
+) -> dict[str, Any] | None:
+    """Returns what a regrade needs besides the samples, or None if the episode was not played to a sound end."""
+    recorder = episode.recorder
+    ordered = recorder.order_of(slot.traces, is_lone_run=is_lone_run)
     failures = episode.failures
-    traces = [each for each in slot.traces if each.agent.trainable and episode.seats[each.agent.name].plays_the_model]
-    # A run that the deadline left no turn would count in a baseline for nothing that it did.
-    traces = [trace for trace in traces if trace.num_turns or trace.stop_condition != DEADLINE] or traces
+    if not (ordered and all(map(recorder.was_graded, ordered if failures.all_ungraded else traces))):
+        return None
+    if not all(trace.ok for trace in traces) and episode.seats.keys() - {trace.agent.name for trace in ordered}:
+        return None  # The environment may have left a seat out because a grader failed.
+    places = {trace.id: place for place, trace in enumerate(traces)}
+    noted = [trace.id for trace in slot.traces if trace.id not in places and _notes(trace, episode)]
+    runs = []
+    for trace in ordered:
+        place = places.get(trace.id)
+        originals = list(run.originals) if (run := episode.runs.get(trace.id)) else []
+        record = recorder.record_of(trace, None if place is None else samples[place], originals)
+        runs.append(record | {"sample": place} | ({"other_seat": noted.index(trace.id)} if trace.id in noted else {}))
+    return {"seed": episode.seed if episode.randomness else None, "runs": runs}
+
+
+def _graded(slot: RunSlot, traces: list[vf.Trace], episode: Episode, fault: Fault | None) -> list[RolloutState]:
     samples = [_sample(trace, episode) for trace in traces]
     if slot.episode and _was_skipped(slot.episode, samples):
         return [RolloutState(status=Status.ABORTED, cause=SKIPPED)]
@@ -60,7 +88,13 @@ def _graded(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[Rollou
     others_notes = [{"agent": trace.agent.name} | notes for trace in others if (notes := _notes(trace, episode))]
     for sample in samples:
         if others_notes:  # A judge that is an agent has its verdict on a trace of its own.
-            sample.metadata["other_seats"] = others_notes
+            sample.metadata[OTHER_SEATS] = others_notes
+    apply_verdict(samples, traces, episode.failures, fault)
+    return samples
+
+
+def apply_verdict(samples: list[RolloutState], traces: list[vf.Trace], failures: Failures, fault: Fault | None) -> None:
+    for sample in samples:
         if fault:
             fail(sample, fault.cause, fault.message)
         if failures.grader_lacks:
@@ -70,7 +104,6 @@ def _graded(slot: RunSlot, episode: Episode, fault: Fault | None) -> list[Rollou
             # Where one run broke its own grading, the others keep what they have earned.
             if trace.id in failures.ungraded or not failures.ungraded or sample.reward is None:
                 leave_ungraded(sample, *failures.ungraded.get(trace.id, first_reason))
-    return samples
 
 
 def _was_skipped(episode: vf.Episode, samples: list[RolloutState]) -> bool:
@@ -85,13 +118,9 @@ def _was_skipped(episode: vf.Episode, samples: list[RolloutState]) -> bool:
 def _sample(trace: vf.Trace, episode: Episode) -> RolloutState:
     run = episode.runs.get(trace.id)
     client = run.client if run and isinstance(run.client, EngineClient) else None
-    rewards = {name: None if reward is None else reward.score for name, reward in trace.rewards.items()}
     conversations = conversations_in(trace, run.originals if run else {})
     sample = RolloutState(
         agent=trace.agent.name,
-        reward=trace.reward if rewards and None not in rewards.values() else None,
-        rewards=rewards,
-        metrics=dict(trace.metrics),
         branches=client.token_log.branches if client else [],
         messages=list(map(unmarked, conversations[-1])) if conversations else [],
         metadata={"turns": trace.num_turns, "stop": trace.stop_condition} | _notes(trace, episode),
@@ -99,8 +128,7 @@ def _sample(trace: vf.Trace, episode: Episode) -> RolloutState:
         tools=conversations[-1].tools if conversations else [],
         conversations=conversations,
     )
-    if len(rewards) > 1 and sample.reward is not None:  # So that 0.2 + 0.7 + 0.1 is 1 to a user's hook too.
-        sample.reward = float(f"{sample.reward:.15g}")
+    take_scores(sample, trace)
     if PEER_KEY in trace.info:
         sample.metadata[PROBLEM] = str(trace.info[PEER_KEY])
     elif trace.task.data is not episode.task.data and trace.task.hash != episode.task.hash:
@@ -110,11 +138,19 @@ def _sample(trace: vf.Trace, episode: Episode) -> RolloutState:
     budget = run and client and _token_budget(run, client, episode.engine.context_length)
     if budget and budget != episode.args.sampling.max_tokens * trace.num_turns:  # A replay may add a length penalty.
         sample.metadata[TOKEN_BUDGET] = budget
-    if limit := _limit_met(trace):
+    if limit := limit_met(trace):
         sample.status = Status.TRUNCATED
         sample.cause = limit
         sample.error = trace.info.get(AGENT_CRASH)
     return sample
+
+
+def take_scores(sample: RolloutState, trace: vf.Trace) -> None:
+    rewards = sample.rewards = {name: None if each is None else each.score for name, each in trace.rewards.items()}
+    sample.reward = trace.reward if rewards and None not in rewards.values() else None
+    if len(rewards) > 1 and sample.reward is not None:  # So that 0.2 + 0.7 + 0.1 is 1 to a user's hook too.
+        sample.reward = float(f"{sample.reward:.15g}")
+    sample.metrics = dict(trace.metrics)
 
 
 def _token_budget(run: AgentRun, client: EngineClient, context_length: int) -> int:
@@ -141,7 +177,7 @@ def _notes(trace: vf.Trace, episode: Episode) -> dict[str, Any]:
     return notes
 
 
-def _limit_met(trace: vf.Trace) -> str | None:
+def limit_met(trace: vf.Trace) -> str | None:
     if trace.stop_condition in _LIMITS:
         return trace.stop_condition
     if trace.stop_condition == "agent_timeout":

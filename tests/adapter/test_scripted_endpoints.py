@@ -43,6 +43,6 @@ async def test_a_remote_judge_or_seat_is_called_only_if_asked_for(paid, who):
 async def test_a_remote_judge_that_code_builds_fails_its_rollout(paid, monkeypatch):
     url, seen = paid
     monkeypatch.setenv("PRIME_INFERENCE_URL", url)
-    monkeypatch.setattr("harness.adapter.episode.falls_back_to_hosted", lambda *given: False)
+    monkeypatch.setattr("harness.adapter.endpoints.falls_back_to_hosted", lambda *given: False)
     [sample] = await play({"env": {"taskset": {"id": "judged-env"}}}, ["a"])
     assert "remote_endpoints=True" in sample.error and seen == []

@@ -92,7 +92,7 @@ async def test_one_of_verifiers_own_runtimes_can_be_chosen():
     from loops import SandboxLoop
 
     loop = SandboxLoop(config(env=probe(agent={"runtime": {"type": "docker", "image": "mine"}})))
-    assert loop.runner._env.config.agent.runtime.image == "mine"
+    assert loop.runner.environment.config.agent.runtime.image == "mine"
 
 
 async def test_shared_tools_reach_only_the_tasksets_own_tasks():
