@@ -58,13 +58,13 @@ def scores(result: Any) -> float | dict[str, float]:
 
 def notes_of(trace: vf.Trace, earlier: Notes | None = None) -> Notes:
     """A field of the state that could not be stored `earlier` is not tried again, as it may be very large."""
-    state = trace.state
+    state: Any = trace.state if isinstance(trace.state, vf.State) else ()
     hopeless = {name for name, value in (earlier or {}).get("state", {}).items() if value is None}
     return {
         "info": {text: encode(value) for key, value in trace.info.items() if (text := encode(key))},
         "state": {name: None if name in hopeless else _state_field(state, name) for name, _ in state},
         "rewards": {name: each and [each.score, each.weight] for name, each in trace.rewards.items()},
-        "metrics": dict(trace.metrics),
+        "metrics": {name: 0 if value is False else value for name, value in trace.metrics.items()},
     }
 
 
@@ -87,9 +87,8 @@ def changes(before: Notes, after: Notes) -> Notes:
         old = before.get(part, {})
         removed = {key: False for key in old if key not in now}
         # As text, a NaN equals itself.
-        if changed := removed | {
-            key: each for key, each in now.items() if key not in old or repr(old[key]) != repr(each)
-        }:
+        differing = {key: each for key, each in now.items() if key not in old or repr(old[key]) != repr(each)}
+        if changed := removed | differing:
             found[part] = changed
     return found
 
@@ -218,11 +217,12 @@ class Recorder:
         if task is not ours:
             is_alike = type(task) is type(ours) and type(task.data) is type(ours.data)
             names = [name for name, value in task.data if not is_alike or value != getattr(ours.data, name, None)]
+            has_our_config = task.config is ours.config or (is_alike and task.config == ours.config)
             found |= {
                 "class": None if is_alike else [class_name(type(task)), class_name(type(task.data))],
                 "data": {name: encode_field(task.data, name) for name in names},
                 "live": sorted(self._changed(task)),
-                "config": task.config != ours.config and ("own" if task.config != task.config_type()() else "default"),
+                "config": not has_our_config and ("own" if task.config.model_fields_set else "default"),
                 "deferred": task.scoring_deferred,
             }
         return {name: value for name, value in found.items() if value}

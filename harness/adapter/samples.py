@@ -1,5 +1,6 @@
 """Turns a finished Verifiers episode into samples, with the verdict on its failures."""
 
+from contextlib import suppress
 from typing import Any
 
 import verifiers.v1 as vf
@@ -51,7 +52,9 @@ def to_samples(
     check_rewards(samples, episode.args)
     tidy_errors(samples)
     if traces and samples[0].status != Status.ABORTED:
-        samples[0].metadata[GRADING] = _record(slot, episode, traces, samples, is_lone_run)
+        samples[0].metadata[GRADING] = None
+        with suppress(Exception):  # A task may hold any object. Without a record, a regrade is refused.
+            samples[0].metadata[GRADING] = _record(slot, episode, traces, samples, is_lone_run)
     return samples
 
 

@@ -129,6 +129,7 @@ SAME = {
         any_number,
         {},
     ),
+    "shuffled tasks": (env(taskset={"size": -1}, select={"include": {"idx": "0:6"}, "shuffle": True}), any_number, {}),
     "endless tasks": (env(taskset={"size": -1}), any_number, {"eval": {"n_tasks": 2}}),
 }
 
@@ -328,6 +329,25 @@ def test_a_reward_that_the_play_recorded_is_refused_or_kept(runs, capsys):
 
 
 @long
+def test_an_older_format_cannot_tell_what_the_play_recorded(runs, capsys):
+    runs.regrade(as_format_2(runs.evaluate(env({"setup": "trace.record_reward('game', 1)"}))), code=2)
+    said = capsys.readouterr().err
+    assert "'game' may have been recorded" in said
+    assert "--keep" not in said
+
+
+@long
+def test_a_new_reward_does_not_reach_a_seat_with_a_plain_task(runs):
+    user = {"id": "user-sim", "user": {"max_turns": 2}, "assistant": {"harness": {"id": "chat"}}}
+    added = {"rewards": {"halved": {"fn": "regraded_env.halved"}}}
+    run, fresh = (runs.evaluate(user | {"taskset": {"id": "regraded-env", "task": task}}) for task in ({}, added))
+    new = runs.regrade(run, fresh.with_name("recipe.toml"))
+    assert_same(new, fresh)
+    gave = {each["agent"]: set(each["gave"]) for each in next(read_rollouts(new)).metadata["grading"]["runs"]}
+    assert "halved" in gave["assistant"] - gave["user"]
+
+
+@long
 @pytest.mark.needs("bwrap")
 @pytest.mark.parametrize("case", ["code-repair", "isolated-verifier", "file-hunt"])
 def test_runs_in_real_boxes(runs, capsys, case):
@@ -436,7 +456,7 @@ def test_the_new_folder_is_an_ordinary_run(runs, capsysbinary):
 def test_released_formats_are_regraded(runs, number):
     run = HERE / f"format-{number}"
     same = runs.regrade(varied(run))
-    assert contents(same, but=["task_data"]) == contents(run, but=["task_data"])  # Format 1 has none.
+    assert contents(same) == contents(run)
     for old, now in zip(figures(run), figures(same), strict=True):
         assert old.items() <= now.items()
     new = runs.regrade(run, REWARD, "letters")  # It reaches the held-out environment too.
@@ -529,8 +549,23 @@ def test_hooks_do_not_run_and_what_they_decided_stands(runs, train, hook, capsys
     fates = {(old.fate, now.fate) for old, now in zip(read_rollouts(run), read_rollouts(new), strict=True)}
     assert {("failed", "filtered"), ("masked", "masked")} <= fates
     assert not {("failed", "trained"), ("masked", "trained")} & fates
+    runs.regrade(as_format_2(run))
+    assert "does not say whether its hooks" in capsys.readouterr().out
     lessons = {"model": scripted["model"], "steps": 1, "sft": {"data": str(new)}}
     assert main(["sft", str(write_recipe(tmp_path, lessons))]) == 0
+
+
+@long
+def test_a_hooks_advantages_give_way_to_the_estimators(runs, train, hook, capsys):
+    def credit(args, groups):
+        for sample in (sample for group in groups for sample in group):
+            sample.branches[0].advantages = [7] * len(sample.branches[0].tokens)
+
+    new = runs.regrade(train("credited", {}, custom_reward_post_process_path=hook(credit)))
+    assert "custom_reward_post_process_path: 'test_hooks_module." in capsys.readouterr().out
+    assert "custom_reward_post_process_path" not in layout.read_config(new)
+    assert all(sample.branches[0].advantages is None for sample in read_rollouts(new))
+    assert_same(new, train("plain", {}), but=["branches"])
 
 
 @long

@@ -9,7 +9,7 @@ import verifiers.v1 as vf
 from verifiers.v1.configs.agent import agent_config_fields
 
 from harness.adapter.env_config import blaming
-from harness.adapter.grading_record import ENV_FINALIZE, FINALIZE, GRADING, Json, is_stock
+from harness.adapter.grading_record import GRADING, Json, is_stock
 from harness.adapter.loop import find_loop
 from harness.adapter.regrade.episode import Regrading
 from harness.adapter.regrade.freezes import FreezeWatch
@@ -90,7 +90,11 @@ class Regrader:
         else:
             runs = [unrecorded_run(sample, task, self.seats, builder) for sample in samples]
         regrading = Regrading(
-            *(self.environment, self._env, task, runs, builder),
+            self.environment,
+            self._env,
+            task,
+            runs,
+            builder,
             seed=record["seed"] if record else None,
             keep=self._keep,
             has_every_run=bool(record) or self.seats.keys() <= {sample.agent for sample in samples},
@@ -100,12 +104,14 @@ class Regrader:
         if frozen := self._freezes.report_on(scope):
             fault = Fault("frozen", frozen)
         reasons = builder.refusals.reasons
+        keepable = {name for run in runs for name in graders_in(run.record)} - set(self._keep)
         if not (record or fault or regrading.failures.ungraded):
-            reasons = self._recorded_in_play(runs) | reasons
+            in_play = self._recorded_in_play(runs)
+            reasons, keepable = in_play | reasons, keepable - in_play.keys()
         if regrading.not_kept and any(map(_is_graded, samples)):
             reasons = dict.fromkeys(regrading.not_kept, "has no stored result to keep") | reasons
         if reasons:
-            raise UsageError(_refusal(samples[0], reasons, runs, self._keep))
+            raise UsageError(_refusal(samples[0], reasons, keepable))
         if regrading.not_kept:
             return False
         self._take_results(samples, runs, regrading, fault, mode)
@@ -140,8 +146,8 @@ class Regrader:
                     run.record["other_seat"] = len(others)
                     others.append(notes)
             if "gave" in run.record:
-                finalized = {FINALIZE: run.record["gave"][FINALIZE]} if FINALIZE in run.record["gave"] else {}
-                run.record["gave"] = finalized | regrading.results_of(run)
+                kept = {name: result for name, result in run.record["gave"].items() if name in self._keep}
+                run.record["gave"] = kept | regrading.results_of(run)
         for sample in samples if others else ():
             sample.metadata[OTHER_SEATS] = others
         apply_verdict(samples, [traces[id(sample)] for sample in samples], regrading.failures, fault)
@@ -209,13 +215,12 @@ def _where(sample: RolloutState) -> str:
     return f"rollout {sample.index} of {sample.env!r} in step {sample.step}"
 
 
-def _refusal(sample: RolloutState, reasons: dict[str, str], runs: list[StoredRun], kept: Collection[str]) -> str:
+def _refusal(sample: RolloutState, reasons: dict[str, str], keepable: set[str]) -> str:
     lines = [f"{_where(sample)} cannot be graded again:", *(f"  {name!r} {why}" for name, why in reasons.items())]
-    keepable = {name for run in runs for name in graders_in(run.record)} - {ENV_FINALIZE, *kept}
     if reasons.keys() <= keepable:
         lines.append(f"To take the stored results, and grade only the rest, add --keep {' '.join(reasons)}")
     else:
-        lines.append("Only `harness eval`, which plays the tasks anew, can give it that")
+        lines.append("To score these tasks, play them anew with `harness eval`")
     return "\n".join(lines)
 
 

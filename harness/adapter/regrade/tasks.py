@@ -50,7 +50,10 @@ def _identity(data: Json) -> str:
 class TaskFinder:
     """The finder reads today's taskset, only as far as it must: a task may hold more than its data."""
 
-    def __init__(self, taskset: vf.Taskset, tasks: Iterable[vf.Task], choice: TaskDataChoice) -> None:
+    def __init__(
+        self, taskset: vf.Taskset, tasks: Iterable[vf.Task], choice: TaskDataChoice, *, is_shuffled: bool
+    ) -> None:
+        self._is_endless = taskset.INFINITE and not is_shuffled  # Only what has been bounded can be shuffled.
         self._taskset = taskset
         self._choice = choice
         self._unread = self._reading(tasks)
@@ -67,7 +70,7 @@ class TaskFinder:
                 raise UsageError(f"{error}. To do without today's tasks, add --task-data stored") from None
 
     def _read_until(self, is_found: Callable[[], object], last_idx: int) -> None:
-        while not is_found() and not (self._taskset.INFINITE and self._last_idx >= last_idx):
+        while not is_found() and not (self._is_endless and self._last_idx >= last_idx):
             if (task := next(self._unread, None)) is None:
                 return
             data = _as_stored(task)
@@ -110,7 +113,7 @@ class TaskFinder:
         if task is None or (task.key != task.hash and self._choice != "today"):
             way_out = "add --task-data today to trust that it is unchanged" if task else "today's tasks lack its key"
             raise UsageError(f"step {sample.step} does not hold the data of the task {sample.task!r}: {way_out}")
-        return FoundTask(task, _as_stored(task))
+        return FoundTask(task, {})
 
     def _from_stored_data(self, sample: RolloutState) -> FoundTask:
         """A run folder leaves out a field that is None, so one that is absent may also be new."""

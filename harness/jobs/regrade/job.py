@@ -105,6 +105,7 @@ class RegradeJob:
         self._changed_settings = settings.changed_settings(request.run, args)
         self._changed_data: Counter[str] = Counter()
         self._shaped = 0
+        self._may_be_shaped = False
         self._progress = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
 
     async def start(self, parts: list[layout.Part], stack: AsyncExitStack) -> None:
@@ -131,7 +132,9 @@ class RegradeJob:
                 await stack.enter_async_context(regraders[id(env)].started())
             regrader = regraders[id(env)]
             tasks = self._todays_tasks(mode, env)
-            finder = TaskFinder(regrader.environment.taskset, tasks, request.task_data)
+            finder = TaskFinder(
+                regrader.environment.taskset, tasks, request.task_data, is_shuffled=bool(env.select.get("shuffle"))
+            )
             self._graders[mode, name] = regrader, finder
         if self._progress.console.is_terminal:
             stack.enter_context(self._progress)
@@ -165,6 +168,7 @@ class RegradeJob:
         self._shaped += sum(
             old.reward != each.reward for old, each in zip(before, samples, strict=True) if is_scored(old)
         )
+        self._may_be_shaped |= mode == "train" and not any(GRADING in sample.metadata for sample in samples)
         regraded = await self._grade(part, samples)
         for group in by_group(samples):
             check_group(group, args, group[0].env, mode)
@@ -225,6 +229,8 @@ class RegradeJob:
             yield f"kept as stored: {', '.join(self._request.keep)}"
         if self._shaped:
             yield f"hooks had changed {self._shaped} rewards. None runs now, so both sides are the environment's own"
+        if self._may_be_shaped and settings.had_hooks(self._request.run):
+            yield "no hook runs now, and the run's format does not say whether its hooks had changed any reward"
         for (_, env), tally in self._tallies.items():
             yield from tally.lines(str(env))
 

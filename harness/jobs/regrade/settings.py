@@ -18,8 +18,9 @@ from harness.store.folder import as_stored
 _RULES = ("reward_key", "pass_threshold", "log_passrate", "trainer.advantage", "trainer.length_penalty")
 _LIMITS = ("max_in_flight", "rollout_timeout_s", "worker_freeze_timeout_s")
 _HONOURED = ("env", "eval.envs", "output_dir", *_RULES, *_LIMITS)
-CREDIT_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_train_data_path")
+_CREDIT_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_train_data_path")
 """The new folder's advantages are the estimator's, so its config names neither."""
+_OTHER_HOOKS = ("dynamic_sampling_filter_path", "rollout_sample_filter_path", "rollout_all_samples_process_path")
 
 
 def stored_config(run: Path) -> dict[str, Any]:
@@ -27,6 +28,10 @@ def stored_config(run: Path) -> dict[str, Any]:
         return layout.read_config(run)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {run / 'config.toml'}: {error}") from None
+
+
+def had_hooks(run: Path) -> bool:
+    return any(map(stored_config(run).get, (*_CREDIT_HOOKS, *_OTHER_HOOKS)))
 
 
 def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Config:
@@ -45,7 +50,7 @@ def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Confi
             parent, _, name = key.rpartition(".")
             if name in (owner := today.get(parent, {}) if parent else today):
                 table = merge(table, {parent: {name: owner[name]}} if parent else {name: owner[name]})
-    args = load_config({key: value for key, value in table.items() if key not in CREDIT_HOOKS}, flags)
+    args = load_config({key: value for key, value in table.items() if key not in _CREDIT_HOOKS}, flags)
     if not args.has_default_rollouts:
         raise UsageError(
             f"the rewards of {run} came from its rollout function, {args.rollout_function_path}, and only an "
@@ -100,6 +105,8 @@ def changed_settings(run: Path, args: Config) -> list[tuple[str, object, object]
     """Lists what differs from the run's config and bears on rewards. A key that is newer than the run does not."""
     stored = stored_config(run)
     before = as_stored(load_config({key: stored[key] for key in ("env", "eval", "trainer") if key in stored}))
-    found = changes(merge(before, {key: stored[key] for key in _RULES if key in stored}), as_stored(args))
-    bearing = tuple(f"{key}." for key in ("env", "eval.envs", *_RULES))
+    found = changes(
+        merge(before, {key: stored[key] for key in (*_RULES, *_CREDIT_HOOKS) if key in stored}), as_stored(args)
+    )
+    bearing = tuple(f"{key}." for key in ("env", "eval.envs", *_RULES, *_CREDIT_HOOKS))
     return [change for change in found if f"{change[0]}.".startswith(bearing)]
