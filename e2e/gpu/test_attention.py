@@ -30,11 +30,11 @@ def graphs_after_each_step(trainer):
 
 @pytest.mark.quick
 def test_a_student_and_a_teacher_of_another_shape_compile_only_in_the_first_step(tmp_path):
-    """The student needs a graph with gradients and one without, and the teacher one."""
+    """The student's attention has a graph with gradients and one without, the teacher's one, and the softmax two."""
     model = make_gpu_family(tmp_path / "model", "Gemma 3", head_dim=16, num_attention_heads=2, num_key_value_heads=1)
     teacher = make_gpu_family(tmp_path / "teacher", "Gemma 3", head_dim=32, num_attention_heads=2)
     trainer = make_trainer(model, "cuda", "bfloat16", {"teacher": {"model": teacher}})
-    assert graphs_after_each_step(trainer) == [3] * 5
+    assert graphs_after_each_step(trainer) == [5] * 5
 
 
 def test_compiled_layers_share_their_graphs(tmp_path):

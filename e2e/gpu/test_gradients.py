@@ -136,3 +136,11 @@ def test_a_tree_gives_the_same_gradient_twice(tmp_path, family):
     """The vocabulary is large, as torch sums the gradient of a small one in no fixed order."""
     trainer = make_trainer(make_gpu_family(tmp_path, family, vocab_size=32_768), "cuda", "bfloat16")
     np.testing.assert_array_equal(*(gradient(trainer, group(2000, 2000)) for _ in range(2)))
+
+
+def test_a_teachers_gradient_is_the_cpus(model_of, tmp_path):
+    teacher = {"teacher": {"model": make_gpu_family(tmp_path, "Qwen3", num_hidden_layers=1), "coef": 10.0}}
+    found, expected = (
+        gradient(make_trainer(model_of("Qwen3"), on, "float32", teacher), batch()) for on in ("cuda", "cpu")
+    )
+    assert error(found, expected) <= FLOAT32 < error(exact(model_of("Qwen3")), expected)

@@ -1,18 +1,21 @@
 """These need neither SGLang nor a download."""
 
 import gc
+import shutil
 
 import pytest
 import torch
 import transformers
 
+from e2e.simulated import is_simulated
 from harness.hardware.devices import Hardware
 from harness.trainer.memory_plan import plan_memory
 from harness.trainer.speed import peak_flops
 from tests.helpers import vision_checks
+from tests.helpers.gpu import error
 from tests.helpers.seeing import KINDS, make_seeing
 from tests.helpers.shapes import shape_of
-from tests.helpers.support import config, make_tiny_model, metrics, open_learner, probe, run_command
+from tests.helpers.support import config, make_tiny_model, metrics, open_learner, probe, run_command, weights
 from tests.helpers.trainer import row, step
 
 pytestmark = pytest.mark.gpus(1)
@@ -87,3 +90,20 @@ async def test_the_embedded_engine_sees_what_the_trainer_sees(tmp_path, kind):
     settings = {"model": make_seeing(tmp_path / "model", kind), "device": "cuda", "dtype": "float32"}
     settings |= {"vision": {"enabled": True, "train": True}, "trainer": {"lr": 3e-3}}
     await vision_checks.check_training(settings, tmp_path, 1e-3)
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False], ids=["trees", "rows"])
+def test_a_step_is_rebuilt_in_bfloat16(tmp_path, prefix_tree, record_property):
+    """cuDNN sums the gradient of a row that goes alone in no fixed order, which the rebuild's checks must allow."""
+    model = make_tiny_model(tmp_path / "model", head_dim=64, max_position_embeddings=65536)
+    words = 1 if is_simulated() else 800
+    settings = {"model": model, "device": "cuda", "steps": 8, "checkpoint_interval": 7, "sampling": {"max_tokens": 8}}
+    settings |= {"env": probe({"reward": "parity"}, taskset={"prompt": "Task " * words}), "rollout_workers": 0}
+    settings["trainer"] = {"lr": 1e-3, "prefix_tree": prefix_tree}
+    assert run_command("train", tmp_path, settings) == 0
+    trained = weights(shutil.move(tmp_path / "run/checkpoints/step-7", tmp_path))
+    assert run_command("train", tmp_path / "fork", settings, f"--resume-from={tmp_path}/run:7") == 0
+    start, rebuilt = weights(model), weights(tmp_path / "fork/run/checkpoints/step-7")
+    moved = [torch.cat([(each[name].float() - start[name]).flatten() for name in start]) for each in (rebuilt, trained)]
+    record_property("error", found := error(*moved))
+    assert found < 0.1

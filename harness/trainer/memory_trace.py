@@ -108,6 +108,19 @@ def _fused_delta_rule(query: Tensor, key: Tensor, value: Tensor, **_: object) ->
     return (query * key).sum(-1, keepdim=True) * value * states.square().sum(), None
 
 
+class _FusedSoftmax(torch.autograd.Function):
+    """Like the CUDA kernels, it holds the logits and then their gradient, and nothing else of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(logits)
+        return torch.empty_like(temperatures), torch.empty_like(temperatures)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None, None]:
+        return torch.empty_like(ctx.saved_tensors[0]), None, None
+
+
 def _sum_as_on_cuda(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Only CUDA's autocast sums in float32, and the gradient then takes a whole tensor to come back from that."""
     is_widened = values.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu")
@@ -155,6 +168,8 @@ class Tracer:
             scorer.attention = lambda ends, positions: causal_attention  # It keeps what FlexAttention keeps.
             scorer.chains_need_no_mask = False  # For fake tensors, transformers would make a dense one.
             scorer.logits_per_chunk = LOGITS_PER_CHUNK[hardware.device]
+            if self._is_for_cuda and not args.sampling.cuts:
+                scorer.fused_softmax = _FusedSoftmax.apply
         self.packs_rows = config.prefix_tree and trainer.packing is not Packing.NONE
         self.trained_parameters = sum(parameter.numel() for parameter in trainer.trainable.values())
         between_steps = allocations.now

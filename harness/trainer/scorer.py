@@ -24,7 +24,7 @@ from harness.state import ROUTED_EXPERTS, SAMPLING_MASK
 from harness.trainer.attention import BLOCK, causal_attention, chunked_attention, flex_tree_attention
 from harness.trainer.context_parallel import ContextGroup
 from harness.trainer.packing import Packing, Tree
-from harness.trainer.softmax import LogprobsAndEntropy
+from harness.trainer.softmax import FusedLogprobsAndEntropy, LogprobsAndEntropy
 
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 """More on a GPU, where each chunk also costs one sum of the output layer's whole gradient."""
@@ -65,6 +65,8 @@ class Scorer(torch.nn.Module):
         self.padded_to = math.lcm(4 * BLOCK if device.type == "cuda" else 1, context.size() if context else 1)
         """FlexAttention needs whole blocks, and cuDNN plans its kernel anew for each size."""
         self.logits_per_chunk = LOGITS_PER_CHUNK[device.type]
+        self.fused_softmax = FusedLogprobsAndEntropy.apply if device.type == "cuda" else None
+        """It serves the tokens whose sampling was not cut."""
         self._device = device
         self._packing = packing
         self._context = ContextGroup(context) if context else None
@@ -107,6 +109,8 @@ class Scorer(torch.nn.Module):
         head = self.model.get_output_embeddings().named_parameters()
         widened = {name: parameter.float() for name, parameter in head if parameter.requires_grad}
         size = max(1, self.logits_per_chunk // self.model.config.get_text_config().vocab_size)
+        if self.fused_softmax and SAMPLING_MASK not in tree.streams:
+            size *= 2  # It has the room, and each chunk costs a pass over the head's weights and their gradient.
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
         scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
@@ -149,13 +153,21 @@ class Scorer(torch.nn.Module):
         self, head: dict[str, Tensor], hidden: Tensor, targets: Tensor, temperatures: Tensor, kept: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         logits = logits_of(self.model, hidden, head)  # [chunk, vocabulary]
-        scores = LogprobsAndEntropy.apply(logits, targets, temperatures, kept)
+        if self.fused_softmax and kept is None:
+            scores = self.fused_softmax(logits, targets, temperatures)
+        else:
+            logits = logits.float()
+            scores = LogprobsAndEntropy.apply(logits, targets, temperatures, kept)
         if self.turn_ends is None:
             return scores
         with torch.no_grad():
-            own = logits.gather(1, targets[:, None])[:, 0]
+            own = logits.gather(1, targets[:, None])[:, 0].float()
+            if self.fused_softmax:
+                untempered = self.fused_softmax(logits.detach(), targets, torch.ones_like(temperatures))[0]
+            else:
+                untempered = own - logits.logsumexp(-1)
             is_end = (targets[:, None] == self.turn_ends).any(-1)
-            return *scores, torch.where(is_end, logits[:, self.turn_ends].logsumexp(-1), own) - logits.logsumexp(-1)
+            return *scores, untempered + torch.where(is_end, logits[:, self.turn_ends].float().logsumexp(-1) - own, 0)
 
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self._device)

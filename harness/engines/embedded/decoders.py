@@ -86,7 +86,9 @@ class TreeDecoder:
             places = ImagePositions()
             for sequence, own in itertools.groupby(queries.values(), lambda query: query[0]):
                 places.add(sequence.pictures, np.array([position for _, position in own]))
-            logits = logits_of(self._model, self._tower.forward(np.array(tokens), places, inputs)[0][0, wanted], {})
+            logits = logits_of(
+                self._model, self._tower.forward(np.array(tokens), places, inputs)[0][0, wanted], {}
+            ).float()
         else:
             logits = self._model(**inputs, logits_to_keep=tensor(wanted)).logits[0]
         return {sequence: logits[wanted.index(rows[sequence.slots[-1]])] for sequence in ready}
@@ -167,7 +169,7 @@ class PlainDecoder:
                 places = ImagePositions()
                 places.add(sequence.pictures, np.arange(len(sequence.tokens) - len(new), len(sequence.tokens)))
                 output = self._tower.forward(np.array(new), places, inputs)
-                logits[sequence] = logits_of(self._model, output[0][0, -1], {})
+                logits[sequence] = logits_of(self._model, output[0][0, -1], {}).float()
             else:
                 output = self._model(**inputs, logits_to_keep=1)
                 logits[sequence] = output.logits[0, -1]
