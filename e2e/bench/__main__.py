@@ -30,6 +30,7 @@ BENCHMARKS = {
     "workers": "workers:compare",
     "curriculum": "curriculum:compare",
     "store": "store:report",
+    "long-run": "long_run:compare",
     "view": "view:compare",
     "throughput": "throughput:compare",
 }
