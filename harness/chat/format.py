@@ -19,7 +19,7 @@ from harness.chat.choose import choose_renderer
 from harness.chat.jinja import ThinkTags
 from harness.chat.protocol import Continuation, Tools, Wire
 from harness.chat.template import NO_SWITCH
-from harness.chat.window import Windows
+from harness.chat.window import Outline, Windows
 from harness.config.schema import Config, RendererConfig, VisionConfig
 from harness.models.files import load_tokenizer
 from harness.models.vision.encoder import Prompt, image_encoder
@@ -113,17 +113,19 @@ class ChatFormat:
     async def render_on(self, ids: array, past: list[Wire], tail: list[Wire], tools: Tools) -> array | None:
         return await _sized(lambda: self.render_on_now(ids, past, tail, tools), len(orjson.dumps(tail)))
 
-    def render_on_now(self, ids: array, past: list[Wire], tail: list[Wire], tools: Tools) -> array | None:
+    def render_on_now(self, ids: array, past: list[Wire] | Outline, tail: list[Wire], tools: Tools) -> array | None:
         """Renders `past` and `tail` from the `ids` of `past`. Returns None where that takes the whole."""
-        edit = self._windows.edit(past, tail, tools)
+        edit = self._windows.edit(past if isinstance(past, Outline) else Outline(past), tail, tools)
         if edit is None or ids[-len(edit.old) :].tolist() != edit.old:
             return None
         return ids[: -len(edit.old)] + array("i", edit.new)
 
     def ending_of(self, prompt: array) -> list[int]:
         """What may stand for `prompt` below: renderers read nothing before its last stop token."""
-        ending = prompt[-ENDING_TOKENS:].tolist()
-        return ending if any(token in ending for token in self.stop_ids) else prompt.tolist()
+        length = ENDING_TOKENS
+        while length < len(prompt) and set(self.stop_ids).isdisjoint(prompt[-length:]):
+            length *= 2
+        return prompt[-length:].tolist()
 
     async def extend(self, turn: Continuation) -> list[int] | None:
         """The prompt and the reply, id for id, then the tail. None if the format rewrites the history here."""
@@ -156,6 +158,27 @@ class ChatFormat:
         """The reply after its reasoning, with its calls as they were written."""
         text = self.tokenizer.decode(reply[:-1] if reply[-1] in self.stop_ids else reply)
         return text.split(self.tags.close, 1)[-1].lstrip("\n") if reasoned else text
+
+    def ended(self, ids: list[int], reply: Wire, tools: Tools) -> list[int]:
+        """Takes the ids of `reply` as the format writes it, up to and with the token at which an engine would stop."""
+        end = next((position for position, token in enumerate(ids) if token in self.stop_ids), None)
+        return [*ids, self._next_speaker(reply, tools)] if end is None else ids[: end + 1]
+
+    def _next_speaker(self, reply: Wire, tools: Tools) -> int:
+        """Finds what ends a reply in a format in which no token closes a turn."""
+        tail = [probes.result() if "tool_calls" in reply else probes.AGAIN]
+        text = probes.attempt(self.renderer.text, [probes.USER, probes.reply_before(tail), *tail], tools)
+        ids = self.tokenizer.encode(text.rpartition(probes.MARK)[2], add_special_tokens=False)
+        return next((token for token in ids if token in self.stop_ids), self.tokenizer.eos_token_id)
+
+    def reply_ends(self) -> list[int]:
+        """Returns the ids in which an answer and a call of a tool are trained to end."""
+        replies = [(probes.ANSWER, None), *[(probes.reply_before([probes.result()]), probes.TOOLS)] * self.shows_tools]
+        ends = []
+        for reply, tools in replies:
+            text = probes.as_sampled(self.renderer.text, self.tokenizer, reply, tools)
+            ends.append(self.ended(self.tokenizer.encode(text, add_special_tokens=False), reply, tools)[-1])
+        return [token for token in dict.fromkeys(ends) if token is not None]
 
     def call_opening(self, prompt: list[int], name: str) -> list[int]:
         """The ids that begin a call of the tool `name` after `prompt`; of any tool, if that is empty."""

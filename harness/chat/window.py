@@ -8,7 +8,6 @@ generation prompt gives way, the same is done to the whole.
 import contextlib
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
 from typing import NamedTuple
 
 from harness.chat import probes
@@ -37,16 +36,43 @@ def _has_markup(messages: list[Wire]) -> bool:
     return any(markup in text for markup in _MARKUP)
 
 
-def _window(past: list[Wire]) -> list[Wire] | None:
-    """Starts at the last reply that reasoned: if its thought is gone, so are those before. None saves too little."""
-    system = list(takewhile(lambda message: message["role"] == "system", past))
-    replies = [place for place, message in enumerate(past) if message["role"] == "assistant"]
-    start = next((place for place in reversed(replies) if _has_reasoned(past[place])), max(replies, default=0))
-    left_out = past[len(system) : start]
-    if len(left_out) <= 1 + len(system) + len(past) - start or any(each["role"] == "system" for each in left_out):
-        return None
-    asking = next((message for message in reversed(left_out) if message["role"] == "user"), None)
-    return [*system, asking, *past[start:]] if asking else None
+class Outline:
+    """An outline of a conversation reads each message once, and knows the few that can stand for the whole."""
+
+    def __init__(self, messages: list[Wire]) -> None:
+        self._messages: list[Wire] = []
+        self._system: list[Wire] = []
+        self._has_markup = False
+        self._has_reasoned = False
+        self._has_later_system = False
+        self._last_user: Wire | None = None
+        self._start = 0
+        self._asking: Wire | None = None
+        """The user's last message before `_start`, unless a system message would be left out with it."""
+        self.extend(messages)
+
+    def extend(self, messages: list[Wire]) -> None:
+        for place, message in enumerate(messages, len(self._messages)):
+            role = message["role"]
+            if role == "system" and place == len(self._system):
+                self._system.append(message)
+            elif role == "system":
+                self._has_later_system = True
+            elif role == "user":
+                self._last_user = message
+            elif role == "assistant" and ((reasoned := _has_reasoned(message)) or not self._has_reasoned):
+                self._start, self._has_reasoned = place, reasoned
+                self._asking = None if self._has_later_system else self._last_user
+        self._messages += messages
+        self._has_markup |= _has_markup(messages)
+
+    def window(self) -> list[Wire] | None:
+        """Starts at the last reply that reasoned: if its thought is gone, so are those before. None will not serve."""
+        left_out = self._start - len(self._system)
+        saves_little = left_out <= 1 + len(self._system) + len(self._messages) - self._start
+        if saves_little or self._has_markup or not self._asking:
+            return None
+        return [*self._system, self._asking, *self._messages[self._start :]]
 
 
 class Windows:
@@ -55,10 +81,10 @@ class Windows:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
 
-    def edit(self, past: list[Wire], tail: list[Wire], tools: Tools) -> Edit | None:
+    def edit(self, past: Outline, tail: list[Wire], tools: Tools) -> Edit | None:
         """What `tail` does to the prompt of `past`. None if only a rendering of the whole can tell."""
-        window = _window(past)
-        if window is None or _has_markup([*past, *tail]) or self._fails_a_probe:
+        window = past.window()
+        if window is None or _has_markup(tail) or self._fails_a_probe:
             return None
         return self._edit(window, tail, tools)
 
@@ -82,7 +108,7 @@ class Windows:
         """A template fails if it counts turns, say, or treats the last few apart."""
         for messages, tools in _probes(with_tools=self._renderer.shows_tools):
             past = messages[:-2]
-            window = _window(past)
+            window = Outline(past).window()
             if window and (edit := self._edit(window, messages[-2:], tools)):
                 try:
                     before, after = (self._renderer.ids(each, tools) for each in (past, messages))
