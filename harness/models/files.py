@@ -20,6 +20,13 @@ MASKED_LAYERS = {"full_attention", "sliding_attention"}
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 """In the order in which transformers prefers them."""
+_ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+"""transformers reads the first of these that there is."""
 _SAMPLES_PER_FILE = 256
 _SAMPLE_BYTES = 2**16
 
@@ -107,6 +114,19 @@ def weight_files(model: str) -> list[Path]:
         if paths := sorted(model_folder(model, (*_SMALL_FILES, pattern)).glob(pattern)):
             return paths
     return []
+
+
+def loaded_weight_files(model: str) -> tuple[list[Path], Path | None]:
+    """Returns the files that transformers has loaded the model from, and their index if they have one."""
+    folder = model_folder(model)
+    named = _read_json(model, "config.json").get("transformers_weights")
+    for name in [named] if named else _ENTRY_FILES:
+        if (folder / name).is_file():
+            if not name.endswith(".json"):
+                return [folder / name], None
+            shards = set(_read_json(model, name)["weight_map"].values())
+            return [folder / each for each in sorted(shards)], folder / name
+    raise UsageError(f"the model {model!r} has none of the files {', '.join(_ENTRY_FILES)}")
 
 
 def stores_experts_apart(model: str) -> bool:

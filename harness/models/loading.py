@@ -69,9 +69,19 @@ def load_model(
         raise UsageError(f"the model {name!r} lacks weights, such as {min(info['missing_keys'])}")
     if mesh:
         replace_parameters(model, along_first_dimension)
+    _copy_mapped_tensors(model)
     if onednn_is_faster():
         use_onednn(model)
     return _ready(model)
+
+
+@torch.no_grad()
+def _copy_mapped_tensors(model: PreTrainedModel) -> None:
+    """transformers leaves a tensor in its file if the dtype fits, so it would change or vanish with that file."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        own = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        if own.is_cpu and not own.untyped_storage().resizable():
+            own.data = own.clone()
 
 
 def shard_of(tensor: torch.Tensor, mesh: DeviceMesh | None, dimension: int = 0) -> torch.Tensor:

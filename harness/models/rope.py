@@ -29,6 +29,22 @@ def rope_overrides(args: Config) -> dict[str, Any]:
     }
 
 
+def with_overrides(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Writes `rope_overrides` into a config in its own spelling: transformers 4 passes over `rope_parameters`."""
+    if not overrides:
+        return config
+    rope = overrides["rope_parameters"]
+    changed = config | {"max_position_embeddings": overrides["max_position_embeddings"]}
+    if yarn_of(config):  # It has this scaling already.
+        return changed
+    if "rope_parameters" in config:
+        changed["rope_parameters"] = rope
+    if "rope_parameters" not in config or not config.keys().isdisjoint(("rope_theta", "rope_scaling")):
+        changed["rope_theta"] = rope["rope_theta"]
+        changed["rope_scaling"] = {key: rope[key] for key in RopeScalingConfig.model_fields}
+    return changed
+
+
 def yarn_of(config: dict[str, Any]) -> dict[str, Any] | None:
     """Returns a config's scaling with the keys of `rope_scaling`, if it is YaRN."""
     own = _rope_of(config)

@@ -7,22 +7,20 @@ Rank 0 does the writing and sending.
 import contextlib
 import copy
 import itertools
-import json
-import shutil
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import torch
 import transformers
-from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
-from harness.models.files import model_folder, weight_files
-from harness.models.loading import auto_class
+from harness.models.files import model_config
 from harness.models.wire import TensorSpec
 from harness.trainer.lora import plain_name
+from harness.trainer.model_writer import ModelWriter, share_like
 from harness.trainer.sharding import MAIN, RankGroup
+from harness.trainer.stored_layout import Part, StoredLayout, WeightFile, as_update
 from harness.trainer.trainer import Trainer
 
 BUCKET_BYTES = 2**29
@@ -35,11 +33,13 @@ class Exporter:
         self._trainer = trainer
         self._model = model = trainer.model
         self._is_first = trainer.mesh.is_first
-        self._source = model_folder(trainer.args.model)
         # Taken once. These share memory with the shards, whereas a module's own attributes change during a step.
         self._state = model.state_dict()
-        tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
-        self._tensors = {plain_name(k): v for k, v in self._state.items() if k not in tied and ".lora_" not in k}
+        first_names = {parameter: name for name, parameter in model.named_parameters()}
+        named = model.named_parameters(remove_duplicate=False)
+        tied = {plain_name(name): plain_name(first_names[each]) for name, each in named if name != first_names[each]}
+        plain = {plain_name(name): tensor for name, tensor in self._state.items() if ".lora_" not in name}
+        self._tensors = {name: tensor for name, tensor in plain.items() if name not in tied}
         # transformers looks shapes up by a parameter's plain name, which an adapter's wrappers hide.
         self._unadapted = copy.copy(model)
         vars(self._unadapted)["get_parameter"] = self._tensors.__getitem__
@@ -48,30 +48,25 @@ class Exporter:
         modules: dict[str, list[str]] = defaultdict(list)
         for name in self._tensors:
             modules[_module_of(name)].append(name)
-        self._stored_shapes = {name: file.get_slice(name).get_shape() for name, file in self._stored()}
+        self._stored = StoredLayout(trainer.args.model)
         self._modules = [part for names in modules.values() for part in self._smallest_parts(names)]
         self._forms = {name: form for _, forms in self._modules for name, form in forms.items()}
-        self._empty: transformers.PreTrainedModel | None = None
+        self._files = self._stored.placed(model, self._modules, tied)
+        has_parts = "text_config" in model_config(trainer.args.model)
+        self._is_text_part = has_parts and not hasattr(model.config, "text_config")
+        """Servers then hold more than the trainer, such as a vision tower, and may refuse an update without it."""
         self._stay_float32 = self._find_float32()
+        self._writer = ModelWriter(trainer.args, model, self._stored, self._files) if self._is_first else None
 
-    def of_copies(self, copies: dict[str, torch.Tensor], dtype: str) -> "Exporter":
+    def of_copies(self, copies: dict[str, torch.Tensor]) -> "Exporter":
         """Returns one that reads these copies of the trained weights, and may save them from another thread."""
         other = copy.copy(self)
         other._state = self._state | {name: copies[name] for name in self._trainer.trainable}
         by_plain_name = {plain_name(name): tensor for name, tensor in other._state.items()}
         other._tensors = {name: by_plain_name[name] for name in self._tensors}
-        other._empty = self._empty_model(dtype) if self._is_first else None
         return other
 
-    def _empty_model(self, dtype: str) -> transformers.PreTrainedModel:
-        """It does the saving, as it has no adapter or shards. Building it changes torch's defaults for all threads."""
-        args = self._trainer.args
-        with torch.device("meta"):
-            empty = auto_class(args.model, args.vision).from_config(copy.deepcopy(self._model.config))
-        empty.generation_config = self._model.generation_config
-        return empty.to(getattr(torch, dtype))
-
-    def _smallest_parts(self, names: list[str]) -> list[tuple[list[str], dict[str, torch.Tensor]]]:
+    def _smallest_parts(self, names: list[str]) -> list[Part]:
         """Divides a module whose tensors are saved independently, so that a router is read without its experts."""
         together = self._saved_forms(names)
         with contextlib.suppress(Exception):  # A tensor that is joined to others may not convert alone.
@@ -93,24 +88,24 @@ class Exporter:
         saved = revert_weight_conversion(self._unadapted, tensors)
         for name, tensor in saved.items():
             # transformers turns Qwen3-VL's experts on loading, and does not turn them back.
-            if tensor.ndim == 3 and list(tensor.mT.shape) == self._stored_shapes.get(name) != list(tensor.shape):
+            stored = self._stored.tensors.get(name)
+            if tensor.ndim == 3 and stored is not None and tensor.mT.shape == stored.shape != tensor.shape:
                 saved[name] = tensor.mT.contiguous()
         return saved
-
-    def _stored(self) -> Iterator[tuple[str, safe_open]]:
-        """Finds each tensor's name in the model's files, with its file."""
-        for path in weight_files(self._trainer.args.model):
-            if path.suffix == ".safetensors":
-                with safe_open(path, "pt") as file:
-                    yield from ((name, file) for name in file.offset_keys())
 
     def _find_float32(self) -> set[str]:
         """What the architecture keeps in float32, such as a router's bias, or what a narrower checkpoint does."""
         kept = self._model._keep_in_fp32_modules_strict or ()
-        dtypes = {name: file.get_slice(name).get_dtype() for name, file in self._stored()}
-        is_narrow = bool({"BF16", "F16"} & set(dtypes.values()))
-        stored_wide = {name for name, dtype in dtypes.items() if is_narrow and dtype == "F32"}
+        stored = self._stored.tensors
+        dtypes = {
+            form: stored[name].dtype for file in self._files for name, form in file.trained.items() if name in stored
+        }
+        is_narrow = not {torch.bfloat16, torch.float16}.isdisjoint(dtypes.values())
+        stored_wide = {name for name, dtype in dtypes.items() if is_narrow and dtype == torch.float32}
         return stored_wide | {name for name in self._forms if any(part in name for part in kept)}
+
+    def _bytes_of(self, names: Iterable[str], dtype: str) -> int:
+        return sum(self._forms[name].numel() * self._dtype_of(name, dtype).itemsize for name in names)
 
     def _dtype_of(self, name: str, dtype: str) -> torch.dtype:
         form = self._forms[name]
@@ -158,7 +153,7 @@ class Exporter:
                 buckets.append([])
                 filled = 0
             buckets[-1] += names
-            filled += sum(self._forms[name].numel() * self._dtype_of(name, dtype).itemsize for name in names)
+            filled += self._bytes_of(names, dtype)
         for names in buckets:
             names.sort(key=lambda name: -self._dtype_of(name, dtype).itemsize)
         return [{name: specs[name] for name in names} for names in buckets]
@@ -172,38 +167,44 @@ class Exporter:
         factors = {name: ranks_group.whole(self._state[name]).cpu() for name in self._trainer.trainable}
         if self._is_first and self._trainer.adapter:
             self._trainer.adapter.save(folder, factors)
-            _share(folder, like="adapter_config.json")
+            share_like(folder / "adapter_config.json")
 
-    def save_model(self, folder: Path, dtype: str, ranks_group: RankGroup = MAIN) -> None:
-        tensors = self.read(self._forms, dtype, ranks_group)
-        # Copies, as the experts of a layer are views of one tensor.
-        state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors if self._is_first}
-        if not self._is_first:
-            return
-        source_config = json.loads((self._source / "config.json").read_bytes())
-        is_text_part = "text_config" in source_config and not hasattr(self._model.config, "text_config")
-        if is_text_part:  # The rest, such as a vision tower, was never loaded, and goes along as it is.
-            is_ours = ("language_model.", "lm_head.")
-            state |= {
-                name: file.get_tensor(name) for name, file in self._stored() if not any(p in name for p in is_ours)
-            }
-        (self._empty or self._empty_model(dtype)).save_pretrained(folder, state_dict=state, save_original_format=False)
-        if is_text_part:
-            for config in (source_config, source_config["text_config"]):
-                config.pop("torch_dtype", None)
-                config["dtype"] = dtype
-            (folder / "config.json").write_text(json.dumps(source_config, indent=2))
-        # A model with vision cannot be served without them.
-        for settings in (*self._source.glob("*processor_config.json"), *self._source.glob("chat_template.json")):
-            shutil.copyfile(settings, folder / settings.name)
-        _share(folder, like="config.json")
+    def save_model(self, folder: Path, dtype: str) -> None:
+        """Writes an update for servers: a config, and each tensor once, under the name that a broadcast gives it."""
+        files = as_update(self._files, self._modules, with_unloaded=self._is_text_part)
+        self._save_weights(folder, files, dtype, MAIN)
+        if self._writer:
+            self._writer.write_config(folder, dtype)
+
+    def save_checkpoint(self, folder: Path, dtype: str, ranks_group: RankGroup = MAIN) -> None:
+        """Writes the starting model's folder anew, with the trainer's weights."""
+        self._save_weights(folder, self._files, dtype, ranks_group)
+        if self._writer:
+            self._writer.write_side_files(folder, dtype)
+
+    def _save_weights(self, folder: Path, files: list[WeightFile], dtype: str, ranks_group: RankGroup) -> None:
+        gathered = (self._gathered(file.trained, dtype, ranks_group) for file in files)
+        if self._writer:
+            self._writer.write_weights(folder, files, gathered)
+        else:
+            deque(gathered, maxlen=0)  # They take their part in each gathering.
+
+    def _gathered(self, forms: dict[str, str], dtype: str, ranks_group: RankGroup) -> dict[str, torch.Tensor]:
+        """Gives rank 0 a copy on the host for each name in `forms`, as experts and tied tensors share their memory."""
+        names = defaultdict(list)
+        for name, form in forms.items():
+            names[form].append(name)
+        return {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for form, tensor in self.read(names, dtype, ranks_group)
+            if self._is_first
+            for name in names[form]
+        }
+
+    def saving_bytes(self, dtype: str) -> int:
+        """Returns the host's memory that rank 0 needs to save the model, which it gathers one file at a time."""
+        return max(self._bytes_of(file.trained.values(), dtype) for file in self._files)
 
 
 def _module_of(name: str) -> str:
     return name.rsplit(".", 2)[0]
-
-
-def _share(folder: Path, like: str) -> None:
-    """safetensors writes files for their owner alone, whatever the umask."""
-    for weights in folder.glob("*.safetensors"):
-        shutil.copymode(folder / like, weights)

@@ -1,5 +1,6 @@
 """Models by their hub names. The hub is a cache folder, or a stand-in on loopback."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness.models.files import name_and_revision
+from tests.helpers.published import KEPT, STALE, files_in, make_published
 from tests.helpers.support import HARNESS, make_tiny_model, metrics, probe, weights, write_recipe
 
 COMMIT = "c" * 40
@@ -68,3 +70,37 @@ def test_a_gated_model_says_to_log_in(tmp_path):
         done = train(tmp_path, {"model": "org/gated"}, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", no_proxy="127.0.0.1")
         hub.shutdown()
     assert done.returncode == 2 and "'org/gated' is gated" in done.stderr and "hf auth login" in done.stderr
+
+
+@pytest.mark.long
+def test_a_checkpoint_has_the_hubs_other_files_and_no_stale_weights_are_fetched(tmp_path):
+    files = files_in(make_published(tmp_path / "published"))
+    fetched = set()
+
+    class Hub(GatedHub):
+        def do_GET(self):
+            name = self.path.split("/", 5)[-1] if "/resolve/" in self.path else None
+            listed = [{"type": "file", "path": each, "size": len(files[each]), "oid": "b" * 40} for each in files]
+            described = {"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": each} for each in files]}
+            body = files.get(name, b"") if name else json.dumps(listed if "/tree/" in self.path else described).encode()
+            fetched.add(name if self.command == "GET" else None)
+            self.send_response(404 if name and name not in files else 200)
+            self.send_header("X-Error-Code", "EntryNotFound" if name and name not in files else "")
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha1(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        done = train(tmp_path, {"model": "org/tiny"}, HF_ENDPOINT=address, HF_HUB_OFFLINE="0", no_proxy="127.0.0.1")
+        hub.shutdown()
+    assert done.returncode == 0 and "checkpoints will" not in done.stderr, done.stderr
+    saved = files_in(tmp_path / "run/checkpoints/step-1")
+    assert {name for name in saved if not name.startswith(("trainer/", "run_"))} == files.keys() - set(STALE)
+    assert all(saved[name] == files[name] for name in KEPT)
+    assert not [name for name in fetched.intersection(STALE) if not name.endswith(".json")]

@@ -18,6 +18,7 @@ from harness.trainer.sharding import MAIN
 from tests.helpers.families import FAMILIES, make_family
 from tests.helpers.forking import Forked, finished
 from tests.helpers.passes import plan, share
+from tests.helpers.published import files_in, make_published, tensors_in
 from tests.helpers.seeing import make_seeing
 from tests.helpers.support import config, make_tiny_model, weights
 from tests.helpers.trainer import ROWS, row
@@ -84,6 +85,9 @@ def one_of_two(number, folder, model):
         rank.save(folder / f"{name}-2", 2)
     with mock.patch("harness.trainer.checkpoint.available_memory", lambda: 2**40 * number):
         assert not rank.stage(2)  # One rank's host lacks the memory.
+    published = make_rank(f"{model}-published", "full")
+    step(published)
+    published.save(folder / "published", 1)
     make_rank(f"{model}-one-fused-expert", "full")
     sharded = make_rank(f"{model}-one-expert", "full").trainer.model
     torch.save(
@@ -106,6 +110,7 @@ def two_ranks(tmp_path_factory):
     model = make_tiny_model(folder / "model", tie_word_embeddings=True)
     for name in SETTINGS.keys() & FAMILIES:
         make_family(f"{model}-{name}", name)
+    make_published(f"{model}-published")
     make_family(f"{model}-one-expert", "Qwen3-MoE", num_experts=1, num_experts_per_tok=1)
     make_seeing(f"{model}-one-fused-expert", "qwen3_vl_moe", num_experts=1, num_experts_per_tok=1)
     with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
@@ -127,6 +132,16 @@ def test_a_rank_that_gets_no_expert_loads_the_model(two_ranks):
     folder, model = two_ranks
     found = torch.load(folder / "one-expert-1.pt")
     torch.testing.assert_close(found, load_model(f"{model}-one-expert", torch.float32).state_dict(), atol=0, rtol=0)
+
+
+def test_two_ranks_write_the_files_and_tensors_of_one(two_ranks, tmp_path):
+    folder, model = two_ranks
+    rank = make_rank(f"{model}-published", "full")
+    step(rank)
+    rank.save(tmp_path, 1)
+    torch.testing.assert_close(tensors_in(folder / "published"), tensors_in(tmp_path), atol=1e-4, rtol=0)
+    one, two = ({name for name in files_in(each) if "trainer" not in name} for each in (tmp_path, folder / "published"))
+    assert one == two
 
 
 def test_the_loss_is_a_mean_over_all_ranks_tokens(two_ranks):
