@@ -14,6 +14,10 @@ class TaskRefused(UsageError):
         return f"{self.args[0]}. To leave it out, use env.select or env.exclude_file"
 
 
+class DamagedCheckpoint(UsageError):
+    """A file that a resume needs is missing or cut short."""
+
+
 class RunError(RuntimeError):
     """The run cannot go on. Exit code 1."""
 

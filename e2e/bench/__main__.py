@@ -29,6 +29,7 @@ BENCHMARKS = {
     "scale": "scale:compare",
     "workers": "workers:compare",
     "curriculum": "curriculum:compare",
+    "sft": "sft:compare",
     "store": "store:report",
     "long-run": "long_run:compare",
     "view": "view:compare",

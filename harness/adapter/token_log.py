@@ -10,6 +10,8 @@ from harness.engines.protocol import Generation
 from harness.state import Branch, Picture, Turn, equally_wide, set_stream
 from harness.state.compact import BranchCompactor, is_start_of, token_count, token_ids
 
+_END_TOKENS = 16
+
 
 @dataclass(frozen=True)
 class Span:
@@ -39,6 +41,8 @@ class TokenLog:
         self._growing: Branch | None = None
         """The others are compact."""
         self._compactor = BranchCompactor()
+        self._ends: dict[int, tuple[bytes, int]] = {}
+        """Each branch's last bytes and their place rule out nearly every branch that a prompt does not continue."""
 
     def record(self, prompt: Sequence[int], reply: Generation, pictures: tuple[Picture, ...] = ()) -> Span:
         """Extend the branch that `prompt` continues, id for id and image for image, or else begin another."""
@@ -56,6 +60,8 @@ class TokenLog:
         branch.versions.extend(array("i", reply.versions[:1]) * new_prompt_tokens)
         branch.versions.extend(reply.versions)
         _extend_streams(branch, reply)
+        start = max(0, len(branch.tokens) - _END_TOKENS)
+        self._ends[number] = (branch.tokens[start:].tobytes(), start * ids.itemsize)
         self.turns.append(Turn(number, len(ids), len(branch.tokens)))
         return Span(branch, len(ids), len(branch.tokens))
 
@@ -69,7 +75,8 @@ class TokenLog:
     def _continued_by(self, ids: array, pictures: tuple[Picture, ...]) -> int:
         raw = ids.tobytes()
         count = len(self.branches)
-        number = next((i for i in reversed(range(count)) if _begins(self.branches[i], raw, pictures)), count)
+        likely = [i for i, (end, place) in self._ends.items() if raw.startswith(end, place)]
+        number = next((i for i in reversed(likely) if _begins(self.branches[i], raw, pictures)), count)
         if number == count:
             self.branches.append(Branch([], [], []))
         branch = self.branches[number]

@@ -19,7 +19,7 @@ from harness.config.rules import is_on_a_cluster, worker_count
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.teacher import ServedTeacher
-from harness.errors import UsageError
+from harness.errors import DamagedCheckpoint, UsageError
 from harness.hardware.devices import SHARE_BESIDE_TRAINER, Hardware
 from harness.hardware.gpus import Host
 from harness.jobs.eval_journal import JournaledWorkers
@@ -159,9 +159,7 @@ class Setup:
     async def _load(self, checkpoint: layout.Checkpoint) -> None:
         try:
             await self.learner.load(checkpoint.path)
-        except UsageError as error:
-            if "damaged" not in str(error):
-                raise
+        except DamagedCheckpoint as error:
             raise UsageError(f"{error}. Restore it from a copy, or {checkpoint.way_around}") from None
 
     async def start_learner_alone(self) -> Learner:

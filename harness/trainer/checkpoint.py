@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from harness.errors import RunError, UsageError
+from harness.errors import DamagedCheckpoint, RunError, UsageError
 from harness.hardware.memory import available_memory
 from harness.runtime.error_text import describe
 from harness.trainer.export import Exporter
@@ -132,8 +132,8 @@ def load(trainer: Trainer, folder: Path) -> int:
     return saved.version
 
 
-def _damaged(path: Path, why: str) -> UsageError:
-    return UsageError(f"the checkpoint is damaged: {path} {why}")
+def _damaged(path: Path, why: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"the checkpoint is damaged: {path} {why}")
 
 
 def _read_description(path: Path) -> _Description:
@@ -171,7 +171,7 @@ def _check_tensors(folder: Path, state: dict[str, torch.Tensor], sizes: dict[str
             raise _damaged(path, f"has changed since it was written, which leaves {count}")
     # Each rank's file has the same name, but for the rank's number.
     beside = (re.sub(r"^shard-\d+", "shard-*", path.name) for path, held in shapes.items() if name in held)
-    raise UsageError(
+    raise DamagedCheckpoint(
         f"the checkpoint is damaged, or of another model: {folder / next(beside, 'shard-*.safetensors')} hold {count}"
     )
 

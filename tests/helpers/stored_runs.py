@@ -37,11 +37,11 @@ def padded(*samples, size=SIZE):
 
 
 class MadeRun:
-    def __init__(self, path, command="train", **settings):
+    def __init__(self, path, command="train", resumed_at=0, **settings):
         self.path = path
         self.args = config(**{"n_samples_per_prompt": SIZE} | settings)
         self.folder = RunFolder(self.args, path)
-        self.folder.begin(0, command=command)
+        self.folder.begin(resumed_at, command=command)
         self.folder.close()
         self._groups = self._samples = 0
 

@@ -202,10 +202,12 @@ def test_a_checkpoint_holds_its_own_step_though_it_is_written_after_the_next(scr
     assert texts[0] == texts[1] and len(saved(tmp_path / "late")) == 3
 
 
-def test_the_first_eval_of_a_run_that_begins_again_leaves_none_of_its_old_figures(scripted, tmp_path):
+def test_the_first_eval_of_a_run_that_begins_again_leaves_none_of_its_old_figures(scripted, tmp_path, monkeypatch):
     settings = scripted | {"eval": {"n_tasks": 1, "envs": [{}]}, "steps": 1}
-    assert train(tmp_path, settings) == 0
-    shutil.rmtree(tmp_path / "run/checkpoints")
+    with monkeypatch.context() as no_checkpoints:
+        no_checkpoints.setattr(run_folder, "commit", None)
+        assert train(tmp_path, settings) == 1
+    assert "eval/probe-env/pass@8" in metrics(tmp_path / "run")[0]
     assert train(tmp_path, settings | {"n_samples_per_prompt": 2}, "--resume") == 0
     assert [name[-6:] for name in metrics(tmp_path / "run")[0] if "pass@" in name] == ["pass@1", "pass@2"]
 

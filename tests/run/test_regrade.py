@@ -23,7 +23,7 @@ long = pytest.mark.long
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("harness.runtime.process_state._free_memory", lambda thaw: None)  # It is most of a tiny job.
+    monkeypatch.setattr("harness.runtime.process_state.free_memory", lambda thaw: None)  # It is most of a tiny job.
     return Runs(tmp_path)
 
 

@@ -137,7 +137,7 @@ def test_an_eval_from_before_a_change_of_threshold_says_so(run, view):
     run.step(0, evaluated=[padded()])
     page = view(run)
     assert "step 0 of" in page.inner_text("h1")
-    MadeRun(run.path, pass_threshold=2)
+    MadeRun(run.path, resumed_at=1, pass_threshold=2)
     page.goto("/eval")
     expect(page.locator(".notice")).to_contain_text("logged a pass@1 of 0.500")
 
