@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -114,9 +114,7 @@ class RegradeJob:
         needed: dict[tuple[str, str | None], None] = {}
         stored_graders: set[str] = set()
         for part in parts:
-            with _naming_damage(part):
-                summary = parquet.read_summary(part)
-            for sample in summary:
+            for sample in parquet.read_summary(part):
                 needed[part.mode, sample.env] = None
                 runs = (sample.metadata.get(GRADING) or {}).get("runs", ())
                 stored_graders.update(sample.rewards, sample.metrics, *map(graders_in, runs))
@@ -158,8 +156,7 @@ class RegradeJob:
 
     async def regrade(self, part: layout.Part) -> None:
         args, mode = self._args, cast(Mode, part.mode)
-        with _naming_damage(part):
-            samples = await in_thread(lambda: list(parquet.read(part)))
+        samples = await in_thread(lambda: list(parquet.read(part)))
         if not part.tokens.exists():
             raise UsageError(
                 f"the run has just removed the messages of step {part.step}: choose later ones with --step"
@@ -233,15 +230,3 @@ class RegradeJob:
             yield "no hook runs now, and the run's format does not say whether its hooks had changed any reward"
         for (_, env), tally in self._tallies.items():
             yield from tally.lines(str(env))
-
-
-@contextmanager
-def _naming_damage(part: layout.Part) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"cannot read {part.summary} or its tokens: {error}. Leave that step out with --step"
-        ) from None
