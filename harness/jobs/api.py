@@ -41,6 +41,8 @@ async def evaluate_async(recipe: Recipe | Config = None, **overrides: Any) -> Pa
     """Does what `evaluate` does, on the caller's event loop."""
     with as_a_job():
         args = _config(recipe if isinstance(recipe, Config) else translate(read_recipe(recipe)), overrides)
+        if args.resume_from and not isinstance(recipe, Config) and "resume_from" not in read_recipe(recipe):
+            raise UsageError("resume_from is for training: give a checkpoint as model, or go on with --resume")
         from harness.jobs.eval import run_eval
 
         return await run_eval(args)

@@ -1,23 +1,25 @@
 """Follows the metric that `keep_best` names."""
 
 import difflib
-from collections.abc import Iterable
+from pathlib import Path
 
 from harness.errors import UsageError
 from harness.state import Metrics
+from harness.store import layout
 from harness.store.layout import Checkpoint
 
 
 class Best:
     """This knows the metric's value at each step, and so which checkpoint is the best."""
 
-    def __init__(self, metric: str, lines: Iterable[Metrics]) -> None:
+    def __init__(self, metric: str, run: Path) -> None:
         self.values: dict[int, float] = {}
         self._metric = metric
         self.is_of_evals = metric.startswith("eval/")
         self._others: list[str] = []
         """The names in a line that should have had it."""
-        for line in lines:
+        parent = layout.parent_of(run)
+        for line in (*([parent.figures] if parent else ()), *layout.read_metrics(run)):
             if metric in line:
                 self.note(line)
 
@@ -39,3 +41,13 @@ class Best:
         """Of equals, the earliest is the best."""
         measured = (each for each in checkpoints if each.step in self.values)
         return max(measured, key=lambda each: self.values[each.step], default=None)
+
+
+def earlier_bests(run: Path, metric: str | None) -> set[int]:
+    """Returns the steps that were kept for another metric, before a resume changed or dropped `keep_best`."""
+    found = set()
+    for until in layout.earlier_configs(run):
+        if (earlier := layout.read_config(run, until).get("keep_best")) not in (None, metric):
+            best = Best(earlier, run).among([each for each in layout.checkpoints(run) if each.step <= until])
+            found |= {best.step} if best else set()
+    return found

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.schema import Config
-from harness.jobs.best import Best
+from harness.jobs.best import Best, earlier_bests
 from harness.rollout.source import Position
 from harness.runtime.aio import uninterrupted
 from harness.state import Metrics
@@ -27,7 +27,8 @@ class Checkpoints:
         self._folder = folder
         self._begun_at = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
-        self._best = Best(args.keep_best, layout.read_metrics(folder.path)) if args.keep_best else None
+        self._best = Best(args.keep_best, folder.path) if args.keep_best else None
+        self._earlier_bests = earlier_bests(folder.path, args.keep_best)
 
     def note(self, line: Metrics) -> None:
         """Takes a step's figures, or its eval's, for `keep_best`."""
@@ -93,7 +94,7 @@ class Checkpoints:
         """One that the job reads as its model or its teacher stays too."""
         saved = layout.checkpoints(self._folder.path)
         read = {Path(name).resolve() for name in (self._args.model, self._args.teacher.model) if name}
-        kept = self.awaiting_eval | {each.step for each in saved if each.path.resolve() in read}
+        kept = self.awaiting_eval | self._earlier_bests | {each.step for each in saved if each.path.resolve() in read}
         if self._best and (best := self._best.among(saved)):
             kept.add(best.step)
         await self._folder.remove_old_checkpoints(but=kept)

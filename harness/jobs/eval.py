@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 async def run_eval(args: Config) -> Path:
     failed = 0
-    if args.resume and args.output_dir and (run := resumable_eval(args.output_dir)) and _is_finished(run):
+    if args.resume and args.output_dir and (run := resumable_eval(args, args.output_dir)) and _is_finished(run):
         samples = _stored(args)
     else:
         async with running_job(args, "eval") as job:

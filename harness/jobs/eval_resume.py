@@ -1,10 +1,9 @@
 """Says what an eval measures, so that a resume adds only rollouts of the same thing."""
 
 import hashlib
-import inspect
 import json
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from harness.runtime.redaction import redact
 from harness.store import layout
 from harness.store.folder import as_stored, holds_a_run
 from harness.store.json_text import to_json
+from harness.workers.sameness.modules import users_modules
 
 MEASURES = "measures"
 """A key of an eval's `run.json`."""
@@ -28,32 +28,55 @@ _FIXED = (
     *("seed", "dtype", "float32_logits", "reward_key", "rollout_function_path", "custom"),
     *("renderer", "vision", "rope_scaling"),
 )
-_CONNECTION = ("base_url", "api_key_var")
+_FREE = ("base_url", "api_key_var", "timeout")
+"""These may change in any table: a server comes back at another address, and rollouts that timed out need longer."""
 _WHAT = {
     "model": "another model",
     "tasks": "other tasks",
-    "code": "other code in its tasks' or its rollout function's files",
     "served": "other weights on the servers of engine.urls",
 }
 
 
-def resumable_eval(output_dir: Path) -> Path | None:
-    """Finds the latest eval with rollouts left to play, in the folder or under its `evals/`, or the folder's own."""
-    folders = [each for each in (output_dir, *sorted(output_dir.glob("evals/*"))) if layout.is_a_run(each)]
-    evals = [each for each in folders if MEASURES in layout.read_description(each)]
-    return next((each for each in evals[::-1] if layout.journals(each) or each == output_dir), None)
+def resumable_eval(args: Config, output_dir: Path) -> Path | None:
+    """Finds the latest eval of this model and these settings under the folder's `evals/`, or else the folder's own."""
+    for run in sorted(output_dir.glob("evals/*"), reverse=True):
+        measures = layout.read_description(run).get(MEASURES, {}) if holds_a_run(run) else {}
+        if measures.get("model") == _digest(_model(args)) and not _changed_settings(args, run):
+            return run
+    if not layout.is_a_run(output_dir):
+        return None
+    if MEASURES in layout.read_description(output_dir):
+        return output_dir
+    if layout.journals(output_dir):
+        raise UsageError(
+            f"{output_dir}/run.json no longer says what the eval measures: start it anew, without --resume"
+        )
+    return None
 
 
 def measures_of(args: Config, draws: list[Draw]) -> dict[str, str]:
     """Returns digests, which hold wherever the files have moved."""
-    sources: set[Any] = {kind for each in {type(draw.task) for draw in draws} for kind in each.__mro__}
-    if not args.has_default_rollouts:
-        sources.add(load_hook(args, "rollout_function_path"))
     return {
         "model": _digest(_model(args)),
         "tasks": _digest([[draw.env, draw.key, draw.data] for draw in draws]),
-        "code": _digest(sorted(set(map(_source_file, sources)))),
+        **{name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in _source_files(args, draws)},
     }
+
+
+def _source_files(args: Config, draws: list[Draw]) -> Iterator[tuple[str, Path]]:
+    """Yields the user's modules, and the whole packages of the tasks. The calling script may be edited to resume."""
+    owners: set[Any] = {kind for each in {type(draw.task) for draw in draws} for kind in each.__mro__}
+    if not args.has_default_rollouts:
+        owners.add(load_hook(args, "rollout_function_path"))
+    packages = {getattr(owner, "__module__", "__main__").partition(".")[0] for owner in owners}
+    for name in packages - {"verifiers", "harness", "__main__", *sys.stdlib_module_names}:
+        if file := getattr(sys.modules.get(name), "__file__", None):
+            path = Path(file)
+            files = path.parent.rglob("*.py") if path.name == "__init__.py" else [path]
+            yield from ((f"{name}: {each.relative_to(path.parent)}", each) for each in files)
+    yield from (
+        (each.name, Path(each.path)) for each in users_modules() if each.name not in ("__main__", "__mp_main__")
+    )
 
 
 async def served_by(args: Config, engine: Engine) -> dict[str, str]:
@@ -68,15 +91,6 @@ def _model(args: Config) -> object:
     return [fingerprint(args.model), tokenizer.chat_template, len(tokenizer)]
 
 
-def _source_file(code: Any) -> str:
-    """The calling script is left out, as it may be edited to resume."""
-    module = getattr(code, "__module__", "__main__")
-    with suppress(TypeError, OSError, KeyError):  # It is built in, or has no file.
-        if module.partition(".")[0] not in ("verifiers", "__main__", *sys.stdlib_module_names):
-            return hashlib.sha256(Path(inspect.getfile(sys.modules[module])).read_bytes()).hexdigest()
-    return ""
-
-
 def _digest(value: object) -> str:
     return hashlib.sha256(to_json(value).encode()).hexdigest()
 
@@ -85,14 +99,27 @@ def check_same_eval(args: Config, run: Path, measures: dict[str, str]) -> None:
     """Refuses a change that bears on the rollouts, if the folder has any."""
     if not holds_a_run(run):
         return
-    before = _settings(merge(as_stored(Config()), redact(layout.read_config(run))))
-    for key, old, new in changes(before, _settings(as_stored(args))):
-        if not key.endswith(_CONNECTION):  # A server may have come back at another address.
-            raise _refusal(run, f"{key} = {json.dumps(old)}, which is now {json.dumps(new)}")
+    for key, old, new in _changed_settings(args, run):
+        raise _refusal(run, f"{key} = {json.dumps(old)}, which is now {json.dumps(new)}")
     stored = layout.read_description(run)[MEASURES]
     for name, digest in measures.items():
         if stored.get(name, digest) != digest:
-            raise _refusal(run, _WHAT[name])
+            raise _refusal(run, _WHAT.get(name, f"other code in {name}"))
+
+
+def _changed_settings(args: Config, run: Path) -> list[tuple[str, object, object]]:
+    configs = (merge(as_stored(Config()), redact(layout.read_config(run))), as_stored(args))
+    before, now = (_without_free_keys(_settings(config)) for config in configs)
+    return list(changes(before, now))
+
+
+def _without_free_keys(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_free_keys, value))
+    if not isinstance(value, dict):
+        return value
+    kept = ((key, _without_free_keys(item)) for key, item in value.items() if key not in _FREE)
+    return {key: item for key, item in kept if item != {}}
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:

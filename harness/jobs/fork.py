@@ -11,6 +11,8 @@ from harness.rollout.manager import FAR_INDEX
 from harness.rollout.source import Position
 from harness.state import Metrics, by_group
 from harness.store import layout, parquet
+from harness.store.columns import read_columns
+from harness.store.folder import FORKED_FROM
 from harness.store.lineage import Lineage, lineage_of
 
 
@@ -19,7 +21,7 @@ class ForkPoint:
     """This is the step that a fork goes on from."""
 
     run: Path | None
-    """None for a checkpoint that was moved out of its run."""
+    """The folder that has the step. None for a checkpoint that was moved out of its run."""
     step: int
     checkpoint: layout.Checkpoint | None
     """The latest up to that step. With none, the starting model stands in."""
@@ -37,14 +39,17 @@ def find_fork(args: Config, folder: Path) -> ForkPoint | None:
     if args.resume_from:
         run, step = layout.run_and_step(args.resume_from)
     elif parent and args.resume:
-        run, step = parent.run, parent.step
+        ancestors = lineage_of(folder).ancestors
+        if not (ancestors or layout.checkpoints(folder)):
+            raise UsageError(f"{folder} has no checkpoint yet, and its parent is no longer at {parent.run}")
+        run, step = ancestors[0].run if ancestors else parent.run, parent.step
     else:
         return None
     if layout.checkpoints(folder):
-        is_the_parent = parent and run.resolve() == parent.run and step in (None, parent.step)
-        if not is_the_parent and (parent or layout.is_a_run(run)):
+        # By its spelling, as the parent may have moved or gone while the same script is requeued.
+        if args.resume_from and layout.read_description(folder).get(FORKED_FROM) != str(args.resume_from):
             raise UsageError(
-                f"{folder} did not go on from {args.resume_from}: resume it without resume_from, "
+                f"{folder} was not started with --resume-from {args.resume_from}: resume it without that, "
                 "or give the fork another output_dir"
             )
         return None
@@ -83,22 +88,28 @@ def _step_of(run: Path, step: int | None) -> ForkPoint:
         if number - 1 in available:
             available.add(number)
     if step is None:
-        step = max(checkpoints, default=None)
+        step = max((each.step for each in history.checkpoints()), default=None)
     if step is None:
         raise UsageError(f"resume_from: {run} has no checkpoint; name a step to rebuild, as in {run}:{max(available)}")
     base = max(each for each in (0, *checkpoints) if each <= step)
     if step not in available:
         nearest = min(available - {0} or {0}, key=lambda each: (abs(each - step), each))
         lost = next(number for number in range(base + 1, step + 1) if number not in whole)
-        why = _why_lost(history, lost, trained) if step <= max(lines, default=0) else "the run did not get that far"
+        why = (
+            _why_lost(history, lost, trained)
+            if step <= max([0, *lines, *checkpoints])
+            else "the run did not get that far"
+        )
         raise UsageError(
             f"resume_from: step {step} of {run} cannot be had, as {why}. The nearest that can is {run}:{nearest}"
         )
     checkpoint = checkpoints.get(base)
     parts = [whole[number] for number in range(base + 1, step + 1)]
     position = checkpoint.position() if checkpoint else {}
+    for path in (path for part in (*parts, whole.get(step + 1)) if part and parts for path in part.files[:3]):
+        read_columns(path, [])  # Names a damaged file now, and not after hours of training.
     return ForkPoint(
-        run=run,
+        run=next((each for each in history.folders if layout.figures_of(each, step)), run),
         step=step,
         checkpoint=checkpoint,
         parts=parts,

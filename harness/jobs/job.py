@@ -7,7 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from harness.jobs.idle import IdleMeter
 from harness.jobs.logprob_probe import find_probe_rows, has_tokens_of
 from harness.jobs.plan import make_plan
 from harness.jobs.progress import Progress
-from harness.jobs.rebuild import prepare_fork
+from harness.jobs.rebuild import forking
 from harness.jobs.setup import Setup
 from harness.jobs.unexplained import UnexplainedFailures
 from harness.rollout.manager import EvalNumbers
@@ -55,9 +55,8 @@ async def running_job(args: Config, purpose: Literal["train", "sft", "eval"]) ->
             fork = find_fork(plan.args, plan.folder) if plan.trains else None
             with freezing_new_objects(unless_frozen=True):
                 setup.read_input()
-                if fork:
-                    await prepare_fork(plan, fork, setup.folder, setup.random_tasksets)
-                await setup.start_all()
+                async with forking(setup, fork) if fork else nullcontext():
+                    await setup.start_all()
             job = stack.enter_context(closing(Job(setup, stop)))
             if plan.trains:  # Until now, and in an eval, a signal ends the process at once.
                 signals.enter_context(stop.listening())

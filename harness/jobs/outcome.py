@@ -24,9 +24,11 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     steps = [line for line in lines if "train/skipped" in line]
     updates = sum(not line.get("train/skipped") for line in steps)
     solved = sum(map(is_solved, steps))
-    yield f"Done: {updates} of {len(steps)} steps changed the model." + f" In {solved}, every rollout passed." * bool(
-        solved
-    )
+    if steps:
+        all_passed = f" In {solved}, every rollout passed." if solved else ""
+        yield f"Done: {updates} of {len(steps)} steps changed the model.{all_passed}"
+    else:
+        yield "Done: the fork has its checkpoint, and no further step was asked for."
     held_out = dict.fromkeys(
         name for line in lines for name in line if name.startswith("eval/") and name.endswith("/pass@1")
     )
@@ -40,7 +42,7 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     config = layout.read_config(run)
     checkpoints = layout.checkpoints(run)
     if metric := config.get("keep_best"):
-        best = Best(metric, lines)
+        best = Best(metric, run)
         if checkpoint := best.among(checkpoints):
             yield f"  best checkpoint: step {checkpoint.step}, with {metric} {best.values[checkpoint.step]:.3f}"
             checkpoints = [checkpoint]

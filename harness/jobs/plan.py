@@ -85,8 +85,6 @@ def make_plan(asked: Config, purpose: Purpose) -> JobPlan:
     if replayed:
         asked = settings_of_replay(asked, replayed)
     if purpose == "eval":
-        if asked.resume_from:
-            raise UsageError("resume_from is for training: give a checkpoint as model, or go on with --resume")
         rules.check_has_tasks(asked, asked.eval.envs or asked.env)
     elif purpose == "sft":
         rules.check_supervised(asked)
@@ -114,7 +112,7 @@ def _folder(args: Config, purpose: Purpose) -> Path:
     if purpose == "eval":
         if args.resume and not folder:
             raise UsageError("--resume needs --output-dir, the folder of the eval")
-        if folder and args.resume and (begun := resumable_eval(folder)):
+        if folder and args.resume and (begun := resumable_eval(args, folder)):
             return begun
         if folder and holds_a_run(folder):  # It may be the recipe's training run, which must stay as it is.
             return dated_folder(folder / "evals")

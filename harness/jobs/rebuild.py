@@ -10,7 +10,8 @@ import math
 import os
 import shutil
 import tempfile
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from harness.runtime.seeds import seed_globals
 from harness.state import Metrics
 from harness.store import layout, parquet
 from harness.store.files import PARTIAL
-from harness.store.folder import RunFolder, as_stored
+from harness.store.folder import FORKED_FROM, RunFolder, as_stored
 from harness.trainer.gap_limit import DRIFT
 from harness.trainer.learner import Learner
 
@@ -51,18 +52,35 @@ _TOLERANCES = {"float32": (1e-3, 1e-4), "bfloat16": (0.1, 0.01)}
 """Each has a relative one and an absolute one."""
 
 
-async def prepare_fork(plan: JobPlan, point: ForkPoint, folder: RunFolder, random_tasksets: set[str]) -> None:
+@asynccontextmanager
+async def forking(setup: Setup, point: ForkPoint) -> AsyncIterator[None]:
+    """The job starts within this. If that fails, a linked checkpoint does not stay to bind the next try."""
+    await _prepare(setup.plan, point, setup.folder, setup.random_tasksets)
+    try:
+        yield
+    except Exception as error:
+        if point.checkpoint and not point.parts:
+            setup.folder.take_back_checkpoint(own := layout.checkpoints(setup.folder.path)[0].path)
+            if isinstance(error, UsageError):  # The fault lies in the original.
+                message = str(error).replace(layout.Checkpoint(point.step, own).way_around, point.checkpoint.way_around)
+                raise UsageError(message.replace(str(own), str(point.checkpoint.path))) from None
+        raise
+
+
+async def _prepare(plan: JobPlan, point: ForkPoint, folder: RunFolder, random_tasksets: set[str]) -> None:
     args = plan.args
     if point.run:
         started_from = check_resume(args, point.run, random_tasksets, fork_step=point.step)
-        parent = {"run": os.path.relpath(point.run.resolve(), folder.path.resolve()), "step": point.step}
+        path = os.path.relpath(point.run.resolve(), folder.path.resolve())
+        parent = {"run": path, "step": point.step, "figures": layout.figures_of(point.run, point.step)}
     else:
         assert point.checkpoint
         check_lone_checkpoint(args, point.checkpoint)
         started_from, parent = fingerprint(args.model), None
     if not point.checkpoint and started_from not in (None, fingerprint(args.model)):
         raise UsageError(f"step {point.step} is rebuilt from the model that {point.run} started from: give it as model")
-    folder.begin(0, started_from, plan.purpose, parent=parent)
+    given = {FORKED_FROM: str(args.resume_from)} if args.resume_from else {}
+    folder.begin(0, started_from, plan.purpose, parent=parent, **given)
     if point.parts:
         await _rebuild(plan, point, folder)
     elif checkpoint := point.checkpoint:
@@ -85,8 +103,8 @@ def _share_files(checkpoint: Path, copy: Path) -> None:
 
 async def _rebuild(plan: JobPlan, point: ForkPoint, folder: RunFolder) -> None:
     """Each resume that changed the settings begins another stretch of steps, which has a trainer of its own."""
-    start = point.checkpoint.path if point.checkpoint else None
-    log.info("rebuilding step %d of %s from %s", point.step, point.run, start or "the starting model")
+    start = point.checkpoint
+    log.info("rebuilding step %d of %s from %s", point.step, point.run, start.path if start else "the starting model")
     stretches = itertools.groupby(point.parts, lambda part: _settings(plan.args, part))
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.path.absolute()) as scratch:
         for args, parts in stretches:
@@ -95,14 +113,20 @@ async def _rebuild(plan: JobPlan, point: ForkPoint, folder: RunFolder) -> None:
 
 
 async def _train_again(
-    plan: JobPlan, point: ForkPoint, parts: list[layout.Part], start: Path | None, folder: RunFolder, scratch: Path
-) -> Path:
+    plan: JobPlan,
+    point: ForkPoint,
+    parts: list[layout.Part],
+    start: layout.Checkpoint | None,
+    folder: RunFolder,
+    scratch: Path,
+) -> layout.Checkpoint:
     """Returns the checkpoint of the last of these steps."""
     args = plan.args
     async with AsyncExitStack() as stack:
-        learner = await Setup(replace(plan, purpose="rebuild", evaluates=False), stack).start_learner_alone()
+        setup = Setup(replace(plan, purpose="rebuild", evaluates=False), stack)
+        learner = await setup.start_learner_alone()
         if start:
-            await learner.load(start)
+            await setup.load(start)
         for part in parts:
             line = point.lines[part.step]
             seed_globals(args.seed, part.step - 1)
@@ -113,12 +137,12 @@ async def _train_again(
             log.info("rebuilt step %d of %d", part.step, point.step)
         if (step := parts[-1].step) < point.step:
             await learner.save(saved := Path(tempfile.mkdtemp(dir=scratch)))
-            return saved
+            return layout.Checkpoint(step, saved)
         # A step's figures are of the weights before its update, so only the next step's can show the last update.
         after = point.next_part
         if after and _settings(args, after) == args and (rows := await asyncio.to_thread(_rows, args, after)):
             _check(learner, point, after.step, await learner.measure(rows), (DRIFT,))
-        return await folder.write_checkpoint(step, point.position, learner.save)
+        return layout.Checkpoint(step, await folder.write_checkpoint(step, point.position, learner.save))
 
 
 def _settings(args: Config, part: layout.Part) -> Config:

@@ -39,7 +39,8 @@ def check_has_checkpoints(run: Path) -> None:
     if HAS_SAVED in description:
         has_saved = description[HAS_SAVED]
     else:  # Formats 1 and 2 do not record it.
-        has_saved = 0 < 2 * layout.read_config(run)["checkpoint_interval"] < last
+        config = layout.read_config(run)
+        has_saved = 0 < config["checkpoint_interval"] < last or last >= config["steps"]
     if has_saved and not layout.checkpoints(run):
         raise UsageError(
             f"{run} is at step {last}, and its checkpoints are gone. Put the last back into {run / 'checkpoints'}; "

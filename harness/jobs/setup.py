@@ -145,8 +145,12 @@ class Setup:
         if plan.trains:
             await self.start_learner()
             if checkpoint:
-                self.source.restore(position)
-                await self._load(checkpoint)
+                try:
+                    self.source.restore(position)
+                except KeyError as error:
+                    file = checkpoint.path / layout.POSITION_FILE
+                    raise layout.damaged(file, f"it lacks {error}", checkpoint.way_around) from None
+                await self.load(checkpoint)
             else:
                 started_from = fingerprint(self._args.model)
             await self.engine.adopt(self.learner)
@@ -156,7 +160,7 @@ class Setup:
         # Last, as it sets aside what came after the checkpoint: a start that fails leaves the folder as it was.
         self.folder.begin(self.resumed_at, started_from, plan.purpose, **{MEASURES: measures} if measures else {})
 
-    async def _load(self, checkpoint: layout.Checkpoint) -> None:
+    async def load(self, checkpoint: layout.Checkpoint) -> None:
         try:
             await self.learner.load(checkpoint.path)
         except DamagedCheckpoint as error:

@@ -10,7 +10,7 @@ from harness.algorithms.batch import Batch
 from harness.config.schema import Config, LengthPenaltyConfig
 from harness.errors import UsageError
 from harness.rollout.metrics import count_fates, measure_training
-from harness.rollout.replay_settings import keeps_advantages, stored_settings
+from harness.rollout.replay_settings import check_same_credit, keeps_advantages, stored_settings
 from harness.rollout.source import Position
 from harness.state import Metrics, RolloutState, Status, by_group, has_run
 from harness.state.compact import clear_masks
@@ -43,8 +43,13 @@ class Replay:
         self._args = args
         self._algorithm = Algorithm(args)
         self._metrics = history.metrics(layout.read_metrics)
-        stored_penalty = LengthPenaltyConfig(**stored_settings(run)["trainer"]["length_penalty"])
-        self._has_another_penalty = args.trainer.length_penalty != stored_penalty
+        files = {step: layout.config_file(part.run, step) for step, part in self._parts.items() if step <= self.steps}
+        last_steps = {file: step for step, file in files.items()}
+        read = {file: stored_settings(self._parts[step].run, step) for file, step in last_steps.items()}
+        self._settings = {step: read[file] for step, file in files.items()}
+        """A resume or a fork may have changed what the steps were sampled with."""
+        for step, stored in self._settings.items():
+            check_same_credit(args, stored, run, step)
 
     async def start(self, step: int, version: int) -> None:
         """Nothing runs ahead."""
@@ -55,7 +60,11 @@ class Replay:
     def _collect(self, step: int) -> Batch:
         samples = list(parquet.read(self._parts[step]))
         measured = {name: value for name, value in self._metrics.get(step, {}).items() if name.startswith("rollout/")}
-        if self._has_another_penalty:
+        stored = self._settings[step]
+        if (temperature := stored["sampling"]["temperature"]) != self._args.sampling.temperature:
+            for sample in samples:
+                sample.metadata.setdefault("sampling_temperature", temperature)
+        if self._args.trainer.length_penalty != LengthPenaltyConfig(**stored["trainer"]["length_penalty"]):
             measured = {name: value for name, value in measured.items() if not name.endswith(f"/{LENGTH_PENALTY}")}
             measured |= self._note_length_penalties(list(filter(has_run, samples)))
         accepted = accepted_of(samples)

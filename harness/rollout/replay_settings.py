@@ -63,6 +63,15 @@ def settings_of_replay(asked: Config, run: Path) -> Config:
     return args
 
 
+def check_same_credit(args: Config, stored: dict[str, Any], run: Path, step: int) -> None:
+    """`stored` are one step's settings. Whether a hook gave its advantages must hold for every step alike."""
+    if keeps_advantages(args) != any(map(stored.get, _EDITING_HOOKS)):
+        raise UsageError(
+            f"step {step} of {run} had another advantage hook or converter than its last step, and a replay cannot "
+            "honour both. To train it again as it was, see resume_from"
+        )
+
+
 def _fixed_changes(asked: Config, stored: dict[str, Any]) -> list[tuple[str, object, object]]:
     """Lists the differences in the settings whose effect is in the stored rollouts for good."""
     given = redact(asked.model_dump(mode="json", include=set(_PLAYED_WITH), exclude_unset=True))

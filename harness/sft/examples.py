@@ -26,6 +26,7 @@ from harness.state.conversations import TURN, Conversation, marked
 from harness.state.rewards import least_to_reach
 from harness.store import layout, parquet
 from harness.store.export import flags_samples, is_trainable
+from harness.store.lineage import warn_of_inherited_steps
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +164,7 @@ def _passing_rollouts(args: Config, chat: ChatFormat, run: Path) -> Iterator[Ent
     mode, asked_fates = ("eval", ["evaluated"]) if layout.is_an_eval(run) else ("train", [])
     same_ids = (run / "tokenizer.json").exists() and has_vocabulary_of(args.model, run / "tokenizer.json")
     run_flags_samples = flags_samples(run)
+    warn_of_inherited_steps(run)
     for part in layout.parts(run):
         for sample in parquet.read(part) if part.mode == mode else ():
             if is_trainable(sample, run_flags_samples, asked_fates) and _passes(args, sample.reward):

@@ -16,6 +16,7 @@ from harness.store import layout, parquet
 from harness.store.conversations import for_export
 from harness.store.journal import read_unfinished
 from harness.store.json_text import to_json
+from harness.store.lineage import warn_of_inherited_steps
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def as_row(sample: RolloutState) -> dict[str, Any]:
 
 def export(run: Path, selection: Selection) -> Iterator[bytes]:
     parts = [part for part in layout.parts(run) if selection.has_step(part.step)]
+    warn_of_inherited_steps(run)
     run_flags_samples = flags_samples(run)
     by_reward = selection.min_reward is not None or selection.max_reward is not None
     envs: set[str | None] = set()

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = ("agent-rl-harness", "verifiers", "renderers", "torch", "transformers")
 _OURS = ("config.toml", "metrics.jsonl", "rollouts", "checkpoints", "weights", "tokenizer.json")
+FORKED_FROM = "resume_from"
+"""A key of `run.json`, for that setting as it was given."""
 HAS_SAVED = "has_saved"
 """A key of `run.json`: the run has written a checkpoint, so having none means that they were taken away."""
 
@@ -113,7 +115,7 @@ class RunFolder:
             if set_aside(self.path, step, [line for line in lines if not step or line["step"] > step], aside):
                 log.info("what the run had %s is set aside in %s", f"after step {step}" if step else "so far", aside)
             self._keep_config(step, config)
-        self._description = {"parent": earlier["parent"]} if earlier.get("parent") else {}
+        self._description = {key: earlier[key] for key in ("parent", FORKED_FROM) if earlier.get(key)}
         self._describe(
             format_version=layout.FORMAT_VERSION,
             packages={name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)},
@@ -226,6 +228,11 @@ class RunFolder:
         finally:
             await asyncio.to_thread(remove, partial)
         return path
+
+    def take_back_checkpoint(self, path: Path) -> None:
+        """Removes the only one, which is another run's too."""
+        self._describe(**{HAS_SAVED: False})
+        remove(path)
 
     async def remove_old_checkpoints(self, but: Container[int]) -> None:
         for old in layout.checkpoints(self.path)[: -self._args.keep_checkpoints]:

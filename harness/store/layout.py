@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -101,11 +101,29 @@ class Parent:
 
     run: Path
     step: int
+    figures: dict[str, Any] = field(default_factory=dict, compare=False)
+    """That step's metrics. Their times tell it from any step that has since taken its place."""
 
 
 def parent_of(run: Path) -> Parent | None:
     parent = read_description(run).get("parent")
-    return Parent((run.resolve() / parent["run"]).resolve(), parent["step"]) if parent else None
+    if not parent:
+        return None
+    return Parent((run.resolve() / parent["run"]).resolve(), parent["step"], parent.get("figures", {}))
+
+
+def figures_of(run: Path, step: int) -> dict[str, Any]:
+    """Returns what training logged for a step that the run made, or left its parent at. It parses no other line."""
+    if (parent := parent_of(run)) and parent.step == step:
+        return parent.figures
+    with suppress(OSError, ValueError):
+        stored = b"\n" + (run / "metrics.jsonl").read_bytes()
+        start = stored.index(b'\n{"step": %d,' % step) + 1
+        line = json.loads(stored[start : stored.index(b"\n", start)])
+        return (
+            {name: value for name, value in line.items() if not name.startswith(("eval/", "time/eval"))} if step else {}
+        )
+    return {}
 
 
 def read_description(run: Path) -> dict[str, Any]:
@@ -141,6 +159,12 @@ def is_an_eval(run: Path) -> bool:
     return not has_trained and read_description(run).get("command", "eval") == "eval"
 
 
+def check_is_the_only_eval(run: Path, its_own: str) -> None:
+    """A second eval into one `output_dir` goes under the first, so that the folder's name alone could mean either."""
+    if (later := sorted(path.parent for path in run.glob("evals/*/run.json"))) and is_an_eval(run):
+        raise UsageError(f"{run} holds several evals: give {later[-1]} for the latest, or {its_own} for the first")
+
+
 def journals(run: Path) -> list[Path]:
     """Lists, oldest first, the files in which an eval keeps its rollouts for as long as it has some to play."""
     return sorted(run.glob("rollouts/journal/*.arrows"))
@@ -157,7 +181,7 @@ def metrics_line(path: Path, number: int, text: bytes) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(line := json.loads(text.decode()), dict) and isinstance(line.get("step"), int):
             return line
-    raise damaged(path, f"line {number} is no step's figures", "delete that line, which loses those figures alone")
+    raise damaged(path, f"line {number} is no step's figures", "delete that line, and with it that step's figures")
 
 
 def earlier_configs(run: Path) -> dict[int, Path]:

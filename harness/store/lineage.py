@@ -1,12 +1,16 @@
 """A fork's history: its own steps, and those of each ancestor up to where the next one left it."""
 
+import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import UsageError
 from harness.state import Metrics
 from harness.store import layout
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,11 @@ def lineage_of(run: Path) -> Lineage:
     seen = {run.resolve()}
     parent = layout.parent_of(run)
     while parent:
+        found = _where_it_is_now(parent)
         # A fork may leave its parent at a step that the parent had inherited itself.
-        parent = layout.Parent(parent.run, min(each.step for each in (parent, *ancestors)))
+        parent = layout.Parent(found or parent.run, min(each.step for each in (parent, *ancestors)))
+        if not found:
+            break
         if parent.run in seen:  # Folders were renamed.
             break
         try:
@@ -64,3 +71,18 @@ def lineage_of(run: Path) -> Lineage:
         ancestors.append(parent)
         parent = grandparent
     return Lineage(run, tuple(ancestors), parent)
+
+
+def _where_it_is_now(parent: layout.Parent) -> Path | None:
+    """A resume may have set the parent's step aside, and another run may have taken its folder."""
+    for folder in (parent.run, *sorted(parent.run.glob("replaced/*"))):
+        with suppress(UsageError):
+            if not parent.figures or layout.figures_of(folder, parent.step) == parent.figures:
+                return folder
+    return None
+
+
+def warn_of_inherited_steps(run: Path) -> None:
+    """A command that reads one folder's rollouts calls this."""
+    if (parent := layout.parent_of(run)) and parent.step:
+        log.warning("%s is a fork: the steps up to %d are in %s, and are left out", run, parent.step, parent.run)

@@ -22,7 +22,7 @@ def set_aside(run: Path, step: int, lines: list[Metrics], aside: Path) -> bool:
     for path in (run / "config.toml", run / "tokenizer.json", *configs):
         if path.exists():
             shutil.copyfile(path, _place(path, run, aside))
-    parent = {"parent": {"run": "../..", "step": step}} if step else {"parent": None}
+    parent = {"parent": {"run": "../..", "step": step, "figures": layout.figures_of(run, step)} if step else None}
     write_text(aside / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
     write_text(aside / "run.json", json.dumps(layout.read_description(run) | parent, indent=2))
     for part in parts:

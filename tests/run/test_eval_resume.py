@@ -86,7 +86,9 @@ def partly_failed(tmp_path, capsys):
 
 def test_a_resume_plays_those_that_we_failed_and_sets_the_old_result_aside(partly_failed, tmp_path, capsys):
     settings, seen = partly_failed
-    assert run_command("eval", tmp_path, settings, "--resume", "--max-in-flight=3") == 0
+    assert (
+        run_command("eval", tmp_path, settings, "--resume", "--max-in-flight=3", "--env.agent.timeout.rollout=30") == 0
+    )
     report, said = capsys.readouterr()
     assert len(seen) == 2 and "pass@1   1.000" in report and "6 of 8 rollouts are kept; 2 that failed" in said
     assert [(each.index, each.reward) for each in read_rollouts(tmp_path / "run")] == [(n, 1) for n in range(8)]
@@ -130,6 +132,9 @@ def test_other_weights_and_an_edited_grader_are_refused(tmp_path, capsys, monkey
     code = Path(shutil.copy(source, tmp_path / "edited_probe.py"))
     monkeypatch.syspath_prepend(tmp_path)
     settings = {"model": make_tiny_model(tmp_path / "model"), "sampling": {"max_tokens": 2}, "rollout_workers": 0}
+    helper = tmp_path / "edited_helper.py"
+    helper.write_text("WEIGHT = 1")
+    code.write_text(f"{code.read_text()}\nimport edited_helper\n")
     settings |= {"env": {"taskset": {"id": "edited-probe", "size": 1}}, "n_samples_per_prompt": 1}
     assert run_command("eval", tmp_path, settings) == 0
     moved = shutil.copytree(tmp_path / "model", tmp_path / "moved")
@@ -137,9 +142,10 @@ def test_other_weights_and_an_edited_grader_are_refused(tmp_path, capsys, monkey
     make_tiny_model(tmp_path / "model", seed=1)
     assert run_command("eval", tmp_path, settings, "--resume") == 2
     assert "another model" in capsys.readouterr().err
-    code.write_text(code.read_text().replace("return 1.0", "return 0.5"))
-    assert run_command("eval", tmp_path, settings, "--resume", f"--model={moved}") == 2
-    assert "other code" in capsys.readouterr().err
+    for path in (helper, code):
+        path.write_text(path.read_text().replace("1", "2"))
+        assert run_command("eval", tmp_path, settings, "--resume", f"--model={moved}") == 2
+        assert f"other code in {path.stem}" in capsys.readouterr().err
 
 
 def test_a_server_that_has_loaded_other_weights_since_is_refused(tiny_model, tmp_path, capsys):
@@ -167,6 +173,17 @@ def test_an_eval_under_a_training_run_is_resumed_there_and_is_no_run_to_train(
     moved = shutil.move(tmp_path / "run", tmp_path / "trained/run/evals/first")
     assert run_command("eval", tmp_path / "trained", settings, "--resume") == 0
     assert len(seen) == 2 and [each.reward for each in read_rollouts(moved)] == [1] * 8
+    assert run_command("eval", tmp_path / "trained", settings, "--resume") == 0 and len(seen) == 2
+    assert run_command("eval", tmp_path / "trained", settings, "--resume", "--model=another") == 0 and len(seen) == 10
+
+
+def test_a_folder_with_two_evals_is_not_taken_for_its_first(partly_failed, tmp_path, capsys):
+    run = str(tmp_path / "run")
+    assert run_command("eval", tmp_path, partly_failed[0]) == 0
+    [second] = (tmp_path / "run/evals").iterdir()
+    assert main(["compare", run, str(second)]) == main(["regrade", run]) == 2
+    assert capsys.readouterr().err.count(f"holds several evals: give {second}") == 2
+    assert main(["compare", f"{run}:0", str(second)]) == 0
 
 
 @pytest.mark.parametrize("name", ["format-2-branches", "format-3"])

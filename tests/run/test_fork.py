@@ -13,7 +13,7 @@ from harness.cli import main
 from harness.store import layout
 from tests.helpers.folders import contents
 from tests.helpers.support import metrics, probe, run_command, untimed, weights, write_recipe
-from tests.helpers.training import train
+from tests.helpers.training import saved, train
 
 HERE = Path(__file__).parent
 
@@ -176,7 +176,7 @@ def test_one_script_serves_a_fork_whose_parent_goes_away(settings, parent, unbro
     script = ("--resume-from", f"{parent}/checkpoints/step-2", "--resume")
     assert train(tmp_path, settings, *script, "--steps=2") == 0
     assert train(tmp_path, settings, "--resume-from", f"{parent}:4", "--resume") == 2
-    assert "did not go on from" in capsys.readouterr().err
+    assert "was not started with" in capsys.readouterr().err
     shutil.rmtree(parent)
     assert train(tmp_path, settings, *script) == 0
     assert_same_weights(tmp_path / "run", unbroken)
@@ -188,6 +188,58 @@ def test_a_fork_that_was_killed_in_its_rebuild_does_not_resume_from_step_1(setti
         assert train(tmp_path, settings, "--resume-from", f"{parent}:3") == 1
     assert train(tmp_path, settings, "--resume") == 0
     assert [line["step"] for line in metrics(tmp_path / "run")] == [4, 5]
+
+
+def test_a_fork_keeps_its_history_when_its_parent_is_resumed_otherwise_or_replaced(
+    settings, parent, unbroken, tmp_path, capsys
+):
+    assert train(tmp_path, settings, f"--resume-from={parent}:4", "--steps=4") == 0
+    for step in (4, 5):
+        shutil.rmtree(parent / f"checkpoints/step-{step}")
+    assert main(["train", str(parent / "config.toml"), f"--output-dir={parent}", "--resume", "--trainer.lr=0.1"]) == 0
+    assert train(tmp_path / "next", settings, f"--resume-from={tmp_path}/run:3") == 0
+    assert_same_weights(tmp_path / "next/run", unbroken)
+    shutil.rmtree(parent / "replaced")
+    assert train(tmp_path / "last", settings, f"--resume-from={tmp_path}/run:2") == 2
+    assert f"its parent is no longer at {parent}" in capsys.readouterr().err
+
+
+def test_a_fork_that_fails_to_start_names_the_original_and_binds_no_later_try(settings, parent, tmp_path, capsys):
+    [shard] = parent.glob("checkpoints/step-4/trainer/*.safetensors")
+    shard.write_bytes(b"")
+    assert train(tmp_path, settings, f"--resume-from={parent}:4") == 2
+    said = capsys.readouterr().err.splitlines()[-1]
+    assert str(shard) in said and f"--resume-from {parent}:4" in said and f"{tmp_path}/run" not in said
+    shutil.move(parent / "checkpoints/step-4", tmp_path)
+    assert train(tmp_path, settings, f"--resume-from={parent}:4") == 0
+    assert_same_weights(tmp_path / "run", parent)
+
+
+def test_resume_from_is_never_passed_over(settings, parent, tmp_path, capsys):
+    archived = shutil.move(parent / "checkpoints/step-2", tmp_path)
+    recipe = str(write_recipe(tmp_path, settings))
+    assert main(["train", recipe, f"--output-dir={parent}", "--resume", f"--resume-from={archived}"]) == 2
+    assert main(["eval", recipe, f"--resume-from={parent}:4"]) == 2
+    said = capsys.readouterr().err
+    assert "was not started with" in said and "resume_from is for training" in said
+    assert run_command("eval", tmp_path, settings | {"resume_from": archived, "eval": {"n_tasks": 1}}) == 0
+
+
+def test_the_step_that_a_fork_left_at_may_be_its_best(settings, parent, tmp_path, capsys):
+    assert train(tmp_path, settings, f"--resume-from={parent}:2", "--keep-best=train/lr", "--keep-checkpoints=1") == 0
+    assert saved(tmp_path) == ["step-2", "step-5"]
+    assert main(["export", str(tmp_path / "run")]) == 0 and f"up to 2 are in {parent}" in capsys.readouterr().err
+
+
+def test_a_replay_and_a_comparison_take_each_steps_own_settings(settings, tmp_path, capsys):
+    settings = settings | {"trainer": {"lr": 1e-2}, "eval": {"n_tasks": 2, "envs": [{}]}, "steps": 3}
+    assert train(tmp_path, settings, "--steps=2", "--sampling.temperature=0.6") == 0
+    assert train(tmp_path, settings, "--resume") == 0
+    assert train(tmp_path / "replay", settings, f"--load-debug-rollout-data={tmp_path}/run") == 0
+    assert_same_weights(tmp_path / "replay/run", tmp_path / "run", 3)
+    capsys.readouterr()
+    assert main(["compare", f"{tmp_path}/run:0", f"{tmp_path}/run"]) == 0
+    assert "sampling.temperature" in capsys.readouterr().out
 
 
 def test_the_runs_own_recipe_gets_a_folder_beside_it(settings, parent, tmp_path):

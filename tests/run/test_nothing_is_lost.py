@@ -114,6 +114,7 @@ def with_nuls(path):
         ("checkpoints/step-3/run_state.json", cut, "--resume-from"),
         ("checkpoints/step-3/trainer/state.json", cut, "--resume-from"),
         ("checkpoints/step-3/trainer/shard-00001-model-00001-of-00001.safetensors", cut, "--resume-from"),
+        ("checkpoints/step-3/run_state.json", lambda path: path.write_text("{}"), "--resume-from"),
         ("config.toml", lambda path: path.write_text(""), "copy in"),
         ("tokenizer.json", cut, "copy in"),
         ("run.json", cut, "format_version"),
@@ -240,6 +241,8 @@ def test_the_best_checkpoint_stays_through_rotation_and_a_resume(
     assert train(tmp_path, settings, "--steps=6", "--resume") == 0
     assert saved(tmp_path) == [f"step-{best}", "step-6"]
     assert f"best checkpoint: step {best}" in capsys.readouterr().out
+    assert train(tmp_path, settings, "--steps=7", "--resume", f"--keep-best={metric}s") == 2
+    assert saved(tmp_path) == [f"step-{best}", "step-7"]
 
 
 def test_a_keep_best_that_names_no_metric_ends_the_run_at_once(settings, tmp_path, capsys):

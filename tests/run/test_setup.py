@@ -153,9 +153,9 @@ def test_a_function_that_wraps_the_default_one_trains_as_that_does(scripted, tmp
     assert run_command("train", tmp_path / "default", scripted) == 0
     assert run_command("train", tmp_path / "wrapped", scripted | {"rollout_function_path": hook(Wrapper)}) == 0
     wrapped, default = (list(read_rollouts(tmp_path / name / "run")) for name in ("wrapped", "default"))
-    for sample in default:  # Only a job that calls the default function itself seeds the generators for each episode.
-        assert sample.metadata["grading"]["seed"] is not None
-        sample.metadata["grading"]["seed"] = None
+    for each in default:  # Only a job that calls the default function itself seeds the generators for each episode.
+        assert each.metadata["grading"]["seed"] is not None
+        each.metadata["grading"]["seed"] = None
     assert wrapped == default
 
 

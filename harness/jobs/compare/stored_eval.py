@@ -36,7 +36,7 @@ class StoredEval:
     @cached_property
     def config(self) -> dict[str, Any]:
         """Keys that came after the release which wrote the folder have their defaults."""
-        return merge(as_stored(Config()), redact(layout.read_config(self.part.run)))
+        return merge(as_stored(Config()), redact(layout.read_config(self.part.run, self.part.step)))
 
     @cached_property
     def samples(self) -> list[RolloutState]:
@@ -96,6 +96,7 @@ def find_eval(name: str) -> StoredEval:
     run, step = layout.run_and_step(name)
     evals = {part.step: part for part in lineage_of(run).parts() if part.mode == "eval"}
     if step is None:  # An ancestor's eval is of other weights than those that the fork's name stands for.
+        layout.check_is_the_only_eval(run, f"{run}:0")
         step = max((part.step for part in evals.values() if part.run == run), default=None)
     if step is not None and step in evals:
         return StoredEval(evals[step])

@@ -31,6 +31,7 @@ from harness.state import Metrics, Mode, RolloutState, Status, by_group, episode
 from harness.state.rewards import is_scored
 from harness.store import layout, parquet
 from harness.store.folder import dated_folder
+from harness.store.lineage import warn_of_inherited_steps
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,9 @@ async def run_regrade(request: Request) -> None:
 def _choose_parts(request: Request, args: Config) -> list[layout.Part]:
     run = request.run
     stored = layout.parts(run)
+    warn_of_inherited_steps(run)
+    if not request.steps:
+        layout.check_is_the_only_eval(run, "--step 0")
     if not stored and layout.read_description(run).get("command") == "eval":
         raise UsageError(
             f"the eval in {run} did not end: finish it with `harness eval RECIPE --output-dir {run} --resume`"
@@ -102,7 +106,7 @@ class RegradeJob:
         self._graders: dict[tuple[str, str | None], tuple[Regrader, TaskFinder]] = {}
         """These and the tallies are by mode and environment."""
         self._tallies: dict[tuple[str, str | None], Tally] = {}
-        self._changed_settings = settings.changed_settings(request.run, args)
+        self._changed_settings: list[tuple[str, object, object]] = []
         self._changed_data: Counter[str] = Counter()
         self._shaped = 0
         self._may_be_shaped = False
@@ -111,6 +115,9 @@ class RegradeJob:
     async def start(self, parts: list[layout.Part], stack: AsyncExitStack) -> None:
         """Refuses all that can be known before a grader is called, and starts the environments."""
         args, request = self._args, self._request
+        for step in {layout.config_file(part.run, part.step): part.step for part in parts}.values():
+            changed = settings.changed_settings(request.run, step, args)
+            self._changed_settings += [each for each in changed if each not in self._changed_settings]
         needed: dict[tuple[str, str | None], None] = {}
         stored_graders: set[str] = set()
         for part in parts:

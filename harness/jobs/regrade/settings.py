@@ -23,15 +23,8 @@ _CREDIT_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_t
 _OTHER_HOOKS = ("dynamic_sampling_filter_path", "rollout_sample_filter_path", "rollout_all_samples_process_path")
 
 
-def stored_config(run: Path) -> dict[str, Any]:
-    try:
-        return layout.read_config(run)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {run / 'config.toml'}: {error}") from None
-
-
 def had_hooks(run: Path) -> bool:
-    return any(map(stored_config(run).get, (*_CREDIT_HOOKS, *_OTHER_HOOKS)))
+    return any(map(layout.read_config(run).get, (*_CREDIT_HOOKS, *_OTHER_HOOKS)))
 
 
 def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Config:
@@ -39,7 +32,7 @@ def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Confi
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         if not f"{flag[2:].removeprefix('no-').replace('-', '_')}.".startswith(tuple(f"{key}." for key in _HONOURED)):
             raise UsageError(f"a regrade plays nothing, so it cannot honour {flag}. It takes {', '.join(_HONOURED)}")
-    table = {key: value for key, value in stored_config(run).items() if key not in ("output_dir", "resume_from")}
+    table = {key: value for key, value in layout.read_config(run).items() if key != "output_dir"}
     if recipe is None:
         _leave_out_inherited(table)
     else:
@@ -101,9 +94,9 @@ def check_no_secret_is_missing(env: EnvConfig, seats: Collection[str]) -> None:
         raise UsageError(f"{key} is a secret, which the run did not store: give the recipe, or the flag --{key}")
 
 
-def changed_settings(run: Path, args: Config) -> list[tuple[str, object, object]]:
-    """Lists what differs from the run's config and bears on rewards. A key that is newer than the run does not."""
-    stored = stored_config(run)
+def changed_settings(run: Path, step: int, args: Config) -> list[tuple[str, object, object]]:
+    """Lists what differs from that step's config and bears on rewards. A key newer than the run does not."""
+    stored = layout.read_config(run, step)
     before = as_stored(load_config({key: stored[key] for key in ("env", "eval", "trainer") if key in stored}))
     found = changes(
         merge(before, {key: stored[key] for key in (*_RULES, *_CREDIT_HOOKS) if key in stored}), as_stored(args)
