@@ -79,7 +79,9 @@ def test_the_main_job_runs_from_a_git_url(tiny_model, tmp_path):
     assert [line["step"] for line in metrics(next(tmp_path.glob("runs/*")))] == [0, 1]
 
 
-@LOOPS
+@pytest.mark.parametrize(
+    "loop", ["localhost", pytest.param("sandbox", marks=[pytest.mark.long, pytest.mark.needs("bwrap")])]
+)
 def test_a_new_package_passes_its_tests_and_installs(wheel, tmp_path, loop):
     package = tmp_path / "my-env"
     run(wheel / "harness", "init", "my-env", "--loop", loop, cwd=tmp_path)

@@ -81,7 +81,8 @@ def _step_of(run: Path, step: int | None) -> ForkPoint:
     history = lineage_of(run)
     checkpoints = {each.step: each for each in history.checkpoints() if each.is_resumable}
     lines = history.metrics(layout.read_metrics)
-    trained = {part.step: part for part in history.parts() if part.mode == "train" and part.step in lines}
+    logged = {number for number, line in lines.items() if "train/skipped" in line}
+    trained = {part.step: part for part in history.parts() if part.mode == "train" and part.step in logged}
     whole = {number: part for number, part in trained.items() if part.tokens.exists()}
     available = {0, *checkpoints}
     for number in whole:

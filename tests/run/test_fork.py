@@ -15,6 +15,8 @@ from tests.helpers.folders import contents
 from tests.helpers.support import metrics, probe, run_command, untimed, weights, write_recipe
 from tests.helpers.training import saved, train
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

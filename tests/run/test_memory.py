@@ -27,8 +27,8 @@ from tests.helpers.trainer import row
 
 DOCS = Path(__file__).parents[2] / "docs/gpus.md"
 LONG = pytest.mark.long
-UNLIKE = ("one-gpu", "distillation", "8xh200", "8xh200-moe-131k")
-"""Of the recipes, these differ the most."""
+UNLIKE = ("one-gpu", "distillation", "8xh200")
+"""Of the recipes that are quickly traced, these differ the most."""
 CUDA = Hardware("cuda", "bfloat16")
 
 

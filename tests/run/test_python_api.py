@@ -129,7 +129,7 @@ class Notebook:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["script", "notebook"])
+@pytest.mark.parametrize("place", [pytest.param("script", marks=pytest.mark.long), "notebook"])
 def test_the_readmes_lines_train(tmp_path, monkeypatch, place):
     monkeypatch.chdir(tmp_path)
     if place == "script":
@@ -316,7 +316,9 @@ async def test_cancelling_saves_and_a_second_job_at_once_is_refused(settings, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 75)])
+@pytest.mark.parametrize(
+    ("number", "code"), [pytest.param(signal.SIGINT, 0, marks=pytest.mark.long), (signal.SIGTERM, 75)]
+)
 def test_a_signal_saves_a_scripts_run(settings, tmp_path, number, code):
     """The script may catch Ctrl-C and go on."""
     script = f"""
