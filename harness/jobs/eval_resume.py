@@ -9,15 +9,13 @@ from typing import Any
 
 from harness.config.changes import changes
 from harness.config.functions import load_hook
-from harness.config.load import merge
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import UsageError
 from harness.models.files import fingerprint, load_tokenizer
 from harness.rollout.tasks import Draw
-from harness.runtime.redaction import redact
 from harness.store import layout
-from harness.store.folder import as_stored, holds_a_run
+from harness.store.folder import as_stored, holds_a_run, with_defaults
 from harness.store.json_text import to_json
 from harness.workers.sameness.modules import users_modules
 
@@ -39,10 +37,12 @@ _WHAT = {
 
 def resumable_eval(args: Config, output_dir: Path) -> Path | None:
     """Finds the latest eval of this model and these settings under the folder's `evals/`, or else the folder's own."""
-    for run in sorted(output_dir.glob("evals/*"), reverse=True):
-        measures = layout.read_description(run).get(MEASURES, {}) if holds_a_run(run) else {}
-        if measures.get("model") == _digest(_model(args)) and not _changed_settings(args, run):
-            return run
+    if evals := list(filter(holds_a_run, layout.evals_under(output_dir))):
+        model = _digest(_model(args))
+        for run in reversed(evals):
+            measures = layout.read_description(run).get(MEASURES, {})
+            if measures.get("model") == model and not _changed_settings(args, run):
+                return run
     if not layout.is_a_run(output_dir):
         return None
     if MEASURES in layout.read_description(output_dir):
@@ -108,7 +108,7 @@ def check_same_eval(args: Config, run: Path, measures: dict[str, str]) -> None:
 
 
 def _changed_settings(args: Config, run: Path) -> list[tuple[str, object, object]]:
-    configs = (merge(as_stored(Config()), redact(layout.read_config(run))), as_stored(args))
+    configs = (with_defaults(layout.read_config(run)), as_stored(args))
     before, now = (_without_free_keys(_settings(config)) for config in configs)
     return list(changes(before, now))
 

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.changes import changes
-from harness.config.load import merge
 from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.models.files import fingerprint, has_vocabulary_of, load_tokenizer
 from harness.runtime.redaction import redact
 from harness.store import layout
-from harness.store.folder import HAS_SAVED, as_stored, holds_a_run
+from harness.store.folder import HAS_SAVED, as_stored, holds_a_run, with_defaults
 from harness.store.lineage import lineage_of
 
 log = logging.getLogger(__name__)
@@ -83,8 +82,7 @@ def check_resume(args: Config, run: Path, random_tasksets: set[str], *, fork_ste
     # The first release seeded the generators once for all environments, and not for each.
     if "model_fingerprint" not in description and len(random_tasksets) > 1:
         log.warning("of %s, all but the first now draw other tasks than before", ", ".join(sorted(random_tasksets)))
-    # Keys that came after the release which wrote the folder had their defaults then.
-    for key, old, new in changes(merge(as_stored(Config()), before), as_stored(args)):
+    for key, old, new in changes(with_defaults(before), as_stored(args)):
         if key != "output_dir":
             level = logging.INFO if key in ("steps", "trainer.sampling_replay") else logging.WARNING
             log.log(level, "resuming with another %s: %s, which was %s", key, new, old)

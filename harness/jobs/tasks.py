@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from harness.config.schema import Config, EnvConfig
 from harness.errors import UsageError
-from harness.rollout.tasks import Draw, Task, Taskset
+from harness.rollout.tasks import Draw, Task, Taskset, is_default_key
 from harness.runtime.seeds import derive_seed
 from harness.state import Mode
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SAMPLE_SIZE = 64
-_HASH = re.compile("[0-9a-f]{64}")
 
 
 def content(task: Task) -> str:
@@ -78,7 +76,7 @@ class JobTasks:
                 if unknown and env.exclude_file == path:
                     keys = self._reader.keys(env)
                     unknown = set() if keys is None else unknown - keys
-            if stale := sorted(filter(_HASH.fullmatch, unknown)):
+            if stale := sorted(filter(is_default_key, unknown)):
                 raise UsageError(
                     f"env.exclude_file: no task has {len(stale)} of the keys in {path}, such as {stale[0]}. If the "
                     "tasks have changed, remove those lines and run `harness check --solutions` again"

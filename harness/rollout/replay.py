@@ -1,8 +1,8 @@
 """A batch source with the batches that an earlier run trained on."""
 
 import asyncio
-from array import array
 from pathlib import Path
+from typing import Any
 
 from harness.algorithms.advantages import LENGTH_PENALTY, note_length_penalties
 from harness.algorithms.algorithm import Algorithm
@@ -13,7 +13,7 @@ from harness.rollout.metrics import count_fates, measure_training
 from harness.rollout.replay_settings import check_same_credit, keeps_advantages, stored_settings
 from harness.rollout.source import Position
 from harness.state import Metrics, RolloutState, Status, by_group, has_run
-from harness.state.compact import clear_masks
+from harness.state.compact import clear_masks, restore_masks
 from harness.store import layout, parquet
 from harness.store.lineage import lineage_of
 
@@ -43,13 +43,15 @@ class Replay:
         self._args = args
         self._algorithm = Algorithm(args)
         self._metrics = history.metrics(layout.read_metrics)
-        files = {step: layout.config_file(part.run, step) for step, part in self._parts.items() if step <= self.steps}
-        last_steps = {file: step for step, file in files.items()}
-        read = {file: stored_settings(self._parts[step].run, step) for file, step in last_steps.items()}
-        self._settings = {step: read[file] for step, file in files.items()}
-        """A resume or a fork may have changed what the steps were sampled with."""
-        for step, stored in self._settings.items():
-            check_same_credit(args, stored, run, step)
+        self._settings: dict[int, dict[str, Any]] = {}
+        """Each step has its own, as a resume or a fork may have changed them."""
+        by_file: dict[Path, dict[str, Any]] = {}
+        for step in range(1, self.steps + 1):
+            folder = self._parts[step].run
+            if (file := layout.config_file(folder, step)) not in by_file:
+                by_file[file] = stored_settings(folder, step)
+                check_same_credit(args, by_file[file], run, step)
+            self._settings[step] = by_file[file]
 
     async def start(self, step: int, version: int) -> None:
         """Nothing runs ahead."""
@@ -87,7 +89,11 @@ class Replay:
             return {}
         masked = [sample for sample in samples if sample.fate == "masked"]
         for sample in masked:
-            _restore_masks(sample)
+            if sample.branches and not sample.turns:
+                raise UsageError(
+                    "a replay cannot honour another trainer.length_penalty: the run's flagged samples lack turns"
+                )
+            restore_masks(sample)
         for group in by_group(samples):
             note_length_penalties(self._args, group)
         for sample in masked:
@@ -100,11 +106,3 @@ class Replay:
 
     def restore(self, state: Position) -> None:
         """The step alone says where a replay is."""
-
-
-def _restore_masks(sample: RolloutState) -> None:
-    """A flagged sample is stored with masks of 0, and only its turns say what it sampled."""
-    if sample.branches and not sample.turns:
-        raise UsageError("a replay cannot honour another trainer.length_penalty: the run's flagged samples lack turns")
-    for turn in sample.turns:
-        sample.branches[turn.branch].loss_mask[turn.start : turn.end] = array("B", [1]) * (turn.end - turn.start)

@@ -18,17 +18,17 @@ _PLAYED_WITH = (
     *("rollout_batch_size", "n_samples_per_prompt", "over_sampling_groups", "max_replacement_groups", "max_staleness"),
 )
 """These made the rollouts and their figures. Where a replay leaves one unset, it is the run's."""
-_EDITING_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_train_data_path")
+EDITING_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_train_data_path")
 """With one of these, the stored advantages are not the estimator's."""
 _HOOKS = (
     *("dynamic_sampling_filter_path", "rollout_sample_filter_path", "rollout_all_samples_process_path"),
-    *("task_sampler_path", *_EDITING_HOOKS),
+    *("task_sampler_path", *EDITING_HOOKS),
 )
 _CREDIT = ("advantage", "length_penalty", "mask_truncated")
 
 
 def keeps_advantages(args: Config) -> bool:
-    return any(getattr(args, key) for key in _EDITING_HOOKS)
+    return any(getattr(args, key) for key in EDITING_HOOKS)
 
 
 def stored_settings(run: Path, step: int | None = None) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def settings_of_replay(asked: Config, run: Path) -> Config:
 
 def check_same_credit(args: Config, stored: dict[str, Any], run: Path, step: int) -> None:
     """`stored` are one step's settings. Whether a hook gave its advantages must hold for every step alike."""
-    if keeps_advantages(args) != any(map(stored.get, _EDITING_HOOKS)):
+    if keeps_advantages(args) != any(map(stored.get, EDITING_HOOKS)):
         raise UsageError(
             f"step {step} of {run} had another advantage hook or converter than its last step, and a replay cannot "
             "honour both. To train it again as it was, see resume_from"

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import random
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -22,6 +23,11 @@ log = logging.getLogger(__name__)
 
 Task = Any
 """A Verifiers task, or an integer if the recipe has no environment."""
+
+
+def is_default_key(key: str) -> bool:
+    """Verifiers' default key is a digest of the task's data and of its place in the taskset."""
+    return bool(re.fullmatch("[0-9a-f]{64}", key))
 
 
 @dataclass(frozen=True)

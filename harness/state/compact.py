@@ -180,6 +180,12 @@ def _beside(values: Any, other: Any) -> Any:
     return CompactArray(other.pieces, len(other.pieces) - 1, values.dtype, values.shape)
 
 
+def restore_masks(sample: RolloutState) -> None:
+    """A flagged sample is stored with masks of 0, and only its turns say what it sampled."""
+    for turn in sample.turns:
+        sample.branches[turn.branch].loss_mask[turn.start : turn.end] = array("B", [1]) * (turn.end - turn.start)
+
+
 def clear_masks(sample: RolloutState) -> None:
     for branch in sample.branches:
         fill(branch, "loss_mask", 0)

@@ -17,6 +17,7 @@ from typing import IO, Any
 import tenacity
 import tomli_w
 
+from harness.config.load import merge
 from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.models.files import load_tokenizer
@@ -24,6 +25,7 @@ from harness.runtime.redaction import redact
 from harness.state import Metrics, Mode, RolloutState
 from harness.store import layout, parquet
 from harness.store.files import PARTIAL, append_line, atomically, commit, remove, write_text
+from harness.store.metric_lines import MetricLines
 from harness.store.replaced import set_aside
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,11 @@ def as_stored(args: Config) -> dict[str, Any]:
     return redact(args.model_dump(mode="json", exclude={"resume", "resume_from"}))
 
 
+def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """Takes a run's `config.toml`. Keys that came after the release which wrote it had their defaults then."""
+    return merge(as_stored(Config()), redact(stored))
+
+
 @tenacity.retry(
     retry=tenacity.retry_if_exception_type(BlockingIOError),
     stop=tenacity.stop_after_delay(0.5),
@@ -85,7 +92,7 @@ class RunFolder:
     def __init__(self, args: Config, path: Path) -> None:
         self._args = args
         self.path = path
-        self._causes: dict[str, str] = {}  # rollout/cause/grader -> rollout
+        self._lines = MetricLines()
         self._description: dict[str, Any] = {}
         self._with_tokens: deque[layout.Part] = deque()
         """The parts that `keep_token_steps` has yet to prune, oldest first."""
@@ -128,7 +135,7 @@ class RunFolder:
             write_text(self.path / "tokenizer.json", load_tokenizer(self._args.model).backend_tokenizer.to_str())
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         for line in kept:
-            self._note_causes(line)
+            self._lines.note_causes(line)
         self._with_tokens = deque(part for part in layout.parts(self.path) if part.tokens.exists())
 
     def _keep_config(self, step: int, new_config: str) -> None:
@@ -150,21 +157,18 @@ class RunFolder:
         for path in layout.Part(self.path, step, mode).files:
             remove(path)
 
-    def _note_causes(self, line: Metrics) -> None:
-        self._causes |= {name: name.partition("/cause/")[0] for name in line if "/cause/" in name}
-
     def metrics_of(self, step: int) -> Metrics:
         return next((line for line in layout.read_metrics(self.path) if line["step"] == step), {})
 
     def write_metrics(self, step: int, metrics: Metrics) -> Metrics:
         """Appends a step's line, and returns it."""
-        line = self._line(step, metrics)
+        line = self._lines.make(step, metrics)
         append_line(self.path / "metrics.jsonl", json.dumps(line).encode())
         return line
 
     def add_eval_metrics(self, step: int, metrics: Metrics) -> Metrics:
         """Adds an eval's figures to its step's line, in the place of any earlier eval's, and returns them."""
-        added = self._line(step, metrics)
+        added = self._lines.make(step, metrics)
         path = self.path / "metrics.jsonl"
         stored = path.read_bytes()
         start = len(stored)
@@ -179,14 +183,6 @@ class RunFolder:
             file.write(memoryview(stored)[:start])
             file.writelines(json.dumps(lines[each]).encode() + b"\n" for each in sorted(lines))
         return added
-
-    def _line(self, step: int, metrics: Metrics) -> Metrics:
-        """It leaves out what JSON cannot hold."""
-        line: Metrics = {"step": step} | {name: value for name, value in metrics.items() if math.isfinite(value)}
-        # A cause that has stopped gets a 0, or its curve would run on at its last count.
-        self._note_causes(line)
-        stopped = (name for name, scope in self._causes.items() if name not in line and f"{scope}/failed_rate" in line)
-        return line | dict.fromkeys(stopped, 0)
 
     def awaiting_eval(self) -> list[layout.Checkpoint]:
         """Lists the checkpoints whose eval was begun and never logged."""

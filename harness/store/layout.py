@@ -159,9 +159,14 @@ def is_an_eval(run: Path) -> bool:
     return not has_trained and read_description(run).get("command", "eval") == "eval"
 
 
+def evals_under(run: Path) -> list[Path]:
+    """Lists, oldest first, the evals that were given a folder which held a run already."""
+    return sorted(path.parent for path in run.glob("evals/*/run.json"))
+
+
 def check_is_the_only_eval(run: Path, its_own: str) -> None:
     """A second eval into one `output_dir` goes under the first, so that the folder's name alone could mean either."""
-    if (later := sorted(path.parent for path in run.glob("evals/*/run.json"))) and is_an_eval(run):
+    if (later := evals_under(run)) and is_an_eval(run):
         raise UsageError(f"{run} holds several evals: give {later[-1]} for the latest, or {its_own} for the first")
 
 

@@ -14,7 +14,7 @@ def settings_of(run: Path) -> dict[str, Any]:
 def differences_of(runs: Sequence[Path]) -> dict[str, list[Any]]:
     """Each run's value of every key on which they differ, or None where a run has none."""
     settings = list(map(settings_of, runs))
-    keys = dict.fromkeys(key for each in settings for key in each if key not in ("output_dir", "resume_from"))
+    keys = dict.fromkeys(key for each in settings for key in each if key != "output_dir")
     values = {key: [each.get(key) for each in settings] for key in keys}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
 

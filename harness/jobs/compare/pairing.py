@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from harness.config.changes import changes
 from harness.errors import UsageError
 from harness.jobs.compare.stored_eval import StoredEval
 from harness.rollout.passk import by_task, mean_reward_by_task, paired_interval, pass_by_task
+from harness.rollout.tasks import is_default_key
 from harness.state import RolloutState, Status
 from harness.state.rewards import are_tied, is_scored
 
@@ -166,7 +166,7 @@ def _compare_env(a: StoredEval, b: StoredEval, env_a: str, env_b: str) -> EnvCom
     pairs = [pair for pair in same if pair.has(PASS_AT_1) or pair.has(REWARD)]
     notes += data_notes
     settings = a.settings(env_a), b.settings(env_b)
-    if settings[0]["env"] and any(not _has_default_key(x) and None in (x.data, y.data) for x, y in pairs):
+    if settings[0]["env"] and any(not is_default_key(x.key) and None in (x.data, y.data) for x, y in pairs):
         notes.append("A side no longer has its tasks' data, so a task may have changed under its key.")
     if skipped := len(same) - len(pairs):
         notes.append(f"Left out, as a side skipped them: {skipped} of the shared tasks.")
@@ -192,17 +192,12 @@ def _tasks(side: StoredEval, env: str) -> list[TaskScores]:
     return found
 
 
-def _has_default_key(task: TaskScores) -> bool:
-    """Verifiers' default key is a digest of the task's data and of its place in the taskset."""
-    return bool(re.fullmatch("[0-9a-f]{64}", task.key))
-
-
 def _match(tasks_a: list[TaskScores], tasks_b: list[TaskScores]) -> list[Pair]:
     """Goes by key, and then finds the tasks whose default key changed only because they moved."""
 
     def by_data(tasks: list[TaskScores], others: list[TaskScores]) -> dict[str, TaskScores]:
         taken = {task.key for task in others}
-        left = [task for task in tasks if task.key not in taken and task.data and _has_default_key(task)]
+        left = [task for task in tasks if task.key not in taken and task.data and is_default_key(task.key)]
         texts = [json.dumps(task.data, sort_keys=True) for task in left]
         counts = Counter(texts)
         return {text: task for text, task in zip(texts, left, strict=True) if counts[text] == 1}

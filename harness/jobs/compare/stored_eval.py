@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.load import merge
-from harness.config.schema import Config, EnvConfig
+from harness.config.schema import EnvConfig
 from harness.errors import UsageError
-from harness.runtime.redaction import redact
 from harness.state import Metrics, RolloutState
 from harness.store import layout, parquet
 from harness.store.columns import read_columns
-from harness.store.folder import as_stored
+from harness.store.folder import with_defaults
 from harness.store.lineage import lineage_of
 from harness.store.liveness import is_running
 
@@ -35,8 +34,7 @@ class StoredEval:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """Keys that came after the release which wrote the folder have their defaults."""
-        return merge(as_stored(Config()), redact(layout.read_config(self.part.run, self.part.step)))
+        return with_defaults(layout.read_config(self.part.run, self.part.step))
 
     @cached_property
     def samples(self) -> list[RolloutState]:
@@ -109,7 +107,7 @@ def _why_no_eval(run: Path, step: int | None, steps: list[int]) -> str:
             return f"the eval in {run} is still running: compare it when it has ended"
         return f"the eval in {run} was interrupted: finish it by its command, with --resume --output-dir {run}"
     ways = [f"name one of its evaluated steps, as in {run}:{steps[-1]}; they are {str(steps)[1:-1]}"] if steps else []
-    if folders := sorted(path.parent for path in run.glob("evals/*/run.json")):
+    if folders := layout.evals_under(run):
         ways.append(f"name an eval's own folder, such as {folders[-1]}")
     for checkpoint in [each for each in layout.checkpoints(run) if step in (None, each.step)][-1:]:
         ways.append(f"make one with `harness eval RECIPE --model {run}/checkpoints/step-{checkpoint.step}`")

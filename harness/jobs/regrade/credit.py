@@ -1,13 +1,11 @@
 """Gives regraded training groups the fates and advantages that their new rewards lead to. No hook runs."""
 
-from array import array
-
 from harness.algorithms.advantages import LENGTH_PENALTY, note_length_penalties
 from harness.algorithms.algorithm import Algorithm
 from harness.config.schema import Config
 from harness.rollout.metrics import count_fates, measure_training
 from harness.state import Metrics, RolloutState, Status, by_group, has_run
-from harness.state.compact import clear_masks
+from harness.state.compact import clear_masks, restore_masks
 
 _REJECTED = ("stale", "filtered")
 UNSEEN = "unseen_by_filter"
@@ -16,10 +14,9 @@ UNSEEN = "unseen_by_filter"
 
 def settle_step(args: Config, samples: list[RolloutState], causes: dict[int, str | None]) -> Metrics:
     """The samples still have their stored fates, and `causes` their stored causes by `id`. Returns the figures."""
-    flagged = [sample for sample in samples if sample.remove_sample]
-    for sample in flagged:  # They are stored with masks of 0, and were measured before that.
-        for turn in sample.turns:
-            sample.branches[turn.branch].loss_mask[turn.start : turn.end] = array("B", [1]) * (turn.end - turn.start)
+    for sample in samples:
+        if sample.remove_sample:  # It was measured before its masks were cleared.
+            restore_masks(sample)
     for group in by_group(samples):
         for sample in filter(lambda each: each.status != Status.ABORTED, group):
             sample.metadata.pop(LENGTH_PENALTY, None)

@@ -1,7 +1,6 @@
 """Writes a regrade's folder. `run.json` comes last, so that nothing takes an unfinished one for a run."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,8 +14,9 @@ from harness.config.schema import Config
 from harness.errors import UsageError
 from harness.state import Metrics
 from harness.store import layout
-from harness.store.files import atomically, remove
+from harness.store.files import atomically, remove, write_text
 from harness.store.folder import as_stored
+from harness.store.metric_lines import MetricLines
 
 _WRITTEN = ("run.json", "rollouts", "config.toml", "metrics.jsonl", "tokenizer.json")
 
@@ -58,20 +58,8 @@ def finish_folder(folder: Path, run: Path, args: Config, metrics: dict[int, Metr
     if (run / "tokenizer.json").exists():
         with atomically(folder / "tokenizer.json") as path:
             shutil.copyfile(run / "tokenizer.json", path)
-    files = {
-        "config.toml": tomli_w.dumps(as_stored(args.model_copy(update={"output_dir": folder}))),
-        "metrics.jsonl": "".join(json.dumps(line) + "\n" for line in _lines(metrics)),
-        "run.json": json.dumps(description, indent=2),
-    }
-    for name, text in files.items():
-        with atomically(folder / name) as path:
-            path.write_text(text, encoding="utf-8")
-
-
-def _lines(metrics: dict[int, Metrics]) -> Iterator[Metrics]:
-    """As in any run, a cause that has stopped gets a 0."""
-    causes: dict[str, str] = {}
-    for step, figures in sorted(metrics.items()):
-        causes |= {name: name.partition("/cause/")[0] for name in figures if "/cause/" in name}
-        stopped = {name: 0 for name, scope in causes.items() if f"{scope}/failed_rate" in figures}
-        yield {"step": step} | stopped | {name: value for name, value in figures.items() if math.isfinite(value)}
+    maker = MetricLines()
+    lines = (maker.make(step, figures) for step, figures in sorted(metrics.items()))
+    write_text(folder / "config.toml", tomli_w.dumps(as_stored(args.model_copy(update={"output_dir": folder}))))
+    write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+    write_text(folder / "run.json", json.dumps(description, indent=2))

@@ -10,6 +10,7 @@ from harness.config.load import load_config, merge, read_recipe
 from harness.config.schema import Config, EnvConfig
 from harness.config.verifiers_eval import translate
 from harness.errors import UsageError
+from harness.rollout.replay_settings import EDITING_HOOKS
 from harness.runtime.redaction import REDACTED
 from harness.state import Mode
 from harness.store import layout
@@ -18,13 +19,11 @@ from harness.store.folder import as_stored
 _RULES = ("reward_key", "pass_threshold", "log_passrate", "trainer.advantage", "trainer.length_penalty")
 _LIMITS = ("max_in_flight", "rollout_timeout_s", "worker_freeze_timeout_s")
 _HONOURED = ("env", "eval.envs", "output_dir", *_RULES, *_LIMITS)
-_CREDIT_HOOKS = ("custom_reward_post_process_path", "custom_convert_samples_to_train_data_path")
-"""The new folder's advantages are the estimator's, so its config names neither."""
 _OTHER_HOOKS = ("dynamic_sampling_filter_path", "rollout_sample_filter_path", "rollout_all_samples_process_path")
 
 
 def had_hooks(run: Path) -> bool:
-    return any(map(layout.read_config(run).get, (*_CREDIT_HOOKS, *_OTHER_HOOKS)))
+    return any(map(layout.read_config(run).get, (*EDITING_HOOKS, *_OTHER_HOOKS)))
 
 
 def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Config:
@@ -43,7 +42,8 @@ def regrade_config(run: Path, recipe: str | None, flags: Sequence[str]) -> Confi
             parent, _, name = key.rpartition(".")
             if name in (owner := today.get(parent, {}) if parent else today):
                 table = merge(table, {parent: {name: owner[name]}} if parent else {name: owner[name]})
-    args = load_config({key: value for key, value in table.items() if key not in _CREDIT_HOOKS}, flags)
+    # The new folder's advantages are the estimator's, so its config names neither of those hooks.
+    args = load_config({key: value for key, value in table.items() if key not in EDITING_HOOKS}, flags)
     if not args.has_default_rollouts:
         raise UsageError(
             f"the rewards of {run} came from its rollout function, {args.rollout_function_path}, and only an "
@@ -99,7 +99,7 @@ def changed_settings(run: Path, step: int, args: Config) -> list[tuple[str, obje
     stored = layout.read_config(run, step)
     before = as_stored(load_config({key: stored[key] for key in ("env", "eval", "trainer") if key in stored}))
     found = changes(
-        merge(before, {key: stored[key] for key in (*_RULES, *_CREDIT_HOOKS) if key in stored}), as_stored(args)
+        merge(before, {key: stored[key] for key in (*_RULES, *EDITING_HOOKS) if key in stored}), as_stored(args)
     )
-    bearing = tuple(f"{key}." for key in ("env", "eval.envs", *_RULES, *_CREDIT_HOOKS))
+    bearing = tuple(f"{key}." for key in ("env", "eval.envs", *_RULES, *EDITING_HOOKS))
     return [change for change in found if f"{change[0]}.".startswith(bearing)]
