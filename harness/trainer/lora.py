@@ -124,6 +124,8 @@ class Adapter:
         for owner in self._layers_of.get(name, ()):
             # peft knows each kind of layer's formula, but not our shards, so it gets a layer with whole factors.
             layer = copy.copy(self._layers[owner])
+            # Not the live weight: during a pass it may be narrower, and reading it takes part in that pass.
+            vars(layer)["get_param"] = functools.partial(torch.detach, weight)
             for side in "AB":
                 if (factor := state.get(f"{owner}.lora_{side}.default.weight")) is not None:
                     vars(layer)[f"lora_{side}"] = {"default": SimpleNamespace(weight=ranks_group.whole(factor))}

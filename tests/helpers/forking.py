@@ -87,3 +87,9 @@ def finished(process):
     with process:
         assert process.wait(1800) == 0, process.stdout + process.stderr
     return process
+
+
+def all_finished(*ranks):
+    """Shows the output of every rank, as the first to fail ends the others with an error that says nothing."""
+    codes = [rank.wait(1800) for rank in ranks]
+    assert codes == [0] * len(ranks), "\n".join(rank.stdout + rank.stderr for rank in ranks)

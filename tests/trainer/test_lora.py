@@ -1,17 +1,22 @@
 """What an adapter reaches."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import peft
 import pytest
 import torch
 
 from harness.errors import UsageError
+from harness.models.experts import is_experts
 from harness.models.loading import load_model
 from harness.trainer import lora
+from harness.trainer.export import Exporter
 from harness.trainer.packing import pack
 from tests.helpers.families import FAMILIES, make_family
+from tests.helpers.passes import share
 from tests.helpers.seeing import make_seeing
 from tests.helpers.support import open_learner, weights
-from tests.helpers.trainer import ROWS, make_trainer, plain_logprobs, step, trained_and_saved
+from tests.helpers.trainer import ROWS, gradient, make_trainer, plain_logprobs, step, trained_and_saved
 
 ADAPTED = {"lr": 1e-2, "lora": {"rank": 2}}
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -37,6 +42,27 @@ async def test_the_routed_experts_change(tmp_path, family, targets):
     adapted = peft.PeftModel.from_pretrained(load_model(model, torch.float32), tmp_path / "saved/adapter")
     for loaded in (adapted, load_model(str(tmp_path / "saved"), torch.float32)):
         torch.testing.assert_close(plain_logprobs(loaded, ROWS[0]), logprobs(trainer), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["Qwen3-MoE", "gpt-oss"])
+def test_a_save_in_the_middle_of_a_pass_disturbs_neither(tmp_path, family):
+    trainer = make_trainer(make_family(tmp_path, family), **ADAPTED, activation_checkpointing=True)
+    trainer.backward(share(trainer, ROWS), 0)
+    trainer.update()
+    copies = Exporter(trainer).of_copies({name: each.detach().clone() for name, each in trainer.trainable.items()})
+
+    def read():
+        return dict(copies.read(copies.specs("float32"), "float32"))
+
+    def save(*_):
+        hook.remove()  # So it is not there when the layer is computed again.
+        with ThreadPoolExecutor() as thread:
+            saved.update(thread.submit(read).result())
+
+    expected, saved = (gradient(trainer, ROWS)[1], read()), {}
+    experts = next(each for each in trainer.model.modules() if is_experts(each) and not hasattr(each, "base_layer"))
+    hook = experts.register_forward_pre_hook(save)
+    torch.testing.assert_close((gradient(trainer, ROWS)[1], saved), expected, atol=0, rtol=0)
 
 
 def test_attention_alone_leaves_the_experts_out(tmp_path):

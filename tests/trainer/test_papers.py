@@ -14,7 +14,7 @@ from harness.trainer.packing import Packing
 from harness.trainer.sharding import MAIN
 from harness.trainer.trainer import Trainer
 from tests.helpers import papers
-from tests.helpers.forking import Forked, finished
+from tests.helpers.forking import Forked, all_finished
 from tests.helpers.passes import share
 from tests.helpers.support import config, make_tiny_model
 
@@ -102,8 +102,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(folder):
     with Forked(one_of_two, 0, folder) as first, Forked(one_of_two, 1, folder) as second:
-        finished(first)
-        finished(second)
+        all_finished(first, second)
     return torch.load(folder / "0.pt")
 
 

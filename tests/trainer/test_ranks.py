@@ -16,7 +16,7 @@ from harness.models.loading import load_model
 from harness.trainer.rank import Rank
 from harness.trainer.sharding import MAIN
 from tests.helpers.families import FAMILIES, make_family
-from tests.helpers.forking import Forked, finished
+from tests.helpers.forking import Forked, all_finished
 from tests.helpers.passes import plan, share
 from tests.helpers.published import files_in, make_published, tensors_in
 from tests.helpers.seeing import make_seeing
@@ -114,8 +114,7 @@ def two_ranks(tmp_path_factory):
     make_family(f"{model}-one-expert", "Qwen3-MoE", num_experts=1, num_experts_per_tok=1)
     make_seeing(f"{model}-one-fused-expert", "qwen3_vl_moe", num_experts=1, num_experts_per_tok=1)
     with Forked(one_of_two, 0, folder, model) as first, Forked(one_of_two, 1, folder, model) as second:
-        finished(first)
-        finished(second)
+        all_finished(first, second)
     return folder, model
 
 

@@ -23,7 +23,7 @@ from harness.trainer.sharding import MAIN
 from harness.trainer.tally import Tally
 from harness.trainer.trainer import Trainer
 from tests.helpers import vision_checks
-from tests.helpers.forking import Forked, finished
+from tests.helpers.forking import Forked, all_finished
 from tests.helpers.passes import plan, share
 from tests.helpers.seeing import KINDS, make_seeing, stock_logprobs
 from tests.helpers.support import config
@@ -154,7 +154,6 @@ def one_of_two(number, folder, model, rows):
 def test_ranks_with_other_images_or_none_or_a_part_of_each_give_the_gradient_of_one_process(model, rows, tmp_path):
     rows = [rows[0], rows[-1], row([9] * 70)]
     with Forked(one_of_two, 0, tmp_path, model, rows) as first, Forked(one_of_two, 1, tmp_path, model, rows) as second:
-        finished(first)
-        finished(second)
+        all_finished(first, second)
     expected = {name: gradients(model, rows, name) for name in RANKS}
     torch.testing.assert_close(torch.load(tmp_path / "1.pt"), [expected] * 2, atol=1e-5, rtol=1e-4)
