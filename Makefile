@@ -41,7 +41,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/lint-imports --no-cache
 
 docs: $(VENV)/.base
-	$(VENV)/bin/python -m harness.config.reference > docs/config.md
+	$(VENV)/bin/python -m harness.config.reference > docs/reference/config.md
 
 # Tests that need a program which is still missing are skipped by name.
 programs: $(VENV)/.dev

@@ -111,7 +111,7 @@ def test_every_shipped_recipe_loads_and_could_train(recipe):
 
 
 def test_the_config_page_is_current():
-    assert (ROOT / "docs/config.md").read_text() == markdown(), "run `make docs`"
+    assert (ROOT / "docs/reference/config.md").read_text() == markdown(), "run `make docs`"
 
 
 def test_the_keys_of_a_free_table_stay_as_typed():

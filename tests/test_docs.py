@@ -18,7 +18,7 @@ from tests.helpers.images import copy_image, needs_builds, system_layer, write_i
 from tests.helpers.support import write_recipe
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language):
@@ -96,7 +96,7 @@ def test_every_flag_and_link_exists():
 
 
 def test_the_way_of_a_rollout_names_what_exists():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/reference/architecture.md").read_text()
     places = re.findall(r"`(\w+/[\w/]+\.py)`(?: `(?:\w+\.)?(\w+)`)?", page)
     for file, name in places:
         paths = [path for folder in ("", "harness") if (path := ROOT / folder / file).is_file()]
@@ -105,4 +105,4 @@ def test_the_way_of_a_rollout_names_what_exists():
 
 
 def test_the_table_of_models_is_the_conformance_suites():
-    assert conformance.table() in (ROOT / "docs/models.md").read_text()
+    assert conformance.table() in (ROOT / "docs/reference/models.md").read_text()

@@ -27,4 +27,4 @@ def card_given_back():
 
 def pytest_terminal_summary(terminalreporter):
     if is_simulated():
-        terminalreporter.write_line("These tests ran on simulated cards, and on no GPU. See docs/gpus.md.")
+        terminalreporter.write_line("These tests ran on simulated cards, and on no GPU. See docs/reference/gpus.md.")

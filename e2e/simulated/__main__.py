@@ -40,7 +40,7 @@ def build():
 def main(command):
     if detect_device() == "cuda":
         os.execvp(command[0], command)
-    print(f"No GPU was found, so this runs on {CARDS} simulated H200s. See docs/gpus.md.", file=sys.stderr)
+    print(f"No GPU was found, so this runs on {CARDS} simulated H200s. See docs/reference/gpus.md.", file=sys.stderr)
     library = build()
     first = {"PATH": [HERE / "bin"], "PYTHONPATH": [HERE / "site", HERE.parents[1]], "LD_LIBRARY_PATH": [library]}
     paths = {

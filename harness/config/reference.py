@@ -1,4 +1,4 @@
-"""The config's reference, from its fields. `python -m harness.config.reference` prints `docs/config.md`."""
+"""The config's reference, from its fields. `python -m harness.config.reference` prints `docs/reference/config.md`."""
 
 import json
 from collections.abc import Iterator

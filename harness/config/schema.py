@@ -1,4 +1,4 @@
-"""Every config key, with its default and its help. `docs/config.md` is generated from this file."""
+"""Every config key, with its default and its help. `docs/reference/config.md` is generated from this file."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -41,7 +41,7 @@ def _refuse_the_older_api(taskset: str) -> None:
     if _OLDER_API.search(source) and b"Taskset" not in source:
         raise UsageError(
             f"the environment {taskset!r} is written for the older Verifiers API (load_environment, SingleTurnEnv, "
-            "Rubric), which Verifiers 0.4 no longer has; see the porting table in docs/environments.md"
+            "Rubric), which Verifiers 0.4 no longer has; see the porting table in docs/reference/environments.md"
         ) from None
 
 

@@ -1,1 +1,1 @@
-"""The run folder and the trackers. `docs/run-folder.md` describes the format."""
+"""The run folder and the trackers. `docs/reference/run-folder.md` describes the format."""

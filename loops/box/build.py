@@ -124,7 +124,7 @@ class Build(Source):
         elif not ended.result().number:
             return
         elif limit := opened.box.limit_met_since(0):
-            why = f"its build met the limit on {limit} (see docs/images.md)"
+            why = f"its build met the limit on {limit} (see docs/reference/images.md)"
         else:
             why = "its build failed" + "".join(f"; {hint}" for hint in self._hints(parsed, end_of_log))
         raise ImageFailed(f"{why}. Its log ends:\n{end_of_log}")

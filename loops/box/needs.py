@@ -59,8 +59,8 @@ def _check_source(task: str, source: Source, cache: ImageCache) -> None:
 def check_cpu_limit(config: BubblewrapConfig) -> None:
     if config.cpus and not any("cpu" in parent.controllers for parent in cgroups.parents(config.options.cgroups)):
         if config.options.cpus:
-            raise UsageError("env.sandbox.cpus needs a cgroup with the cpu controller; see docs/sandbox.md")
-        warn_once("the CPU limits of tasks are not kept, as no cgroup is delegated; see docs/sandbox.md")
+            raise UsageError("env.sandbox.cpus needs a cgroup with the cpu controller; see docs/reference/sandbox.md")
+        warn_once("the CPU limits of tasks are not kept, as no cgroup is delegated; see docs/reference/sandbox.md")
 
 
 async def try_box(config: BubblewrapConfig) -> None:
@@ -108,7 +108,7 @@ async def try_agent_setup(agent: vf.Harness, config: BubblewrapConfig) -> None:
     except Exception as error:
         raise UsageError(
             f"Verifiers' agent {agent.config.id!r} cannot set itself up in a box without a network: mount what it "
-            "installs (see docs/loops.md), set env.sandbox.network = 'setup', or use harness.id = 'shell'. "
+            "installs (see docs/reference/loops.md), set env.sandbox.network = 'setup', or use harness.id = 'shell'. "
             "If the tasks' images bring it, name one of them in env.sandbox.image. "
             f"It said: {describe(error)[-400:]}"
         ) from None

@@ -129,7 +129,7 @@ async def test_a_request_may_switch_thinking_unless_the_run_has(hook, kind, tmp_
 
 
 def test_the_docs_list_every_field():
-    page = (Path(__file__).parents[2] / "docs/agents.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/endpoint.md").read_text()
     for kind in ("honoured", "overruled", "harmless", "only"):
         row = next(line for line in page.splitlines() if line.lower().startswith(f"| {kind}"))
         for dialect, cell in zip(DIALECTS, row.split("|")[2:5], strict=True):

@@ -1,4 +1,4 @@
-"""Other people's agents, installed and set up by the very commands and recipes of docs/loops.md."""
+"""Other people's agents, installed and set up by the very commands and recipes of docs/reference/loops.md."""
 
 import functools
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.helpers.venvs import cached, run
 
-MANUAL = (Path(__file__).parents[2] / "docs/loops.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/loops.md").read_text()
 HOME = "/opt/agents"
 
 
