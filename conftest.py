@@ -27,7 +27,7 @@ logging.getLogger("c10d-NullHandler-dcp_logger").disabled = True  # It buries a 
 PROGRAMS = {
     "bwrap": "sudo apt-get install bubblewrap",
     "skopeo": "sudo apt-get install skopeo",
-    "buildah": "version 1.33 or newer; see docs/reference/images.md",
+    "buildah": "version 1.33 or newer; see docs/guides/container-tasks.md",
     "newuidmap": "sudo apt-get install uidmap",
     "busybox": "sudo apt-get install busybox-static",
     "slirp4netns": "sudo apt-get install slirp4netns",

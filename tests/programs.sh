@@ -27,6 +27,6 @@ if [ "$(uname)" = Linux ] && ! has buildah; then
     if micromamba create -qy -p "$venv/buildah" -c conda-forge 'buildah>=1.33' >/dev/null 2>&1; then
         ln -sf "$venv/buildah/bin/buildah" "$venv/bin/"
     else
-        echo "Tests of builds will be skipped: they need buildah 1.33. See docs/reference/images.md."
+        echo "Tests of builds will be skipped: they need buildah 1.33. See docs/guides/container-tasks.md."
     fi
 fi

@@ -1,4 +1,4 @@
-"""Unmodified agents, set up as docs/reference/loops.md says, each in a box with no network."""
+"""Unmodified agents, set up as the manual says, each in a box with no network."""
 
 import pytest
 

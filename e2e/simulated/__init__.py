@@ -1,4 +1,6 @@
-"""Simulated H200s, on which the unchanged harness runs with `device = "cuda"`. docs/reference/gpus.md says what they can show.
+"""Simulated H200s, on which the unchanged harness runs with `device = "cuda"`.
+
+docs/reference/gpus.md says what they can show.
 
 `python -m e2e.simulated COMMAND` runs a command on them, or on the machine's own cards if it has any.
 """

@@ -108,8 +108,8 @@ async def try_agent_setup(agent: vf.Harness, config: BubblewrapConfig) -> None:
     except Exception as error:
         raise UsageError(
             f"Verifiers' agent {agent.config.id!r} cannot set itself up in a box without a network: mount what it "
-            "installs (see docs/reference/loops.md), set env.sandbox.network = 'setup', or use harness.id = 'shell'. "
-            "If the tasks' images bring it, name one of them in env.sandbox.image. "
+            "installs (see docs/reference/agent-recipes.md), set env.sandbox.network = 'setup', "
+            "or use harness.id = 'shell'. If the tasks' images bring it, name one of them in env.sandbox.image. "
             f"It said: {describe(error)[-400:]}"
         ) from None
     finally:

@@ -16,7 +16,7 @@ class ImageFailed(Exception):
 def require(program: str, purpose: str) -> str:
     """Returns the program's path."""
     if not (path := shutil.which(program)):
-        raise UsageError(f"{purpose} needs {program} (apt install {program}; see docs/reference/images.md)")
+        raise UsageError(f"{purpose} needs {program} (apt install {program}; see docs/guides/container-tasks.md)")
     return path
 
 

@@ -1,4 +1,4 @@
-"""Other people's agents, installed and set up by the very commands and recipes of docs/reference/loops.md."""
+"""Other people's agents, installed and set up by the very commands and recipes of the manual."""
 
 import functools
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.helpers.venvs import cached, run
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/loops.md").read_text()
+PAGES = ("docs/guides/bring-an-agent.md", "docs/reference/agent-recipes.md")
+MANUAL = "".join((Path(__file__).parents[2] / page).read_text() for page in PAGES)
 HOME = "/opt/agents"
 
 

@@ -25,7 +25,7 @@ from tests.helpers.shapes import H100, H200, RECIPES, card, recipe_with_shapes, 
 from tests.helpers.support import config, make_tiny_model, probe, run_command
 from tests.helpers.trainer import row
 
-DOCS = Path(__file__).parents[2] / "docs/reference/gpus.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/memory-plan.md"
 LONG = pytest.mark.long
 UNLIKE = ("one-gpu", "distillation", "8xh200")
 """Of the recipes that are quickly traced, these differ the most."""

@@ -114,7 +114,12 @@ class Preflight:
             Check("overlap", self._overlap, "tasks", "give [[eval.envs]] another split, seed or select"),
             Check("template", self._template, "tasks", "choose another model, renderer.name or agent"),
             Check("prompts", self._prompts, "template", "shorten or exclude those tasks, or raise the context length"),
-            Check("sandbox", self._sandbox, "template", "see docs/reference/sandbox.md, or for a worker docs/reference/workers.md"),
+            Check(
+                "sandbox",
+                self._sandbox,
+                "template",
+                "see docs/reference/sandbox.md, or for a worker docs/reference/workers.md",
+            ),
         ]
 
     def checks(self) -> list[Check]:
@@ -122,8 +127,12 @@ class Preflight:
             *self._environment_checks(),
             Check("answers", self._answers, "sandbox", _ANSWERS_REMEDY),
             *self._node_checks(),
-            *([Check("teacher", self._teacher, "config", "see docs/reference/sft.md")] if self._args.teacher.is_set else []),
-            Check("memory", self._memory, "config", "see the memory plan in docs/reference/gpus.md"),
+            *(
+                [Check("teacher", self._teacher, "config", "see docs/reference/distillation.md")]
+                if self._args.teacher.is_set
+                else []
+            ),
+            Check("memory", self._memory, "config", "see the memory plan in docs/reference/memory-plan.md"),
             Check("engine", self._engine, "sandbox", "see docs/reference/sglang.md, or try engine.type = 'embedded'"),
             Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
             Check("rewards", self._rewards, "engine", "return finite rewards, with partial credit or easier tasks"),
@@ -189,7 +198,7 @@ class Preflight:
         return [
             Check(look.__name__, partial(in_thread, look), "config", remedy)
             for look, remedy in (
-                (node.versions, "install agent-rl-harness[cuda]; see docs/reference/gpus.md"),
+                (node.versions, "install agent-rl-harness[cuda]; see docs/guides/run-on-a-node.md"),
                 (node.driver, "run the check on a GPU node, with a current NVIDIA driver"),
                 (node.compiler, "install g++, and point CUDA_HOME at a CUDA of SGLang's major version"),
                 (node.network, "name the interface by which the nodes reach each other"),
