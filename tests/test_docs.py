@@ -1,6 +1,7 @@
 """Runs the manual's examples. A Python block that starts with `# NAME.py` is saved under that name."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tests.helpers.images import copy_image, needs_builds, system_layer, write_i
 from tests.helpers.support import write_recipe
 
 ROOT = Path(__file__).parent.parent
+INDEX = ROOT / "docs/README.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
@@ -48,7 +50,7 @@ def test_the_python_examples_run(folder):
     # Those that train have tests of their own.
     scripts = [code for code in blocks("python") if not re.match("# |import harness", code)]
     assert len(scripts) == 3
-    finished(Forked(pytest.main, ["test_addition.py"]))
+    finished(Forked(pytest.main, ["test_addition.py", "test_calculator.py"]))
     for code in scripts:
         finished(Forked(run_script, code))
 
@@ -86,13 +88,50 @@ def test_the_recipes_run(folder, scripted, recipe):
     assert all(sample.reward is not None for sample in read_rollouts("run"))
 
 
-def test_every_flag_and_link_exists():
-    commands = [line.partition("#")[0].rstrip("& ").split() for code in blocks("sh") for line in code.splitlines()]
-    recipes = [words[3:] for words in commands if words[:2] in (["harness", "train"], ["harness", "eval"])]
-    assert all(load_config("key-lookup", flags) for flags in recipes) and recipes
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https://)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+def test_every_flag_exists():
+    lines = [line for code in blocks("sh") for line in code.replace("\\\n", " ").splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if re.match("harness (train|eval) ", line)]
+    assert commands
+    for _, _, recipe, *flags in commands:
+        assert load_config(ROOT / recipe if recipe.startswith("recipes/") else "key-lookup", flags)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.M | re.S)
+
+
+def links(page):
+    """Yields the file and the anchor of each link that stays in the repository."""
+    for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / file if file else page).resolve(), anchor
+
+
+def anchors(page):
+    """Returns the names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for file, anchor in links(page):
+            assert file.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors(file), f"{page.name}: {file.name}#{anchor}"
+
+
+def test_the_index_lists_every_page():
+    pages = {page.resolve() for page in ROOT.glob("docs/**/*.md") if page != INDEX}
+    assert pages and pages <= {file for file, _ in links(INDEX)}
+
+
+def test_every_page_that_the_source_names_exists():
+    files = [ROOT / name for name in ("Makefile", "conftest.py", "pyproject.toml")]
+    for folder in ("harness", "loops", "envs", "recipes", "tests", "e2e"):
+        files += [
+            file for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".in", ".toml", ".sh", ".sbatch")
+        ]
+    named = [(file, page) for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text())]
+    assert named and not [(file, page) for file, page in named if not (ROOT / page).is_file()]
 
 
 def test_the_way_of_a_rollout_names_what_exists():
