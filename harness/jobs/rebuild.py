@@ -140,8 +140,10 @@ async def _train_again(
             return layout.Checkpoint(step, saved)
         # A step's figures are of the weights before its update, so only the next step's can show the last update.
         after = point.next_part
-        if after and _settings(args, after) == args and (rows := await asyncio.to_thread(_rows, args, after)):
-            _check(learner, point, after.step, await learner.measure(rows), (DRIFT,))
+        if after and after.tokens.exists() and _settings(args, after) == args:
+            rows = await asyncio.to_thread(_rows, args, after)
+            if rows:
+                _check(learner, point, after.step, await learner.measure(rows), (DRIFT,))
         return layout.Checkpoint(step, await folder.write_checkpoint(step, point.position, learner.save))
 
 

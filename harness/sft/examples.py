@@ -166,7 +166,7 @@ def _passing_rollouts(args: Config, chat: ChatFormat, run: Path) -> Iterator[Ent
     run_flags_samples = flags_samples(run)
     warn_of_inherited_steps(run)
     for part in layout.parts(run):
-        for sample in parquet.read(part) if part.mode == mode else ():
+        for sample in parquet.read(part, needs_tokens=False) if part.mode == mode else ():
             if is_trainable(sample, run_flags_samples, asked_fates) and _passes(args, sample.reward):
                 yield f"step {sample.step}, rollout {sample.index}", partial(_from_rollout, chat, sample, same_ids)
 

@@ -89,7 +89,7 @@ def export(run: Path, selection: Selection) -> Iterator[bytes]:
         envs.update(sample.env for sample in summaries)
         if not any(map(selection.has, summaries)):
             continue
-        for sample in filter(selection.has, parquet.read(part) if part else unfinished):
+        for sample in filter(selection.has, parquet.read(part, needs_tokens=False) if part else unfinished):
             printed += 1
             without_messages += bool(part and not part.tokens.exists())
             marks = {

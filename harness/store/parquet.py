@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from harness.errors import UsageError
 from harness.runtime.redaction import scrub
 from harness.state import RolloutState, Status
 from harness.store import token_file
@@ -101,11 +102,15 @@ def open_images(part: Part) -> ImageReader:
         return ImageReader(file.read(["digest"])["digest"].to_pylist(), url_at)
 
 
-def read(part: Part, only_group: int | None = None, *, with_images: bool = True) -> Iterator[RolloutState]:
-    """Without images, their references stand in for them."""
+def read(
+    part: Part, only_group: int | None = None, *, with_images: bool = True, needs_tokens: bool = True
+) -> Iterator[RolloutState]:
+    """Without images, their references stand in for them. A live run may prune the tokens at any moment."""
     samples = read_summary(part)
     images = open_images(part) if with_images else ImageReader()  # First, as they are removed last.
     file = _open(part.tokens)
+    if needs_tokens and not file:
+        raise UsageError(f"step {part.step} of {part.run} no longer has its tokens; see keep_token_steps")
     for number, (group_index, members) in enumerate(itertools.groupby(samples, lambda s: s.group_index)):
         if only_group in (None, group_index):
             group = list(members)

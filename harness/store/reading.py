@@ -15,4 +15,4 @@ def read_rollouts(run_folder: str | os.PathLike[str]) -> Iterator[RolloutState]:
     parts = layout.parts(Path(run_folder))  # Before the first `next`, so that a wrong folder is refused at once.
     if not parts:  # It may be an eval that was cut short.
         return iter(journal.read_unfinished(Path(run_folder)))
-    return (sample for part in parts for sample in parquet.read(part))
+    return (sample for part in parts for sample in parquet.read(part, needs_tokens=False))

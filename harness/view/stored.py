@@ -24,7 +24,7 @@ _DECODED = "prompt, decoded from its tokens"
 
 
 def members_of(part: layout.Part, group_index: int | None) -> list[RolloutState]:
-    samples = list(parquet.read(part, only_group=group_index, with_images=False))
+    samples = list(parquet.read(part, only_group=group_index, with_images=False, needs_tokens=False))
     if not samples:
         raise BadRequest(404, f"Step {part.step} has no group {group_index}.")
     for sample in samples:

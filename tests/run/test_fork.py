@@ -10,6 +10,9 @@ from safetensors.torch import load_file
 import harness
 from harness import read_rollouts
 from harness.cli import main
+from harness.errors import UsageError
+from harness.jobs.fork import find_fork
+from harness.rollout.replay import Replay
 from harness.store import layout
 from tests.helpers.folders import contents
 from tests.helpers.support import metrics, probe, run_command, untimed, weights, write_recipe
@@ -156,6 +159,25 @@ def test_a_rebuild_that_comes_out_otherwise_is_not_gone_on_from(settings, parent
     said = capsys.readouterr().err
     assert f"step 4 of {parent} does not come out as it was trained" in said and f"{parent}:2" in said
     assert not layout.checkpoints(tmp_path / "run")
+
+
+def test_a_rebuild_skips_no_step_whose_tokens_a_live_parent_prunes(settings, parent, tmp_path, monkeypatch, capsys):
+    def find_then_prune(args, folder):
+        point = find_fork(args, folder)
+        shutil.rmtree(parent / "rollouts/tokens")
+        return point
+
+    monkeypatch.setattr("harness.jobs.job.find_fork", find_then_prune)
+    assert train(tmp_path, settings, "--resume-from", f"{parent}:3") == 2
+    assert f"step 3 of {parent} no longer has its tokens" in capsys.readouterr().err
+    assert not layout.checkpoints(tmp_path / "run")
+
+
+async def test_a_replay_skips_no_step_whose_tokens_a_live_run_prunes(settings, parent):
+    replay = Replay(harness.load_config(settings), parent)
+    shutil.rmtree(parent / "rollouts/tokens")
+    with pytest.raises(UsageError, match="no longer has its tokens"):
+        await replay.collect(1, 0)
 
 
 @pytest.mark.parametrize(

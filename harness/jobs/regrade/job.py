@@ -164,10 +164,6 @@ class RegradeJob:
     async def regrade(self, part: layout.Part) -> None:
         args, mode = self._args, cast(Mode, part.mode)
         samples = await in_thread(lambda: list(parquet.read(part)))
-        if not part.tokens.exists():
-            raise UsageError(
-                f"the run has just removed the messages of step {part.step}: choose later ones with --step"
-            )
         before = outcomes(samples)
         self._shaped += sum(
             old.reward != each.reward for old, each in zip(before, samples, strict=True) if is_scored(old)
