@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = ("agent-rl-harness", "verifiers", "renderers", "torch", "transformers")
 _OURS = ("config.toml", "metrics.jsonl", "rollouts", "checkpoints", "weights", "tokenizer.json")
+_WRITTEN_IN = ("", "checkpoints/", "configs/", "replaced/*/", "rollouts/**/")
+"""Any other folder within a run's may be that of an eval or a fork, which is writing now."""
 FORKED_FROM = "resume_from"
 """A key of `run.json`, for that setting as it was given."""
 HAS_SAVED = "has_saved"
@@ -111,7 +113,7 @@ class RunFolder:
 
     def begin(self, step: int, model_fingerprint: str | None = None, command: str = "train", **notes: object) -> None:
         """Describes the run, and sets aside what an earlier attempt did after `step`. `notes` go into `run.json`."""
-        for partial in list(self.path.glob(f"**/{PARTIAL}*")):
+        for partial in [path for folder in _WRITTEN_IN for path in self.path.glob(f"{folder}{PARTIAL}*")]:
             remove(partial)
         config = tomli_w.dumps(as_stored(self._args))
         earlier = layout.read_description(self.path) if layout.is_a_run(self.path) else {}

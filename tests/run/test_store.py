@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from harness import Branch, RolloutState, Status, read_rollouts
 from harness.cli import main
 from harness.store import layout
+from harness.store.files import PARTIAL
 from tests.helpers.store import with_streams, write
 from tests.helpers.stored_branches import stored_samples
 from tests.helpers.support import metrics
@@ -100,3 +101,12 @@ def test_a_run_that_compacted_opens_and_resumes_in_each_format(tmp_path, monkeyp
         turns = [[each["turn"] for each in conversation if each["sampled"]] for conversation in sample.conversations]
         assert turns == (held if sample.step == 1 else [[0, 1], [2]])
         assert sample.messages[0]["content"].startswith("So far") and len(sample.turns) == 3
+
+
+def test_a_start_clears_its_own_half_written_files_and_no_other_runs(tmp_path):
+    ours = ["", "checkpoints", "configs", "rollouts", "rollouts/tokens", "replaced/2026-01-01"]
+    others = ["evals/2026-01-01/rollouts", "a-fork", "a-fork/checkpoints"]
+    for folder in (*ours, *others):
+        (tmp_path / folder / f"{PARTIAL}written").mkdir(parents=True)
+    write(tmp_path, [])
+    assert {path.parent for path in tmp_path.rglob(f"{PARTIAL}*")} == {tmp_path / folder for folder in others}
