@@ -11,6 +11,7 @@ from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import EngineError
 from harness.rollout.manager import RolloutManager
+from harness.rollout.scoring import has_finite_logprobs
 from harness.state import Branch, RolloutState
 from harness.state.compact import token_ids, trained_positions, trained_versions
 
@@ -29,7 +30,8 @@ async def find_probe_rows(args: Config, manager: RolloutManager, engine: Engine,
     """Rollouts that wait for a later batch, which show wrong tokens too. Failing those, a fresh reply."""
     algorithm = Algorithm(args)
     waiting = (row for sample in manager.waiting() for row in algorithm.rows_to_score(sample))
-    current = (row for row in waiting if has_tokens_of(engine.version, row.branch))
+    sound = (row for row in waiting if has_finite_logprobs(row.branch))  # The others fail once a step takes them.
+    current = (row for row in sound if has_tokens_of(engine.version, row.branch))
     if rows := list(islice(current, 1 + len(stale) // ROWS_PER_PROBE)):
         return rows
     branch = stale[0].branch

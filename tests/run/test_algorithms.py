@@ -174,6 +174,19 @@ def test_a_steady_overlapped_run_still_notices(fault, embedded, tmp_path, hook, 
     assert ("wrong tokens, temperature or weights" in capsys.readouterr().err) == bool(fault)
 
 
+@pytest.mark.slow
+def test_a_waiting_rollout_that_will_fail_costs_no_other_batch_its_step(embedded, tmp_path, hook):
+    async def rollout(args, request):
+        groups = await plain_rollouts.sampled(args, request)
+        if request.engine.version >= 1:
+            groups[0][0].branches[0].logprobs[-1] = float("nan")
+        return groups
+
+    settings = {"env": [], "rollout_function_path": hook(rollout), "max_staleness": 2, "steps": 5}
+    assert train(tmp_path, embedded | settings | {"trainer": {"lr": 1e-3}, "sampling": {"max_tokens": 2}}) == 0
+    assert curve(tmp_path, "train/skipped") == [0] * 5 and any(curve(tmp_path, "fate/failed"))
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
