@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from harness.store.columns import read_columns
 from harness.view.index import RolloutTable, first_key
-from harness.view.text import flattened, readable, texts_of
+from harness.view.text import flattened, readable, shown_metadata, texts_of
 
 SECONDS_PER_REQUEST = 0.3
 _CONTEXT = 60
@@ -83,5 +83,5 @@ def _texts(cells: dict[str, str | None]) -> Iterator[str]:
     others = json.loads(cells.get("conversations") or "{}").get("messages", [])  # Those that the last one lacks.
     for message in (*others, *json.loads(cells.get("messages") or "[]")):
         yield from texts_of(message)
-    for name in ("task_data", "metadata"):
-        yield from map(readable, flattened(json.loads(cells.get(name) or "{}")).values())
+    for name, shown in (("task_data", flattened), ("metadata", shown_metadata)):
+        yield from map(readable, shown(json.loads(cells.get(name) or "{}")).values())

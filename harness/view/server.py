@@ -54,7 +54,7 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
         *(text.exact, text.rounded, text.readable, gist, text.shown_parts, text.calls_of, text.short_key),
-        *(text.own_fields_first, text.flattened, token_count, trained_count),
+        *(text.own_fields_first, text.shown_metadata, token_count, trained_count),
         *(transcript.opening_of, transcript.prompt_images, transcript.transcript_of),
     )
 }

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from harness.store.image_file import REFERENCE
 
+_GRADING = "grading"
+"""The adapter keeps a private record under this key of `metadata`. Importing its name would load Verifiers."""
+
 
 def exact(value: Any) -> str:
     """Two numbers look alike only if they are equal."""
@@ -46,6 +49,10 @@ def flattened(value: Any, name: str = "") -> dict[str, Any]:
     items: Any = enumerate(value) if is_nested else value.items()
     parts = (flattened(item, f"{name}.{at}" if name else at or " ") for at, item in items)
     return {key: leaf for part in parts for key, leaf in part.items()}
+
+
+def shown_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    return flattened({key: value for key, value in metadata.items() if key != _GRADING})
 
 
 class ImageRef(NamedTuple):

@@ -3,6 +3,7 @@ import re
 import httpx
 import pytest
 
+from harness.adapter.grading_record import GRADING
 from harness.cli import main
 from harness.store import layout
 from harness.view import index
@@ -67,6 +68,14 @@ def test_paging_a_search_gives_each_match_once(run):
             older = re.findall(r'id="older"[^>]*href="([^"]*)', httpx.get(url + address[0]).text)
             address = [each.replace("&amp;", "&") for each in older]
     assert found == [*range(120, 240), *range(120)]
+
+
+def test_the_private_record_of_grading_is_neither_shown_nor_searched(run):
+    run.step(1, [[rollout(metadata={GRADING: {"seed": "unshown"}, "info": {GRADING: "a verdict"}})]])
+    with viewer(run.path) as url:
+        page = httpx.get(f"{url}/rollout?step=1&mode=train&group=0&index=0").text
+        assert "a verdict" in page and "unshown" not in page
+        assert listed(f"{url}/rollouts?text=verdict") == [0] and not listed(f"{url}/rollouts?text=unshown")
 
 
 def test_a_damaged_file_is_named_and_hides_no_other_step(run):
