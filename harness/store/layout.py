@@ -154,9 +154,11 @@ def checkpoints(run: Path) -> list[Checkpoint]:
 
 
 def is_an_eval(run: Path) -> bool:
-    """A training run that ended before its first step has only an eval too. Format 1 does not record the command."""
-    has_trained = any(part.mode == "train" for part in parts(run))
-    return not has_trained and read_description(run).get("command", "eval") == "eval"
+    """Says whether `harness eval` played its rollouts. A training run, or its regrade, may hold only an eval too."""
+    description = read_description(run)
+    if "command" not in description:  # Format 1 does not record it.
+        return parts(run) == [Part(run, 0, "eval")]
+    return description["command"] == "eval" or description.get("regraded", {}).get("is_eval", False)
 
 
 def evals_under(run: Path) -> list[Path]:

@@ -110,11 +110,7 @@ class Run:
 
     @property
     def is_eval(self) -> bool:
-        """Says whether it holds one eval and no training. Format 1 does not record its command."""
-        command = description_of(self.path).get("command")
-        if command in ("train", "sft", "eval"):
-            return command == "eval"
-        return list(self.table().parts) == [(0, "eval")]
+        return layout.is_an_eval(self.path)
 
     @property
     def eval_steps(self) -> list[int]:

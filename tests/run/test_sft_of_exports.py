@@ -1,12 +1,14 @@
 """Which of a run's rollouts `harness sft` takes, from its folder and from `harness export`."""
 
 import json
+import shutil
 
 import pytest
 
 from harness import Status
 from harness.cli import main
 from harness.errors import UsageError
+from harness.jobs.regrade.output import finish_folder
 from harness.sft.examples import read_examples
 from harness.store import layout
 from tests.helpers.stored_runs import MadeRun, failed, rollout
@@ -82,6 +84,19 @@ def test_only_the_folder_of_an_eval_gives_its_evaluated_rollouts(tmp_path, expor
         taken(tmp_path / "train")
     with pytest.raises(UsageError, match="harness export --fate evaluated"):
         taken(export(tmp_path / "eval", "--min-reward 1"))
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_regrade_is_an_eval_if_its_run_is(tmp_path, command):
+    made = MadeRun(tmp_path / "run", command)
+    made.step(0, evaluated=[[rollout(1.0, "held out")]])
+    regraded = shutil.copytree(made.path, tmp_path / "regraded")
+    finish_folder(regraded, made.path, made.args, {}, [])
+    if command == "eval":
+        assert taken(regraded) == ["held out"]
+    else:
+        with pytest.raises(UsageError, match="no training rollout"):
+            taken(regraded)
 
 
 def test_pruned_steps_are_passed_over(tmp_path, export):

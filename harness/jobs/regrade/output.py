@@ -53,7 +53,11 @@ def finish_folder(folder: Path, run: Path, args: Config, metrics: dict[int, Metr
         "format_version": layout.FORMAT_VERSION,
         "packages": {name: found.version for name in packages for found in metadata.distributions(name=name)},
         "command": "regrade",
-        "regraded": {"run": os.path.relpath(run.resolve(), folder.resolve()), "kept": kept},
+        "regraded": {
+            "run": os.path.relpath(run.resolve(), folder.resolve()),
+            "kept": kept,
+            "is_eval": layout.is_an_eval(run),
+        },
     }
     if (run / "tokenizer.json").exists():
         with atomically(folder / "tokenizer.json") as path:
