@@ -12,6 +12,7 @@ from harness.config.functions import load_hook
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
 from harness.errors import UsageError
+from harness.jobs.compare.stored_eval import PLAYED_WITH
 from harness.models.files import fingerprint, load_tokenizer
 from harness.rollout.tasks import Draw
 from harness.store import layout
@@ -22,10 +23,6 @@ from harness.workers.sameness.modules import users_modules
 MEASURES = "measures"
 """A key of an eval's `run.json`."""
 
-_FIXED = (
-    *("seed", "dtype", "float32_logits", "reward_key", "rollout_function_path", "custom"),
-    *("renderer", "vision", "rope_scaling"),
-)
 _FREE = ("base_url", "api_key_var", "timeout")
 """These may change in any table: a server comes back at another address, and rollouts that timed out need longer."""
 _WHAT = {
@@ -124,7 +121,7 @@ def _without_free_keys(value: Any) -> Any:
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     held_out = config["eval"]
-    return {key: config.get(key) for key in _FIXED} | {
+    return {key: config.get(key) for key in PLAYED_WITH} | {
         "eval.envs" if held_out["envs"] else "env": held_out["envs"] or config["env"],
         "eval.n_samples": held_out.get("n_samples") or config["n_samples_per_prompt"],
         "sampling": config["sampling"] | held_out["sampling"],

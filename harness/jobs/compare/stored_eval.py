@@ -17,11 +17,13 @@ from harness.store.folder import with_defaults
 from harness.store.lineage import lineage_of
 from harness.store.liveness import is_running
 
-_SETTINGS = (
-    *("model", "seed", "dtype", "float32_logits", "reward_key", "pass_threshold", "rollout_timeout_s"),
-    *("rollout_function_path", "custom", "renderer", "vision", "rope_scaling", "client"),
+PLAYED_WITH = (
+    *("seed", "dtype", "float32_logits", "reward_key", "rollout_function_path", "custom"),
+    *("renderer", "vision", "rope_scaling"),
 )
-"""These keys bear on an eval's result as they stand. `StoredEval.settings` resolves the others that do."""
+"""These keys bear on an eval's rollouts as they stand, so a comparison lists a change, and a resume refuses one."""
+_SETTINGS = ("model", *PLAYED_WITH, "pass_threshold", "rollout_timeout_s", "client")
+"""A resume may change the further ones. `StoredEval.settings` resolves the others that bear on the result."""
 
 
 @dataclass(frozen=True)
