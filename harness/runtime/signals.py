@@ -12,7 +12,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stopped(SystemExit):
-    """A signal ended the run, which is saved. Unless this is caught, the process exits with `EXIT_STOPPED`."""
+    """A signal ended the job in good order. Unless this is caught, the process exits with `EXIT_STOPPED`."""
 
 
 def _exit_now(*_: object) -> None:
@@ -51,8 +51,10 @@ def _handling(numbers: Iterable[int], handler: Callable[[int, object], None]) ->
 class Stop:
     """A request to stop. From the first signal on, the process has the grace period left, whatever it waits for."""
 
-    def __init__(self, grace_period_s: float) -> None:
+    def __init__(self, grace_period_s: float, doing: str = "saving what was trained") -> None:
+        """`doing` tells the user what the grace period is for."""
         self.requested = False
+        self._notice = f"stopping: {doing}\n".encode()
         self._loop = asyncio.get_running_loop()
         self._interruptible: asyncio.Task[object] | None = None
         self._timer = threading.Timer(grace_period_s, _exit_now)
@@ -89,7 +91,7 @@ class Stop:
             self.requested = True
             self._timer.start()
             self._loop.call_soon_threadsafe(self._interrupt)
-            os.write(2, b"stopping: saving what was trained\n")
+            os.write(2, self._notice)
         elif number == signal.SIGINT:
             _exit_now()
 

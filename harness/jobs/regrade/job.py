@@ -27,6 +27,7 @@ from harness.rollout.metrics import measure_eval
 from harness.rollout.scoring import check_group
 from harness.rollout.tasks import Task
 from harness.runtime.aio import in_thread, uninterrupted
+from harness.runtime.signals import EXIT_STOPPED, Stop, Stopped
 from harness.state import Metrics, Mode, RolloutState, Status, by_group, episodes
 from harness.state.rewards import is_scored
 from harness.store import layout, parquet
@@ -56,12 +57,16 @@ async def run_regrade(request: Request) -> None:
     parts = _choose_parts(request, args)
     folder = args.output_dir or dated_folder(Path("runs"))
     job = RegradeJob(request, args, folder)
-    with new_folder(folder, run):
+    stop = Stop(args.grace_period_s, "removing what was written")
+    with stop.listening(), stop.interrupting(), new_folder(folder, run):
         async with AsyncExitStack() as stack:
             await job.start(parts, stack)
             for part in parts:
                 await job.regrade(part)
         finish_folder(folder, run, args, job.metrics, list(request.keep))
+    if stop.requested and not layout.is_a_run(folder):
+        log.info("stopped: nothing was written")
+        raise Stopped(EXIT_STOPPED)
     print("\n".join(job.report()))
     print(f"the regraded run is {folder}")
     if not job.has_scored:
