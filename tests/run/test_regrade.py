@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import regraded_env
@@ -23,7 +24,7 @@ long = pytest.mark.long
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("harness.runtime.process_state.free_memory", lambda thaw: None)  # It is most of a tiny job.
+    monkeypatch.setattr("harness.runtime.process_state.gc", Mock())  # The last collection is most of a tiny job.
     return Runs(tmp_path)
 
 
