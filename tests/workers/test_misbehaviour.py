@@ -1,7 +1,9 @@
 """An environment can spoil only its own rollout. These are real worker processes, which really die."""
 
+import asyncio
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -9,7 +11,11 @@ import psutil
 import pytest
 
 from harness import read_rollouts
+from harness.runtime.clocks import WorkClock
+from harness.runtime.scope import EpisodeScope
 from harness.workers.blame import KILLS_PER_TASK
+from harness.workers.process.service import _ThreadRecorder
+from harness.workers.process.thread_table import ThreadTable
 from tests.helpers.forking import finished, start_harness
 from tests.helpers.support import metrics, probe, run_command, run_group, wait_until, write_recipe
 from tests.helpers.unruly import Culprits, assert_innocents_as_in, evaluated, failed, saying, served, unruly
@@ -86,6 +92,18 @@ async def test_the_library_contains_what_is_raised_too(deed):
     [sample], _ = await run_group([saying(deed)], WITH_TOOLS)
     cause, shown = RAISED[deed]
     assert sample.cause == cause and shown in sample.error and "unruly_env.py" in sample.error
+
+
+async def test_a_stack_that_is_asked_for_between_two_steps_of_a_task_is_the_tasks(monkeypatch):
+    async def work():
+        loop = asyncio.get_running_loop()
+        stack = loop.create_future()
+        loop.call_soon(lambda: stack.set_result(recorder.wanted_stack(sys._getframe())))
+        return await stack  # waits
+
+    recorder = _ThreadRecorder(ThreadTable())
+    monkeypatch.setattr(EpisodeScope, "observer", recorder)
+    assert "# waits" in await EpisodeScope(WorkClock(), 60).run(work)
 
 
 async def test_an_exit_in_the_environments_own_run():

@@ -31,7 +31,7 @@ from harness.runtime.eventloop import FairLoop, again_if_suspended
 from harness.runtime.garbage import collect_seldom, freezing_new_objects
 from harness.runtime.logs import logging_to_stderr
 from harness.runtime.redaction import remember_secrets
-from harness.runtime.scope import EpisodeScope, ScopeObserver, current_scope
+from harness.runtime.scope import EpisodeScope, ScopeObserver
 from harness.runtime.seeds import TaskRandomness, seed_globals
 from harness.runtime.signals import STOP_SIGNALS
 from harness.state import Mode
@@ -117,7 +117,7 @@ class _ThreadRecorder(ScopeObserver):
 
     def wanted_stack(self, interrupted: FrameType | None) -> str:
         scope = self._scopes.get(self._threads.wanted)
-        if scope and scope is current_scope.get():
+        if scope and asyncio.current_task() in scope.tasks:  # Between two steps, it is our code that runs.
             return format_stack(traceback.extract_stack(interrupted))
         return scope.stack() if scope else ""
 
