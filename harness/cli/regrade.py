@@ -1,17 +1,12 @@
-"""The flags of `harness regrade`, and its way out on a signal."""
+"""This reads the flags of `harness regrade`, and runs it."""
 
 import argparse
-import asyncio
-import signal
-import sys
-from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 from harness.cli.export import _steps
 from harness.jobs import api
 from harness.runtime import eventloop
-from harness.runtime.signals import EXIT_STOPPED, STOP_SIGNALS, Stopped, restoring_handlers
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -43,23 +38,4 @@ def run(options: argparse.Namespace, flags: list[str]) -> None:
             keep=options.keep,
             task_data=options.task_data,
         )
-        eventloop.run(_until_a_signal(run_regrade(request)))
-
-
-async def _until_a_signal(work: Coroutine[Any, Any, None]) -> None:
-    """The first signal cancels `work`, which takes back what it wrote. A second ends the process at once."""
-    loop = asyncio.get_running_loop()
-    task = loop.create_task(work)
-
-    def stop(*_: object) -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        loop.call_soon_threadsafe(task.cancel)
-
-    with restoring_handlers():
-        handlers = {number: signal.signal(number, stop) for number in STOP_SIGNALS}
-        await asyncio.wait([task])
-    if task.cancelled():
-        print("stopped: nothing was written", file=sys.stderr)
-        raise Stopped(EXIT_STOPPED)
-    task.result()
+        eventloop.run(run_regrade(request))

@@ -407,9 +407,10 @@ def test_a_reward_that_hangs_fails_only_its_rollout(runs, code, cause):
     assert_same(runs.regrade(new, REWARD, text("1")), run)
 
 
-def test_ctrl_c_leaves_nothing(runs, capsys):
+def test_ctrl_c_leaves_nothing(runs, capfd):
     runs.regrade(runs.evaluate(env()), REWARD, "interrupt()", "--max-in-flight", 1, code=75)
-    assert "nothing was written" in capsys.readouterr().err
+    said = capfd.readouterr().err
+    assert "stopping: removing what was written" in said and "nothing was written" in said
 
 
 def test_bad_requests_are_refused(runs, tmp_path, capsys):
