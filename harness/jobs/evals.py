@@ -6,6 +6,7 @@ holds its next update until the eval ends; or a server keeps them for the eval a
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -32,10 +33,20 @@ class Evals:
         """Evaluates the weights that the engine serves, and stores the rollouts."""
         setup = self._setup
         started = time.monotonic()
-        batch = await setup.manager.evaluate(setup.held_out, step, setup.engine.version, numbers, is_alone=is_alone)
+        batch = await setup.manager.evaluate(
+            setup.held_out, step, setup.engine.version, numbers, is_alone=is_alone, places=self._places
+        )
         batch.metrics["time/eval"] = time.monotonic() - started
         await uninterrupted(setup.folder.write_rollouts(step, "eval", batch.samples))
         return batch
+
+    def _places(self) -> float:
+        """Unless an update waits for it, an eval takes only its servers' share of `max_in_flight`."""
+        setup = self._setup
+        if not self._running or setup.learner.update_after:
+            return math.inf
+        servers = setup.engine.server_count
+        return setup.plan.args.max_in_flight * min(self._servers, servers - 1) / servers
 
     async def start(self, step: int, numbers: EvalNumbers, *, may_reserve: bool) -> None:
         """An eval `may_reserve` a server only if its step has a checkpoint, or is about to."""

@@ -324,14 +324,21 @@ class RolloutManager:
         return numbers
 
     async def evaluate(
-        self, draws: list[Draw], step: int, version: int, numbers: EvalNumbers | None = None, *, is_alone: bool = True
+        self,
+        draws: list[Draw],
+        step: int,
+        version: int,
+        numbers: EvalNumbers | None = None,
+        *,
+        is_alone: bool = True,
+        places: Callable[[], float] = lambda: math.inf,
     ) -> Batch:
         """Returns a batch with no rows. Unless it `is_alone`, it leaves the process's settings to the training."""
         samples = []
         first_index, first_group, reserved, reserved_groups = numbers or self.reserve_numbers(len(draws))
         indexes = _numbers(first_index, reserved) if numbers else itertools.count(first_index)
         with self._gathering() if is_alone else self._scheduler.warning_of_stalls():
-            groups = await self._scheduler.evaluate(draws, step, version)
+            groups = await self._scheduler.evaluate(draws, step, version, places)
         yielder = Yielder()
         first_keys: dict[tuple[str | None, str], str] = {}
         for started, number in zip(groups, _numbers(first_group, reserved_groups), strict=False):

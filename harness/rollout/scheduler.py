@@ -124,14 +124,22 @@ class Scheduler:
         await cancel(group.playing for group in surplus)
         return surplus
 
-    async def evaluate(self, draws: list[Draw], step: int, version: int) -> list[StartedGroup]:
-        """Starts a group for each draw, and waits until all have finished."""
+    async def evaluate(
+        self, draws: list[Draw], step: int, version: int, places: Callable[[], float]
+    ) -> list[StartedGroup]:
+        """Plays a group for each draw. Beyond one group, no more episodes are started at once than `places` says."""
         n = self._args.eval_group_size
         groups = []
+        running: set[asyncio.Task[RolloutGroup]] = set()
         yielder = Yielder()
         try:
             for draw in draws:
+                while running and (len(running) + 1) * n > places():
+                    if not any(playing.done() for playing in running):
+                        await self._wait()
+                    running = {playing for playing in running if not playing.done()}
                 groups.append(self._launch(Assignment(draw=draw, mode="eval", step=step, n=n), version))
+                running.add(groups[-1].playing)
                 await yielder.maybe_yield()
             for group in groups:
                 while not group.playing.done():

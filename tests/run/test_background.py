@@ -72,6 +72,19 @@ def test_an_eval_sees_one_version_while_training_goes_on(scripted, tmp_path, ser
 
 
 @pytest.mark.long
+def test_an_eval_with_its_own_server_leaves_places_for_training(scripted, tmp_path):
+    with evaluating(scripted, 2, max_in_flight=16, rollout_workers=0) as (settings, started):
+        settings["eval"] |= {"n_tasks": 6, "envs": [HELD_OUT | {"turns": (2, 2), "wait_s": 1}]}
+        arrivals = []
+        for server in started:
+            server._fault = lambda request, server=server: arrivals.append((is_an_evals(request), server._label[-2:]))
+        assert train(tmp_path, settings | {"steps": 6}) == 0
+    before_step_6 = arrivals[: arrivals.index((False, "/5"))]
+    assert before_step_6.count((True, "/3")) < arrivals.count((True, "/3")) / 2
+    assert versions_by_step(tmp_path / "run", "eval") == {step: {step} for step in (0, 3, 6)}
+
+
+@pytest.mark.long
 def test_a_real_server_keeps_its_version_through_broadcasts_and_then_rejoins(tiny_model, tmp_path, no_warnings):
     settings = {"model": tiny_model, "device": "cpu", "env": {"taskset": {"id": "waiting-env"}}, "steps": 7}
     settings |= {"engine": {"type": "sglang", "servers": 2, "weight_transfer": "broadcast"}, "max_staleness": 1}
