@@ -9,6 +9,7 @@ import json
 import os
 
 BENCHMARKS = {
+    "learn": "learn:compare",
     "calls": "calls:compare",
     "own-agent": "own_agent:compare",
     "rollout": "agents:rollout",
@@ -38,10 +39,16 @@ BENCHMARKS = {
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m e2e.bench")
-    parser.add_argument("name", choices=BENCHMARKS)
-    parser.add_argument("--tiny", action="store_true")
-    options = parser.parse_args()
+    names = parser.add_subparsers(dest="name", required=True)
+    for name in BENCHMARKS:
+        names.add_parser(name).add_argument("--tiny", action="store_true")
+    learn = names.choices["learn"]
+    learn.add_argument("--seeds", type=int, choices=range(1, 11), default=1, metavar="N", help="runs of each side")
+    learn.add_argument("--search", action="store_true", help="only find each side's learning rate")
+    learn.add_argument("--chart", default="runs/learn.png", help="where the curves are drawn")
+    options = vars(parser.parse_args())
+    name = options.pop("name")
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Our command sets it, so both sides get it.
-    module, function = BENCHMARKS[options.name].split(":")
-    result = getattr(importlib.import_module(f"e2e.bench.{module}"), function)(options.tiny)
-    print(json.dumps({"name": options.name, **result}))
+    module, function = BENCHMARKS[name].split(":")
+    result = getattr(importlib.import_module(f"e2e.bench.{module}"), function)(**options)
+    print(json.dumps({"name": name, **result}))

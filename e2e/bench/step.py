@@ -5,13 +5,12 @@ import json
 import statistics
 import subprocess
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 from e2e.bench.common import apart, peak_mb
 from harness.models.files import load_tokenizer
 from tests.helpers.support import SMOL, make_tiny_model, metrics, probe, run_command
-from tests.helpers.venvs import venv_with
+from tests.helpers.venvs import trl_python
 
 STEPS = 3
 SHAPES = {"much_sharing": (254, 32), "little_sharing": (64, 222)}
@@ -60,9 +59,8 @@ def ours(model, prompt_tokens, sampled_tokens):
 
 
 def trl(prompt_tokens, sampled_tokens, *, defaults):
-    python = venv_with("trl==1.20.0", f"torch=={version('torch').partition('+')[0]}") / "bin/python"
     work = {"model": SMOL, "prompts": list(prompts(SMOL, prompt_tokens)), "tokens": sampled_tokens, "steps": STEPS}
-    command = [python, "-I", Path(__file__).with_name("step_trl.py"), json.dumps(work | {"defaults": defaults})]
+    command = [trl_python(), "-I", Path(__file__).with_name("step_trl.py"), json.dumps(work | {"defaults": defaults})]
     said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(said.stdout.splitlines()[-1])
 

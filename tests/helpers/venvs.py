@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 
@@ -34,3 +35,9 @@ def venv_with(*requirements):
 
 def packages_in_a_folder(*words):
     return cached(words, lambda folder: run(sys.executable, "-m", "pip", "install", "--target", folder, *words))
+
+
+def trl_python():
+    """TRL gets the same torch and transformers as we have."""
+    same = (f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers"))
+    return venv_with("trl==1.20.0", *same) / "bin/python"
