@@ -10,6 +10,7 @@ import os
 
 BENCHMARKS = {
     "learn": "learn:compare",
+    "start": "start:compare",
     "calls": "calls:compare",
     "own-agent": "own_agent:compare",
     "rollout": "agents:rollout",
