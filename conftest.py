@@ -105,7 +105,7 @@ def little_patience(request, monkeypatch):
 @pytest.fixture(scope="session")
 def fork_server():
     """A job ends only a fork server that it started, so with this one running, each job skips seconds of imports."""
-    running_fork_server()
+    running_fork_server().preload_tokenizers()
 
 
 @pytest.fixture(scope="session")

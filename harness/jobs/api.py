@@ -10,6 +10,7 @@ from harness.config.schema import Config
 from harness.config.verifiers_eval import translate
 from harness.errors import RunError, UsageError, first_error
 from harness.runtime import eventloop
+from harness.runtime.garbage import collecting_rarely
 from harness.runtime.process_state import borrowing_the_process
 from harness.runtime.redaction import scrub
 from harness.runtime.signals import Stopped
@@ -32,7 +33,8 @@ async def train_async(recipe: Recipe | Config = None, **overrides: Any) -> Path:
     """Does what `train` does, on the caller's event loop. Cancelling it saves the last step."""
     with as_a_job():
         args = _config(recipe, overrides)
-        from harness.jobs.train import run_training  # Here, so that a wrong key is refused before the slow imports.
+        with _importing(args):
+            from harness.jobs.train import run_training
 
         return await run_training(args)
 
@@ -43,7 +45,8 @@ async def evaluate_async(recipe: Recipe | Config = None, **overrides: Any) -> Pa
         args = _config(recipe if isinstance(recipe, Config) else translate(read_recipe(recipe)), overrides)
         if args.resume_from and not isinstance(recipe, Config) and "resume_from" not in read_recipe(recipe):
             raise UsageError("resume_from is for training: give a checkpoint as model, or go on with --resume")
-        from harness.jobs.eval import run_eval
+        with _importing(args):
+            from harness.jobs.eval import run_eval
 
         return await run_eval(args)
 
@@ -52,9 +55,11 @@ async def evaluate_async(recipe: Recipe | Config = None, **overrides: Any) -> Pa
 async def open_job(args: Config) -> AsyncIterator["Job"]:
     """Sets a training job up, for a loop of your own. However the block ends, the last trained step is saved."""
     with borrowing_the_process():  # What the block raises is the caller's own, and passes as it is.
-        from harness.jobs.job import running_job
+        args = _config(args, {})
+        with _importing(args):
+            from harness.jobs.job import running_job
 
-        async with running_job(_config(args, {}), "train") as job:
+        async with running_job(args, "train") as job:
             yield job
 
 
@@ -73,6 +78,17 @@ def as_a_job() -> Iterator[None]:
                 raise
             error.args = (scrub(str(error)),)
             raise error from None
+
+
+@contextmanager
+def _importing(args: Config) -> Iterator[None]:
+    """A job's imports take seconds. So they come after its config is known to be sound, and beside its workers'."""
+    from harness.workers.process.forkserver import prepare_workers
+
+    if not args.load_debug_rollout_data:
+        prepare_workers(args)
+    with collecting_rarely():
+        yield
 
 
 def _config(recipe: Recipe | Config, overrides: dict[str, Any]) -> Config:

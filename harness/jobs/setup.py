@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.algorithms.turn_ends import check_turn_ends
-from harness.config.rules import is_on_a_cluster, worker_count
+from harness.config.rules import worker_count
 from harness.engines.endpoint import NoEngine
 from harness.engines.protocol import Engine
 from harness.engines.sglang.teacher import ServedTeacher
@@ -47,7 +47,7 @@ from harness.trainer.learner import Learner
 from harness.workers.admission import Admission
 from harness.workers.caller import RolloutCaller
 from harness.workers.pool import Pool
-from harness.workers.process.forkserver import running_fork_server
+from harness.workers.process.forkserver import prepare_workers
 from harness.workers.process.service import WorkerSpec
 from harness.workers.supervisor import Supervisor
 
@@ -84,8 +84,8 @@ class Setup:
         self._pool: Pool | None = None
         self._args = plan.args
         self._stack = stack
-        if worker_count(plan.args) and plan.modes and not is_on_a_cluster(plan.args):
-            running_fork_server()
+        if plan.modes:
+            prepare_workers(plan.args)
         seed_globals(plan.args.seed, "tasks")
 
     def read_input(self) -> None:

@@ -13,17 +13,26 @@ def is_frozen() -> bool:
 
 
 @contextmanager
-def freezing_new_objects(*, unless_frozen: bool = False) -> Iterator[None]:
-    """torch and Verifiers bring a million objects. Collections would walk them, as they load and in every step."""
+def collecting_rarely() -> Iterator[None]:
+    """torch and Verifiers bring a million objects, which collections would walk again and again as they load."""
     thresholds = gc.get_threshold()
-    freezes = not (unless_frozen and is_frozen())  # Ours could not be thawed without the caller's.
     gc.set_threshold(100_000)
     try:
         yield
     finally:
-        if freezes:
-            gc.freeze()
         gc.set_threshold(*thresholds)
+
+
+@contextmanager
+def freezing_new_objects(*, unless_frozen: bool = False) -> Iterator[None]:
+    """No later collection walks the objects that exist when the block ends."""
+    freezes = not (unless_frozen and is_frozen())  # Ours could not be thawed without the caller's.
+    with collecting_rarely():
+        try:
+            yield
+        finally:
+            if freezes:
+                gc.freeze()
 
 
 def collect_seldom() -> None:

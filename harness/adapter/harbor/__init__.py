@@ -1,1 +1,1 @@
-"""Makes Verifiers' Harbor tasks score what they score under Harbor on Docker."""
+"""Makes Verifiers' Harbor tasks follow the rules of Harbor itself."""

@@ -5,8 +5,8 @@ It never runs an environment's code, so no thread, lock or GPU of theirs is fork
 
 import contextlib
 import functools
-import importlib
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -17,6 +17,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from harness.config.rules import is_on_a_cluster, worker_count
+from harness.config.schema import Config
 from harness.runtime.garbage import freezing_new_objects
 from harness.runtime.process_state import fork_servers
 from harness.runtime.signals import STOP_SIGNALS
@@ -28,6 +30,7 @@ _PRELOADED = (
     "harness.engines.sglang.router",
     "loops",
 )
+_PRELOAD_TOKENIZERS = b"t"
 
 
 class ForkServer:
@@ -46,6 +49,10 @@ class ForkServer:
             )
         fork_servers.append(self._process)
 
+    def preload_tokenizers(self) -> None:
+        with contextlib.suppress(ConnectionError):  # The first worker then starts another server.
+            self._control.send(_PRELOAD_TOKENIZERS)
+
     def fork(self, descriptors: Sequence[int]) -> None:
         """A monitor and its worker get these: the control socket, the channel, stdout and stderr."""
         socket.send_fds(self._control, [b"f"], descriptors)
@@ -61,10 +68,23 @@ def _fork_server_of(pid: int) -> ForkServer:
 
 
 def running_fork_server() -> ForkServer:
-    """Call this early, and its imports overlap with the job's own."""
     if not _fork_server_of(os.getpid()).is_running:
         _fork_server_of.cache_clear()
     return _fork_server_of(os.getpid())
+
+
+def prepare_workers(args: Config) -> None:
+    """Call this early, and the imports of a job's local workers overlap with its own."""
+    if worker_count(args) and not is_on_a_cluster(args):
+        server = running_fork_server()
+        if not args.client.base_url:
+            server.preload_tokenizers()
+
+
+def _preload(*names: str) -> None:
+    with freezing_new_objects(), contextlib.suppress(Exception):  # A worker meets the same error, and can report it.
+        for name in names:
+            pkgutil.resolve_name(name)
 
 
 def serve() -> None:
@@ -73,15 +93,16 @@ def serve() -> None:
         signal.signal(number, lambda *_: None)
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with freezing_new_objects(), contextlib.suppress(Exception):  # A worker meets the same error, and can report it.
-        for module in _PRELOADED:
-            importlib.import_module(module)
-        importlib.import_module("transformers").PreTrainedTokenizerFast  # noqa: B018 (it is imported on first use)
+    _preload(*_PRELOADED)
     descendants.adopt_orphans()
     monitors: set[int] = set()
     while True:
         if select.select([control], [], [], TIDY_INTERVAL_S)[0]:
-            if not (descriptors := socket.recv_fds(control, 1, 4)[1]):
+            request, descriptors, _, _ = socket.recv_fds(control, 1, 4)
+            if request == _PRELOAD_TOKENIZERS:
+                _preload("transformers:PreTrainedTokenizerFast")
+                continue
+            if not descriptors:
                 return
             if not (pid := os.fork()):
                 control.close()
