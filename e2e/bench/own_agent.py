@@ -12,7 +12,7 @@ from aiohttp import web
 
 from e2e.bench.common import apart, cpu_seconds, managing, on_a_jobs_loop, server_process, tool_tokenizer
 from e2e.bench.reading import ReaderServer
-from harness.runtime.garbage import collect_seldom
+from harness.runtime.garbage import PLAYING_PACE
 from tests.envs.reading_env import passage
 from tests.helpers.stock import stock_environment
 
@@ -92,7 +92,7 @@ async def stock(model, url, at_once, rounds):
 
     async with env.serving():
         gc.freeze()  # These two as in our worker.
-        collect_seldom()
+        gc.set_threshold(*PLAYING_PACE)
         return await measure(play, at_once, rounds)
 
 

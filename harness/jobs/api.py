@@ -10,7 +10,7 @@ from harness.config.schema import Config
 from harness.config.verifiers_eval import translate
 from harness.errors import RunError, UsageError, first_error
 from harness.runtime import eventloop
-from harness.runtime.garbage import collecting_rarely
+from harness.runtime.garbage import LOADING_PACE, collecting_at
 from harness.runtime.process_state import borrowing_the_process
 from harness.runtime.redaction import scrub
 from harness.runtime.signals import Stopped
@@ -87,7 +87,7 @@ def _importing(args: Config) -> Iterator[None]:
 
     if not args.load_debug_rollout_data:
         prepare_workers(args)
-    with collecting_rarely():
+    with collecting_at(LOADING_PACE):
         yield
 
 

@@ -7,7 +7,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
@@ -27,7 +27,7 @@ from harness.rollout.source import Position
 from harness.rollout.tasks import Draw, TaskSource
 from harness.rollout.workers import Workers
 from harness.runtime.aio import Yielder, cancel, in_thread, sharing_the_gil_often
-from harness.runtime.garbage import collecting_in_small_steps
+from harness.runtime.garbage import PLAYING_PACE, collecting_at, collecting_in_small_steps
 from harness.runtime.logs import warn_once
 from harness.runtime.seeds import seed_globals
 from harness.state import (
@@ -119,7 +119,7 @@ class RolloutManager:
     @contextmanager
     def _gathering(self) -> Iterator[None]:
         # Environments in this process leave cycles, which must be collected as they go.
-        collector = collecting_in_small_steps() if worker_count(self._args) else nullcontext()
+        collector = collecting_in_small_steps() if worker_count(self._args) else collecting_at(PLAYING_PACE)
         with collector, sharing_the_gil_often(), self._scheduler.warning_of_stalls():
             yield
 

@@ -6,6 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 YOUNG_INTERVAL_S = 0.02
+LOADING_PACE = (100_000, 10, 10)
+"""torch and Verifiers bring a million objects, which Python's own pace would walk again and again as they load."""
+PLAYING_PACE = (30_000, 3, 5)
+"""Python's own pace walks each rollout's objects often, for a sixth of its CPU.
+
+A job's process takes this one only while it gathers a batch, as a cycle there may hold the trainer's tensors.
+"""
 
 
 def is_frozen() -> bool:
@@ -13,34 +20,25 @@ def is_frozen() -> bool:
 
 
 @contextmanager
-def collecting_rarely() -> Iterator[None]:
-    """torch and Verifiers bring a million objects, which collections would walk again and again as they load."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
+def collecting_at(pace: tuple[int, int, int]) -> Iterator[None]:
+    earlier = gc.get_threshold()
+    gc.set_threshold(*pace)
     try:
         yield
     finally:
-        gc.set_threshold(*thresholds)
+        gc.set_threshold(*earlier)
 
 
 @contextmanager
 def freezing_new_objects(*, unless_frozen: bool = False) -> Iterator[None]:
     """No later collection walks the objects that exist when the block ends."""
     freezes = not (unless_frozen and is_frozen())  # Ours could not be thawed without the caller's.
-    with collecting_rarely():
+    with collecting_at(LOADING_PACE):
         try:
             yield
         finally:
             if freezes:
                 gc.freeze()
-
-
-def collect_seldom() -> None:
-    """A worker calls this, as Python's own pace walks each rollout's objects often, for a sixth of its CPU.
-
-    The job's process keeps that pace, as a cycle there may hold the trainer's tensors.
-    """
-    gc.set_threshold(30_000, 3, 5)
 
 
 @contextmanager
@@ -59,10 +57,9 @@ def collecting_in_small_steps() -> Iterator[None]:
         timer = loop.call_later(YOUNG_INTERVAL_S, collect_the_young)
 
     timer = loop.call_later(YOUNG_INTERVAL_S, collect_the_young)
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 100_000)
+    young, middle, _ = gc.get_threshold()
     try:
-        yield
+        with collecting_at((young, middle, 100_000)):
+            yield
     finally:
         timer.cancel()
-        gc.set_threshold(young, middle, old)

@@ -21,6 +21,10 @@ _IMAGE_AS_TEXT = re.compile(
 )
 
 
+def _looks_like_an_image(text: str) -> bool:
+    return "image" in text.lower() and bool(_IMAGE_AS_TEXT.search(text))  # The pattern alone is 30 times as slow.
+
+
 class Toolbox:
     """The toolbox offers a run's tools and answers its calls."""
 
@@ -55,7 +59,7 @@ class Toolbox:
         content = await self._call(name, arguments)
         if isinstance(content, str):  # It may echo half a surrogate pair from the arguments.
             content = content.encode(errors="replace").decode()
-            is_image = name not in self._own and _IMAGE_AS_TEXT.search(content, 0, 2000)
+            is_image = name not in self._own and _looks_like_an_image(content[:2000])
             if is_image and not _IMAGE_AS_TEXT.search(arguments):  # An echo must not get a rollout dropped.
                 raise vf.ToolsetError(f"the tool {name!r} gives an image as text: return MCP's Image or ImageContent")
         return content if name in self._own else bound_tool_message({"role": "tool", "content": content})["content"]

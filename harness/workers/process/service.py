@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -28,7 +29,7 @@ from harness.rollout.tasks import Draw, Taskset
 from harness.runtime import activity, ledger
 from harness.runtime.error_text import describe, format_stack
 from harness.runtime.eventloop import FairLoop, again_if_suspended
-from harness.runtime.garbage import collect_seldom, freezing_new_objects
+from harness.runtime.garbage import PLAYING_PACE, freezing_new_objects
 from harness.runtime.logs import logging_to_stderr
 from harness.runtime.redaction import remember_secrets
 from harness.runtime.scope import EpisodeScope, ScopeObserver
@@ -170,7 +171,7 @@ class WorkerService:
         with freezing_new_objects():
             await self._caller.start(self._modes)
         seed_globals(self._args.seed, os.urandom(8))  # Or all workers would draw the same numbers.
-        collect_seldom()
+        gc.set_threshold(*PLAYING_PACE)
         self._threads.start_watch()
 
     async def connect(self, client_factory: Callable[[Config], Engine] | None) -> None:
