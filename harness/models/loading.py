@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from harness.config.schema import VisionConfig
 from harness.errors import UsageError
-from harness.models.cpu_linear import onednn_is_faster, use_onednn
+from harness.models.cpu_linear import faster_linear, replace_linear
 from harness.models.files import model_folder, name_and_revision, stores_experts_apart
 from harness.models.vision.families import family_of
 from harness.runtime.error_text import describe
@@ -70,8 +70,8 @@ def load_model(
     if mesh:
         replace_parameters(model, along_first_dimension)
     _copy_mapped_tensors(model)
-    if onednn_is_faster():
-        use_onednn(model)
+    if kind := faster_linear():
+        replace_linear(model, kind)
     return _ready(model)
 
 
