@@ -5,6 +5,7 @@ Ranks make each pass together and wait for the slowest, so the passes that they 
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,8 @@ from harness.trainer.packing import MicroBatch, Packing, filler, inputs_of, leng
 
 PASS_COST = 1 / 16
 """What one more pass is taken to cost whatever it holds, as a share of a full one."""
+PEAK_COST = 1 / 16
+"""The largest pass counts this much more, as it sets how much memory is taken."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +97,13 @@ class Planner:
 
         def cost(cuts: Sequence[int]) -> float:
             overhead = self.flops.per_token * budget * PASS_COST
-            return sum(slowest + overhead for slowest in sorted(flops_at(cuts), reverse=True)[::at_once])
+            slowest = sorted(flops_at(cuts), reverse=True)[::at_once]
+            return sum(slowest) + overhead * len(slowest) + PEAK_COST * slowest[0]
 
         cuts: Sequence[int] = range(len(rows) + 1)
         if self.packing is not Packing.NONE:
-            cuts = min(_fullest_cuts(lengths, unshared, budget), _thriftiest_cuts(lengths, unshared, budget), key=cost)
+            ways = (_fullest_cuts, _thriftiest_cuts, _evenest_cuts)
+            cuts = min((way(lengths, unshared, budget) for way in ways), key=cost)
         return list(zip((ordered[start:end] for start, end in itertools.pairwise(cuts)), flops_at(cuts), strict=True))
 
 
@@ -112,6 +117,13 @@ def _fullest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[
             cuts.append(number)
             size = length
     return [*cuts, len(lengths)]
+
+
+def _evenest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:
+    """Makes as few micro-batches as the fullest cuts do, with the smallest budget that allows it."""
+    count = len(_fullest_cuts(lengths, unshared, budget))
+    least = bisect_left(range(budget), True, key=lambda each: len(_fullest_cuts(lengths, unshared, each)) <= count)
+    return _fullest_cuts(lengths, unshared, least)
 
 
 def _thriftiest_cuts(lengths: list[int], unshared: list[int], budget: int) -> list[int]:

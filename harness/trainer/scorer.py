@@ -111,8 +111,10 @@ class Scorer(torch.nn.Module):
         size = max(1, self.logits_per_chunk // self.model.config.get_text_config().vocab_size)
         if self.fused_softmax and SAMPLING_MASK not in tree.streams:
             size *= 2  # It has the room, and each chunk costs a pass over the head's weights and their gradient.
-        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
-        # The backward pass begins with the last chunk, so only that one's logits are worth keeping.
+        # The backward pass begins with the last chunk, so only that one's logits are worth keeping. It is a full one.
+        full, rest = divmod(len(own), size)
+        sizes = [rest] * (rest > 0 or not full) + [size] * full
+        *earlier, last = zip(*(column.split(sizes) for column in columns), strict=True)
         scores = [checkpoint(self._score, widened, *chunk, use_reentrant=False) for chunk in earlier]
         found = [torch.cat(chunks) for chunks in zip(*scores, self._score(widened, *last), strict=True)]
         return Scores(*self._context.joined(found, self.tensor(own), len(tree.sources)) if self._context else found)

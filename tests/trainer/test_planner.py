@@ -58,6 +58,11 @@ def test_a_pass_travels_without_the_rest_of_its_sample():
     assert len(first.rows) == 1 and len(pickle.dumps(first)) < len(pickle.dumps(rows)) / 10
 
 
+def test_passes_are_made_even_where_that_costs_nothing():
+    [passes] = Planner(100).shares([row([1] * 10 + [number] * 30) for number in range(2, 6)])
+    assert [len(one.rows) for one in passes] == [2, 2]  # Three would fit in the first.
+
+
 def test_passes_of_equal_tokens_are_paired_by_their_flops():
     long = [row([number] * 64) for number in range(2)]
     short = [row([number] * 8) for number in range(10, 28)]
