@@ -38,7 +38,7 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
         name = "rollout/reward_mean" if any("rollout/reward_mean" in line for line in steps) else "train/loss"
         yield from (f"  {name}  {course}" for course in [_course(steps, name)] if course)
     if steps and not updates and not solved:
-        yield "Nothing was learned: see the warnings above, and the manual's page of symptoms."
+        yield "Nothing was learned: see the warnings above, and docs/guides/troubleshooting.md."
     config = layout.read_config(run)
     checkpoints = layout.checkpoints(run)
     if metric := config.get("keep_best"):
