@@ -131,7 +131,7 @@ class Engine(ABC):
         """Tells a worker's client which part of the servers' caches its episodes may fill."""
 
     async def served_weights(self) -> list[str]:
-        """Names the weights of servers that others may have loaded or trained, as they report them."""
+        """Names the weights of servers that others may have loaded, with the flags that change their output."""
         return []
 
     async def reserve_for_eval(self, servers: int) -> bool:

@@ -11,6 +11,7 @@ from harness.config.changes import changes
 from harness.config.functions import load_hook
 from harness.config.schema import Config
 from harness.engines.protocol import Engine
+from harness.engines.sglang.output_flags import output_flags
 from harness.errors import UsageError
 from harness.jobs.compare.stored_eval import PLAYED_WITH
 from harness.models.files import fingerprint, load_tokenizer
@@ -28,7 +29,7 @@ _FREE = ("base_url", "api_key_var", "timeout")
 _WHAT = {
     "model": "another model",
     "tasks": "other tasks",
-    "served": "other weights on the servers of engine.urls",
+    "served": "other weights on the servers of engine.urls, or other flags that change their output",
 }
 
 
@@ -120,12 +121,15 @@ def _without_free_keys(value: Any) -> Any:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    held_out = config["eval"]
+    held_out, engine = config["eval"], config["engine"]
+    starts_servers = engine["type"] == "sglang" and not (engine["urls"] or config["client"].get("base_url"))
+    flags = output_flags(engine["args"]) if starts_servers else {}
     return {key: config.get(key) for key in PLAYED_WITH} | {
         "eval.envs" if held_out["envs"] else "env": held_out["envs"] or config["env"],
         "eval.n_samples": held_out.get("n_samples") or config["n_samples_per_prompt"],
         "sampling": config["sampling"] | held_out["sampling"],
-        "engine.context_length": config["engine"].get("context_length"),
+        "engine.context_length": engine.get("context_length"),
+        **{f"engine.args.{name}": value for name, value in flags.items()},
     }
 
 

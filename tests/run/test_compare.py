@@ -126,6 +126,14 @@ def test_a_change_to_every_task_is_compared_and_one_that_cannot_be_seen_is_menti
     assert "may have changed under its key" in compare(a, b) and "may have changed" not in text
 
 
+def test_a_servers_flag_is_listed(tmp_path, compare):
+    def served(name, **flags):
+        return made_eval(tmp_path / name, [group("0", [1, 0])], engine={"type": "sglang", "args": flags})
+
+    text = compare(served("a"), served("b", quantization="fp8"))
+    assert "engine.args.quantization: not set in A, 'fp8' in B" in text
+
+
 def test_environments_are_apart_and_only_settings_that_bear_on_an_eval_are_listed(tmp_path, compare):
     def tasks(size, **rewards):
         return [group("0", [reward] * size, env=env) for env, reward in rewards.items()]

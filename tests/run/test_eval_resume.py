@@ -3,6 +3,7 @@
 import shutil
 import signal
 import threading
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +11,26 @@ import pytest
 
 from harness import read_rollouts
 from harness.cli import main
+from harness.engines.sglang.server import Server
+from harness.errors import UsageError
+from harness.jobs.eval_resume import check_same_eval
 from harness.state import Status
 from harness.store import layout
+from harness.store.folder import RunFolder
 from harness.store.journal import Journal, read_journal
 from harness.testing import ScriptedServer, tool_call
 from tests.helpers.folders import contents
 from tests.helpers.forking import start_harness
-from tests.helpers.support import chat_endpoint, make_tiny_model, probe, run_command, untimed, wait_until, write_recipe
+from tests.helpers.support import (
+    chat_endpoint,
+    config,
+    make_tiny_model,
+    probe,
+    run_command,
+    untimed,
+    wait_until,
+    write_recipe,
+)
 
 
 def stored(run):
@@ -155,6 +169,47 @@ def test_a_server_that_has_loaded_other_weights_since_is_refused(tiny_model, tmp
         server._label = "7"
         assert run_command("eval", tmp_path, settings, "--resume") == 2
     assert "other weights on the servers" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_a_server_that_has_come_back_quantised_is_refused(tiny_model, tmp_path, capsys, monkeypatch):
+    flags = {"quantization": None, "mem_fraction_static": 0.8, "random_seed": 1}
+    inspect = Server.inspect
+
+    async def with_flags(server):
+        await inspect(server)
+        server.info |= flags
+
+    monkeypatch.setattr(Server, "inspect", with_flags)
+    with ScriptedServer(tiny_model, lambda prompt, seed: "raises" if "2" in prompt else "1") as server:
+        settings = {"model": tiny_model, "engine": {"urls": [server.url]}, "env": probe(), "rollout_workers": 0}
+        assert run_command("eval", tmp_path, settings) == 0
+        flags |= {"mem_fraction_static": 0.5, "random_seed": 2}
+        assert run_command("eval", tmp_path, settings, "--resume") == 0
+        flags["quantization"] = "fp8"
+        assert run_command("eval", tmp_path, settings, "--resume") == 2
+    assert "other flags" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("engine", "named"),
+    [
+        ({"args": {"quantization": "awq"}}, 'engine.args.quantization = "fp8", which is now "awq"'),
+        ({"args": {}}, "engine.args.quantization"),
+        ({"type": "embedded"}, "engine.args.quantization"),
+        ({"args": {"quantization": "fp8", "kv-cache-dtype": "fp8_e5m2"}}, "engine.args.kv_cache_dtype"),
+        ({"args": {"quantization": "fp8", "json_model_override_args": {"sliding_window": 8}}}, "model_override"),
+        ({"args": {"quantization": "fp8", "tp_size": 2, "mem_fraction_static": 0.5, "base_gpu_id": 4}}, None),
+    ],
+)
+def test_a_server_may_be_sized_and_placed_anew_but_not_made_to_say_other_things(tiny_model, tmp_path, engine, named):
+    begun = {"type": "sglang", "args": {"quantization": "fp8", "port": 30000}}
+    before, now = (config(model=tiny_model, engine=each, output_dir=tmp_path) for each in (begun, begun | engine))
+    with closing(RunFolder(before, tmp_path)) as folder:
+        folder.begin(0, None, "eval", measures={})
+    (tmp_path / "metrics.jsonl").write_text('{"step": 0}\n')
+    with pytest.raises(UsageError, match=named) if named else nullcontext():
+        check_same_eval(now, tmp_path, {})
 
 
 def test_the_score_so_far_is_shown(partly_failed, tmp_path, capsys, monkeypatch):

@@ -18,6 +18,7 @@ from harness.engines.sglang.http import Keys, ServerError
 from harness.engines.sglang.labels import Labels
 from harness.engines.sglang.launcher import LocalProcess, Process, gpus_per_server
 from harness.engines.sglang.needs import check_flags, training_flags
+from harness.engines.sglang.output_flags import output_flags
 from harness.engines.sglang.rope import check_rope, rope_flags
 from harness.engines.sglang.router import Router
 from harness.engines.sglang.server import Server, find_workers
@@ -148,7 +149,7 @@ class SGLangEngine(Router):
         await self.fleet.round_trip(weights)
 
     async def served_weights(self) -> list[str]:
-        return sorted({await server.weights_name() for server in self.fleet.servers})
+        return sorted({f"{await each.weights_name()} {output_flags(each.info)}" for each in self.fleet.servers})
 
     async def reserve_for_eval(self, servers: int) -> bool:
         return await self.fleet.reserve_for_eval(servers)
