@@ -85,7 +85,8 @@ def _importing(args: Config) -> Iterator[None]:
     """A job's imports take seconds. So they come after its config is known to be sound, and beside its workers'."""
     from harness.workers.process.forkserver import prepare_workers
 
-    if not args.load_debug_rollout_data:
+    # The module of a user's rollout function comes first, as it may set variables that libraries read on import.
+    if args.has_default_rollouts and not args.load_debug_rollout_data:
         prepare_workers(args)
     with collecting_at(LOADING_PACE):
         yield

@@ -337,6 +337,27 @@ except KeyboardInterrupt:
     assert saved(tmp_path) == [f"step-{len(metrics('run'))}"]
 
 
+@pytest.mark.long
+def test_a_variable_that_a_rollout_functions_module_sets_reaches_its_workers_libraries(settings):
+    Path("own_rollouts.py").write_text("""
+import os
+
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "77"
+
+from harness import RolloutState
+
+async def play(args, request):
+    from huggingface_hub import constants
+
+    return [[RolloutState(reward=constants.HF_HUB_ETAG_TIMEOUT) for _ in range(request.n)] for _ in request.tasks]
+""")
+    run_script(f"""import harness
+own = {{"rollout_function_path": "own_rollouts.play", "rollout_workers": 1, "eval": {{"n_tasks": 1}}}}
+samples = list(harness.read_rollouts(harness.evaluate({without_env(settings)!r}, **own)))
+assert {{sample.reward for sample in samples}} == {{77}}, samples[0]
+""")
+
+
 @pytest.mark.slow
 def test_a_script_defines_its_environment_and_agent_for_workers(settings):
     run_script(f"""{OWN_ENVIRONMENT}
