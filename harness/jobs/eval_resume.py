@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from harness.errors import UsageError
 from harness.jobs.compare.stored_eval import PLAYED_WITH
 from harness.models.files import fingerprint, load_tokenizer
 from harness.rollout.tasks import Draw
+from harness.runtime.digests import folder_digest
 from harness.store import layout
 from harness.store.folder import as_stored, holds_a_run, with_defaults
 from harness.store.json_text import to_json
@@ -29,6 +31,7 @@ _FREE = ("base_url", "api_key_var", "timeout")
 _WHAT = {
     "model": "another model",
     "tasks": "other tasks",
+    "tests": "other files in a task's tests/",
     "served": "other weights on the servers of engine.urls, or other flags that change their output",
 }
 
@@ -54,11 +57,21 @@ def resumable_eval(args: Config, output_dir: Path) -> Path | None:
 
 def measures_of(args: Config, draws: list[Draw]) -> dict[str, str]:
     """Returns digests, which hold wherever the files have moved."""
+    sources = _source_files(args, draws)  # Their names get a prefix, as a module may be called `model` or `tasks`.
     return {
         "model": _digest(_model(args)),
         "tasks": _digest([[draw.env, draw.key, draw.data] for draw in draws]),
-        **{name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in _source_files(args, draws)},
+        "tests": _digest(list(_harbor_tests(draws))),
+        **{f"code in {name}": hashlib.sha256(path.read_bytes()).hexdigest() for name, path in sources},
     }
+
+
+def _harbor_tests(draws: list[Draw]) -> Iterator[str]:
+    """A Harbor task's grader is a folder, which its data only names. Its Dockerfile may be mended for a resume."""
+    for draw in draws:
+        if draw.env and (folder := getattr(draw.task.data, "task_dir", None)):
+            with suppress(OSError):  # Its play will say what cannot be read.
+                yield folder_digest(Path(folder, "tests"))
 
 
 def _source_files(args: Config, draws: list[Draw]) -> Iterator[tuple[str, Path]]:
@@ -102,7 +115,7 @@ def check_same_eval(args: Config, run: Path, measures: dict[str, str]) -> None:
     stored = layout.read_description(run)[MEASURES]
     for name, digest in measures.items():
         if stored.get(name, digest) != digest:
-            raise _refusal(run, _WHAT.get(name, f"other code in {name}"))
+            raise _refusal(run, _WHAT.get(name, f"other {name}"))
 
 
 def _changed_settings(args: Config, run: Path) -> list[tuple[str, object, object]]:

@@ -2,10 +2,12 @@
 
 import shutil
 import signal
+import sys
 import threading
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +15,8 @@ from harness import read_rollouts
 from harness.cli import main
 from harness.engines.sglang.server import Server
 from harness.errors import UsageError
-from harness.jobs.eval_resume import check_same_eval
+from harness.jobs.eval_resume import check_same_eval, measures_of
+from harness.jobs.tasks import JobTasks
 from harness.state import Status
 from harness.store import layout
 from harness.store.folder import RunFolder
@@ -31,6 +34,12 @@ from tests.helpers.support import (
     wait_until,
     write_recipe,
 )
+
+
+def begin_eval(args, run, measures):
+    with closing(RunFolder(args, run)) as folder:
+        folder.begin(0, None, "eval", measures=measures)
+    (run / "metrics.jsonl").write_text('{"step": 0}\n')
 
 
 def stored(run):
@@ -205,11 +214,33 @@ def test_a_server_that_has_come_back_quantised_is_refused(tiny_model, tmp_path, 
 def test_a_server_may_be_sized_and_placed_anew_but_not_made_to_say_other_things(tiny_model, tmp_path, engine, named):
     begun = {"type": "sglang", "args": {"quantization": "fp8", "port": 30000}}
     before, now = (config(model=tiny_model, engine=each, output_dir=tmp_path) for each in (begun, begun | engine))
-    with closing(RunFolder(before, tmp_path)) as folder:
-        folder.begin(0, None, "eval", measures={})
-    (tmp_path / "metrics.jsonl").write_text('{"step": 0}\n')
+    begin_eval(before, tmp_path, {})
     with pytest.raises(UsageError, match=named) if named else nullcontext():
         check_same_eval(now, tmp_path, {})
+
+
+def test_edited_tests_of_a_harbor_task_are_refused(tmp_path):
+    task, run = tmp_path / "tasks/one", tmp_path / "run"
+    (task / "tests").mkdir(parents=True)
+    for name in ("task.toml", "instruction.md", "tests/test.sh"):
+        (task / name).touch()
+    env = {"taskset": {"id": "harbor", "dataset": str(task.parent)}, "loop": "sandbox"}
+    args = config(model="m", client={"base_url": "http://127.0.0.1:1"}, env=env)
+    draws = JobTasks(args).held_out()
+    begin_eval(args, run, measures_of(args, draws))
+    check_same_eval(args, run, measures_of(args, draws))
+    (task / "tests/test.sh").write_text("echo 1 > /logs/verifier/reward.txt")
+    with pytest.raises(UsageError, match="other files in a task's tests/"):
+        check_same_eval(args, run, measures_of(args, draws))
+
+
+def test_a_module_called_model_does_not_hide_another_model(tmp_path, monkeypatch):
+    (tmp_path / "model.py").touch()
+    monkeypatch.setitem(sys.modules, "model", SimpleNamespace(__file__=str(tmp_path / "model.py")))
+    before, now = (config(model=name, client={"base_url": "http://127.0.0.1:1"}) for name in ("one", "another"))
+    begin_eval(before, tmp_path / "run", measures_of(before, []))
+    with pytest.raises(UsageError, match="another model"):
+        check_same_eval(now, tmp_path / "run", measures_of(now, []))
 
 
 def test_the_score_so_far_is_shown(partly_failed, tmp_path, capsys, monkeypatch):
