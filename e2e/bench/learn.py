@@ -19,7 +19,8 @@ import reasoning_gym
 
 import harness
 from e2e.bench.common import ROOT
-from e2e.bench.learn_chart import draw
+from e2e.bench.learn_chart import UNITS, draw
+from harness.models.files import weight_files
 from tests.envs.sums_env import NUMBER
 from tests.helpers.support import SMOL, make_tiny_model
 from tests.helpers.venvs import trl_python
@@ -27,13 +28,13 @@ from tests.helpers.venvs import trl_python
 TASK = {"name": "chain_sum", "max_terms": 2, "min_digits": 2, "max_digits": 2}
 SCORE = 0.3
 """This is the score to reach: the share of held-out problems whose greedy reply is right."""
-WORK = {"model": SMOL, "steps": 30, "scored_every": 2, "groups": 4, "group_size": 8, "max_tokens": 32, "held_out": 128}
+WORK = {"steps": 30, "scored_every": 2, "groups": 4, "group_size": 8, "max_tokens": 32, "held_out": 128}
 TINY = {"steps": 1, "scored_every": 1, "groups": 1, "max_tokens": 2, "held_out": 2}
 
 SEARCHED_RATES = (3e-6, 1e-5, 3e-5)
 SEARCH = {"seed": 100, "steps": 20, "scored_every": 4}
 HELD_OUT_SEED = 101
-RATES = {"ours": 3e-5, "baseline": 3e-5}
+RATES = {"ours": 1e-5, "baseline": 1e-5}
 """These are what `--search` chose."""
 
 
@@ -91,28 +92,36 @@ def curve(side, work):
 
 
 def to_the_score(points, unit):
+    assert points[0]["score"] < SCORE, "there is nothing to learn"
     return next((point[unit] for point in points if point["score"] >= SCORE), math.inf)
 
 
 def final_score(points):
-    """One point alone moves by a tenth from step to step."""
+    """Takes the last three, as one score alone moves by a tenth from step to step."""
     return statistics.fmean(point["score"] for point in points[-3:])
 
 
 def summary(curves):
-    return {
-        "seconds": statistics.median(to_the_score(points, "seconds") for points in curves),
-        "rollouts": statistics.median(to_the_score(points, "rollouts") for points in curves),
+    """Gives medians over the seeds. A time or a count is None if the median run never reached the score."""
+    needed = {unit: statistics.median(to_the_score(points, unit) for points in curves) for unit in UNITS}
+    return {unit: None if math.isinf(amount) else amount for unit, amount in needed.items()} | {
         "final_score": statistics.median(map(final_score, curves)),
+        "seconds_in_all": statistics.median(points[-1]["seconds"] for points in curves),
         "curves": curves,
     }
 
 
-def search_rates():
+def warm_up():
+    """Neither side should download, or wait for a cold disk, on its clock. Returns the model's folder."""
+    subprocess.run([trl_python(), "-I", "-c", "from trl import GRPOTrainer"], check=True)
+    return {"model": str(weight_files(SMOL)[0].parent)}
+
+
+def search_rates(work):
     """Tries each rate on a seed that is not reported. The best has the highest mean score over its whole curve."""
     found = {}
     for side in RATES:
-        tried = {lr: summary([curve(side, WORK | SEARCH | {"lr": lr})]) for lr in SEARCHED_RATES}
+        tried = {lr: summary([curve(side, work | SEARCH | {"lr": lr})]) for lr in SEARCHED_RATES}
         means = {lr: statistics.fmean(point["score"] for point in each["curves"][0]) for lr, each in tried.items()}
         found[side] = {"rate": max(means, key=means.get), "mean_scores": means, "tried": tried}
     return found
@@ -124,12 +133,14 @@ def compare(tiny, seeds=1, search=False, chart="runs/learn.png"):
             ours = summary([curve("ours", WORK | TINY | {"model": make_tiny_model(folder), "seed": 0, "lr": 1e-3})])
             draw({"ours": ours["curves"]}, SCORE, Path(folder, "learn.png"))
         return {"ours": ours["curves"]}
+    work = WORK | warm_up()
     if search:
-        return search_rates()
+        return search_rates(work)
     curves = {side: [] for side in RATES}
     for seed in range(seeds):  # The sides take turns, as the machine's speed drifts.
         for side, lr in RATES.items():
-            curves[side].append(curve(side, WORK | {"seed": seed, "lr": lr}))
+            curves[side].append(curve(side, work | {"seed": seed, "lr": lr}))
     draw(curves, SCORE, Path(chart))
     ours, baseline = map(summary, curves.values())
-    return {"ratio": baseline["seconds"] / ours["seconds"], "chart": chart, "ours": ours, "baseline": baseline}
+    ratio = baseline["seconds"] / ours["seconds"] if baseline["seconds"] and ours["seconds"] else None
+    return {"ratio": ratio, "chart": chart, "ours": ours, "baseline": baseline}

@@ -2,6 +2,7 @@
 
 from matplotlib.figure import Figure
 
+UNITS = ("seconds", "rollouts")
 SIDES = {"ours": ("agent-rl-harness", "tab:blue"), "baseline": ("TRL GRPOTrainer", "tab:orange")}
 
 
@@ -9,7 +10,7 @@ def draw(curves, score, path):
     """Draws a line for each seed of each side, over time and over rollouts."""
     figure = Figure(figsize=(9, 3), layout="constrained")
     by_time, by_rollouts = figure.subplots(1, 2, sharey=True)
-    for axes, unit in ((by_time, "seconds"), (by_rollouts, "rollouts")):
+    for axes, unit in zip((by_time, by_rollouts), UNITS, strict=True):
         axes.axhline(score, color="grey", linestyle=":", linewidth=1)
         axes.set(xlabel=unit.capitalize())
         axes.spines[["top", "right"]].set_visible(False)

@@ -20,6 +20,7 @@ from harness.runtime.aio import in_thread
 from harness.runtime.garbage import freezing_new_objects
 from harness.workers.child import ChildWorker
 from harness.workers.exits import WorkerDied, WorkerExit
+from harness.workers.process.forkserver import running_fork_server
 from harness.workers.process.watchdog import Limits
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class HostActor:
         self._workers: dict[int, ChildWorker] = {}
 
     async def start(self, number: int, limits: Limits) -> None:
+        running_fork_server().preload_tokenizers()
         self._workers[number] = ChildWorker(limits)
         await self._workers[number].start()
 
