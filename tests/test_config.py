@@ -1,3 +1,4 @@
+import sys
 import tomllib
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import tomli_w
 
 from harness import VerifiersRolloutFn, load_config
+from harness.cli.init import write_package
 from harness.config.load import BUNDLED, merge
 from harness.config.reference import markdown
 from harness.config.rules import check_training
@@ -14,6 +16,15 @@ from tests.helpers.support import config, probe
 
 ROOT = Path(__file__).parent.parent
 TWO = {"env": [{"taskset": {"id": "a"}}, {"name": "b-2", "taskset": {"id": "a"}}]}
+
+
+def test_a_lone_modules_name_brings_only_its_own_recipe(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    write_package(str(tmp_path / "own-prices"), "localhost")
+    monkeypatch.chdir(tmp_path / "own-prices")
+    Path("neighbour.py").touch()
+    assert load_config("own-prices") == load_config("train.toml") and load_config("train.toml").eval.envs
+    assert not any(load_config(name, model="m").eval.envs for name in ("neighbour", "own_prices.py"))
 
 
 def test_flags_reach_every_kind_of_key():

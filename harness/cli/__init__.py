@@ -132,7 +132,7 @@ def _dispatch(words: list[str]) -> None:
 
 def _run_recipe(command: str, recipe: str | None, flags: list[str], options: argparse.Namespace) -> None:
     if command == "train":
-        return print_outcome(api.train(recipe, flags=flags), recipe)
+        return print_outcome(api.train(recipe, flags=flags), recipe, flags)
     if command == "eval":
         api.evaluate(recipe, flags=flags)
         return
@@ -153,4 +153,4 @@ def _run_recipe(command: str, recipe: str | None, flags: list[str], options: arg
         else:
             from harness.jobs.sft import run_sft
 
-            print_outcome(eventloop.run(run_sft(args)), recipe)
+            print_outcome(eventloop.run(run_sft(args)), recipe, flags)

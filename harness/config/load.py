@@ -64,8 +64,11 @@ def read_recipe(recipe: Recipe) -> dict[str, Any]:
     if spec is None or spec.origin is None:
         raise UsageError(f"no recipe {str(recipe)!r}: give a TOML file or an environment's name ({', '.join(BUNDLED)})")
     shipped = Path(spec.origin).with_name("train.toml")
-    if spec.submodule_search_locations and shipped.is_file():
-        return _read_toml(shipped)
+    if shipped.is_file():
+        table = _read_toml(shipped)
+        played = [str(env_name(env | {"name": None})).replace("-", "_") for env in table.get("env", [])]
+        if spec.submodule_search_locations or played == [module]:  # A lone module may lie beside another's recipe.
+            return table
     return {"env": [{"taskset": {"id": str(recipe)}}]}
 
 

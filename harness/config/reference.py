@@ -16,7 +16,8 @@ _INTRODUCTION = """\
 
 This page lists every setting, with its default.
 
-A recipe is a UTF-8 TOML file, a folder with a `train.toml`, or the name of an environment. Every key is also a flag,
+A recipe is a UTF-8 TOML file, a folder with a `train.toml`, or the name of an environment. A name brings the
+`train.toml` in its package, or one beside its module that plays it alone. Every key is also a flag,
 with dashes: `--steps 3`, `--trainer.lora.rank 16`, `--engine.urls URL URL`, `--no-shuffle`. `None` unsets a key. Where
 a library owns the key, the value is read as TOML, so quote text that looks like a number: `'"007"'`.
 

@@ -1,13 +1,17 @@
 """The last lines of a training job: what came of it, and what to do next."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from harness.jobs.best import Best
 from harness.jobs.idle import advice
+from harness.runtime.redaction import scrub
 from harness.state import Metrics
 from harness.store import layout
+
+_ONLY_FOR_THE_RUN = re.compile(r"--(model|output-dir|resume(-from)?|load-debug-rollout-data|steps|trainer|sft)([.=]|$)")
 
 
 def is_solved(line: Metrics) -> bool:
@@ -15,11 +19,11 @@ def is_solved(line: Metrics) -> bool:
     return bool(line.get("train/skipped") and line.get("fate/tied")) and line.get("rollout/pass@1") == 1
 
 
-def print_outcome(run: Path, recipe: str | None) -> None:
-    print("\n" + "\n".join(_outcome(run, recipe)), flush=True)
+def print_outcome(run: Path, recipe: str | None, flags: list[str]) -> None:
+    print("\n" + "\n".join(_outcome(run, recipe, flags)), flush=True)
 
 
-def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
+def _outcome(run: Path, recipe: str | None, flags: list[str]) -> Iterator[str]:
     lines = layout.read_metrics(run)
     steps = [line for line in lines if "train/skipped" in line]
     updates = sum(not line.get("train/skipped") for line in steps)
@@ -51,7 +55,17 @@ def _outcome(run: Path, recipe: str | None) -> Iterator[str]:
     yield f"  harness view {shlex.quote(str(run))}"
     for checkpoint in checkpoints[-1:] if (updates or not steps) and recipe else ():
         model = str(run / "checkpoints" / checkpoint.path.name)
-        yield f"  {shlex.join(['harness', 'eval', str(recipe), '--model', model])}"
+        yield f"  {shlex.join(['harness', 'eval', str(recipe), *_for_an_eval(flags), '--model', model])}"
+
+
+def _for_an_eval(flags: list[str]) -> Iterator[str]:
+    """Without its flags, an eval of the run might play other tasks, or sample otherwise."""
+    is_kept = False
+    for word in flags:
+        if word.startswith("--"):
+            is_kept = not _ONLY_FOR_THE_RUN.match(word.replace("_", "-"))
+        if is_kept:
+            yield scrub(word)
 
 
 def _course(lines: list[Metrics], name: str) -> str:

@@ -44,6 +44,9 @@ def _hub_folder(model: str, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     name, revision = name_and_revision(model)
+    if (parent := Path(model).parent).name == "checkpoints" and parent.is_dir():
+        steps = ", ".join(sorted(path.name for path in parent.glob("step-*"))) or "none"
+        raise UsageError(f"there is no checkpoint {model}; that run has {steps}")
     try:
         disable_progress_bars()
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))

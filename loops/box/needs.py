@@ -78,6 +78,9 @@ async def try_box(config: BubblewrapConfig) -> None:
             scratch.sweep(folder.expanduser())
         except OSError as error:
             raise UsageError(f"env.sandbox.scratch cannot be used: {error}") from None
+    for source in layout.mounts_of(config).values():
+        if not os.path.exists(source):
+            raise UsageError(f"env.sandbox.mounts: {source} does not exist on this machine")
     box = BubblewrapRuntime(config)
     try:
         await box.start()
@@ -101,6 +104,9 @@ async def try_box(config: BubblewrapConfig) -> None:
 
 
 async def try_agent_setup(agent: vf.Harness, config: BubblewrapConfig) -> None:
+    for source in layout.mounts_of(config).values():
+        if not os.path.exists(source):
+            raise UsageError(f"env.sandbox.mounts: {source} does not exist on this machine")
     box = BubblewrapRuntime(config)
     try:
         await box.start()

@@ -239,6 +239,11 @@ async def test_a_root_folders_working_directory_is_writable_whoever_owns_it(root
     ) == ["2"]
 
 
+async def test_a_missing_mount_is_named():
+    with pytest.raises(UsageError, match=r"^env.sandbox.mounts: /no/such/folder does not exist on this machine$"):
+        await told("true", mounts=["/no/such/folder:/data"])
+
+
 @pytest.mark.parametrize("bwrap", ["/nonexistent/bwrap", "false"])
 async def test_a_missing_or_blocked_bubblewrap_is_one_clear_error(bwrap):
     with pytest.raises(UsageError, match=r"(?s)sandbox does not start.*apt install bubblewrap.*Docker.*macOS"):

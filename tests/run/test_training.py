@@ -14,8 +14,9 @@ from plain_rollouts import sampled
 
 from harness import Branch, RolloutState, read_rollouts
 from harness.engines.sglang.engine import SGLangEngine
-from harness.errors import EngineError
+from harness.errors import EngineError, UsageError
 from harness.jobs.health import Health, gap_limit
+from harness.models.files import model_folder
 from harness.state import FATES
 from harness.store import files
 from harness.store.folder import RunFolder
@@ -319,6 +320,14 @@ def test_the_rounding_of_bfloat16_raises_no_alarm_as_it_grows(gap, is_fault):
 def test_many_tied_steps_are_warned_of_once():
     health = Health()
     assert [w[:9] for _ in range(20) for w in health.warnings({"fate/tied": 16, "fate/trained": 0})] == ["fate/tied"]
+
+
+def test_the_eval_that_is_suggested_keeps_the_runs_flags(scripted, tmp_path, capsys):
+    kept = "--env.select.skip 3 --sampling.max-tokens=9"
+    assert train(tmp_path, scripted, *f"--steps 1 {kept} --trainer.lr 0.001 --resume".split()) == 0
+    assert capsys.readouterr().out.endswith(f"recipe.toml {kept} --model {tmp_path}/run/checkpoints/step-1\n")
+    with pytest.raises(UsageError, match=r"step-10; that run has step-1$"):
+        model_folder(f"{tmp_path}/run/checkpoints/step-10")
 
 
 @pytest.mark.parametrize(

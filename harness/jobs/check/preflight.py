@@ -135,7 +135,7 @@ class Preflight:
             Check("memory", self._memory, "config", "see the memory plan in docs/reference/memory-plan.md"),
             Check("engine", self._engine, "sandbox", "see docs/reference/sglang.md, or try engine.type = 'embedded'"),
             Check("rollouts", self._rollouts, "engine", "mend the part that the cause names"),
-            Check("rewards", self._rewards, "engine", "return finite rewards, with partial credit or easier tasks"),
+            Check("rewards", self._rewards, "engine", "read some rollouts; try partial credit or easier tasks"),
             Check("logprobs", self._logprobs, "engine", "serve the weights and dtype of `model`, with its tokenizer"),
             Check("weights", self._weights, "logprobs", "servers need the admin key, and must see this folder"),
         ]
