@@ -22,7 +22,7 @@ _IMAGE_AS_TEXT = re.compile(
 
 
 def _looks_like_an_image(text: str) -> bool:
-    return "image" in text.lower() and bool(_IMAGE_AS_TEXT.search(text))  # The pattern alone is 30 times as slow.
+    return "image" in text.lower() and bool(_IMAGE_AS_TEXT.search(text))  # The pattern is slow, and seldom matches.
 
 
 class Toolbox:
