@@ -1,6 +1,7 @@
 """`harness eval`: pass@k with a confidence interval, and failures by cause."""
 
 import logging
+import os
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -38,8 +39,15 @@ async def run_eval(args: Config) -> Path:
     if failed:
         print(f"To play the {failed} that failed again, add --resume --output-dir {shlex.quote(str(run))}")
     if not any(map(is_scored, samples)):
-        raise RunError("every task was skipped" if all(map(is_skipped, samples)) else "every rollout failed")
+        raise RunError("every task was skipped" if all(map(is_skipped, samples)) else _all_failed(args, samples))
     return run
+
+
+def _all_failed(args: Config, samples: list[RolloutState]) -> str:
+    variable = args.client.api_key_var
+    if args.client.base_url and not os.environ.get(variable) and any(each.cause == "endpoint" for each in samples):
+        return f"every rollout failed. If the endpoint needs a key: ${variable} is not set (see client.api_key_var)"
+    return "every rollout failed"
 
 
 def _is_finished(run: Path) -> bool:

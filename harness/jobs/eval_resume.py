@@ -32,7 +32,8 @@ _WHAT = {
     "model": "another model",
     "tasks": "other tasks",
     "tests": "other files in a task's tests/",
-    "served": "other weights on the servers of engine.urls, or other flags that change their output",
+    "served": "other weights on the servers, or other flags that change their output (see engine.urls)",
+    "dtype": "an engine that computed in another dtype",
 }
 
 
@@ -92,7 +93,7 @@ def _source_files(args: Config, draws: list[Draw]) -> Iterator[tuple[str, Path]]
 
 async def served_by(args: Config, engine: Engine) -> dict[str, str]:
     """Servers that the job did not start serve what they were given, whatever `model` says."""
-    return {"served": _digest(await engine.served_weights())} if args.engine.urls else {}
+    return {"served": _digest(await engine.served_weights() if args.engine.urls else []), "dtype": engine.dtype}
 
 
 def _model(args: Config) -> object:

@@ -45,7 +45,8 @@ def _hub_folder(model: str, patterns: tuple[str, ...]) -> Path:
 
     name, revision = name_and_revision(model)
     if (parent := Path(model).parent).name == "checkpoints" and parent.is_dir():
-        steps = ", ".join(sorted(path.name for path in parent.glob("step-*"))) or "none"
+        names = (path.name for path in parent.glob("step-*"))
+        steps = ", ".join(sorted(names, key=lambda step: (len(step), step))) or "none"
         raise UsageError(f"there is no checkpoint {model}; that run has {steps}")
     try:
         disable_progress_bars()

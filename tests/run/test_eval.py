@@ -1,3 +1,5 @@
+import pytest
+
 from harness import read_rollouts
 from harness.cli import main
 from tests.helpers.support import chat_endpoint, metrics, probe, run_command
@@ -37,6 +39,15 @@ env.taskset.id = "probe-env"
 
 def test_an_eval_in_which_everything_fails_exits_1(scripted, tmp_path):
     assert run_command("eval", tmp_path, scripted | {"env": probe({"reward": "nan"})}) == 1
+
+
+@pytest.mark.parametrize("key", ["", "wrong"])
+def test_an_endpoint_that_refuses_all_names_a_key_that_is_not_set(tmp_path, capsys, monkeypatch, key):
+    monkeypatch.setenv("MY_KEY", key)
+    with chat_endpoint(lambda body: 401) as (url, _):
+        settings = {"model": "m", "client": {"base_url": url, "api_key_var": "MY_KEY"}, "env": probe()}
+        assert run_command("eval", tmp_path, settings | {"n_samples_per_prompt": 1, "rollout_workers": 0}) == 1
+    assert ("$MY_KEY is not set" in capsys.readouterr().err) == (not key)
 
 
 def test_an_eval_leaves_a_training_run_as_it_is(scripted, tmp_path):

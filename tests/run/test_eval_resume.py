@@ -15,6 +15,7 @@ from harness import read_rollouts
 from harness.cli import main
 from harness.engines.sglang.server import Server
 from harness.errors import UsageError
+from harness.hardware.devices import Hardware
 from harness.jobs.eval_resume import check_same_eval, measures_of
 from harness.jobs.tasks import JobTasks
 from harness.state import Status
@@ -178,6 +179,18 @@ def test_a_server_that_has_loaded_other_weights_since_is_refused(tiny_model, tmp
         server._label = "7"
         assert run_command("eval", tmp_path, settings, "--resume") == 2
     assert "other weights on the servers" in capsys.readouterr().err
+
+
+def test_another_engine_may_not_hide_other_weights_or_another_dtype(tiny_model, tmp_path, capsys, monkeypatch):
+    settings = {"model": tiny_model, "env": probe({"reward": "nan"}), "sampling": {"max_tokens": 1}}
+    settings |= {"n_samples_per_prompt": 1, "rollout_workers": 0}
+    assert run_command("eval", tmp_path, settings) == run_command("eval", tmp_path, settings, "--resume") == 1
+    with ScriptedServer(tiny_model, lambda prompt, seed: "1") as server:
+        assert run_command("eval", tmp_path, settings, "--resume", f"--engine.urls={server.url}") == 2
+    assert "other weights on the servers" in capsys.readouterr().err
+    monkeypatch.setattr(Hardware, "for_torch", lambda args: Hardware("cpu", "bfloat16"))  # As `auto` is on a GPU.
+    assert run_command("eval", tmp_path, settings, "--resume") == 2
+    assert "another dtype" in capsys.readouterr().err
 
 
 @pytest.mark.long
