@@ -45,8 +45,10 @@ def problems(seed, count, without=()):
     return dict(list(answers.items())[:count])
 
 
-def score(model, work, held_out):
+def score(model, work):
     with tempfile.TemporaryDirectory() as folder:
+        held_out = f"{folder}/held-out.json"
+        Path(held_out).write_text(json.dumps(problems(HELD_OUT_SEED, work["held_out"])))
         run = harness.evaluate(
             model=model,
             device="cpu",
@@ -69,10 +71,10 @@ def curve(side, work):
         command = [trl_python(), "-I", Path(__file__).with_name("learn_trl.py")]
     reading, writing = os.pipe()
     with tempfile.TemporaryDirectory() as folder, open(reading) as pauses:
-        files = {"work": work | {"pipe": writing, "number": NUMBER}, "trained": trained, "held-out": held_out}
+        files = {"work": work | {"pipe": writing, "number": NUMBER}, "trained": trained}
         for name, content in files.items():
             Path(folder, f"{name}.json").write_text(json.dumps(content))
-        points = [{"seconds": 0.0, "rollouts": 0, "score": score(work["model"], work, f"{folder}/held-out.json")}]
+        points = [{"seconds": 0.0, "rollouts": 0, "score": work["first_score"]}]
         options = {"stdin": subprocess.PIPE, "stdout": sys.stderr, "pass_fds": [writing], "bufsize": 0, "cwd": ROOT}
         resumed_at = time.time()
         with subprocess.Popen([*command, folder], **options) as process:
@@ -81,7 +83,7 @@ def curve(side, work):
                 rollouts = pause["step"] * work["groups"] * work["group_size"]
                 assert sorted(pause["questions"]) == sorted(asked[:rollouts]), "not the same work"
                 seconds = points[-1]["seconds"] + pause["at"] - resumed_at
-                reached = score(pause["model"], work, f"{folder}/held-out.json")
+                reached = score(pause["model"], work)
                 points.append({"seconds": seconds, "rollouts": rollouts, "score": reached})
                 shutil.rmtree(pause["model"])
                 print(f"{side}, seed {work['seed']}, rate {work['lr']}: {points[-1]}", file=sys.stderr)
@@ -111,10 +113,14 @@ def summary(curves):
     }
 
 
+def starting_from(model, work):
+    return work | {"model": model, "first_score": score(model, work)}
+
+
 def warm_up():
     """Neither side should download, or wait for a cold disk, on its clock. Returns the model's folder."""
     subprocess.run([trl_python(), "-I", "-c", "from trl import GRPOTrainer"], check=True)
-    return {"model": str(weight_files(SMOL)[0].parent)}
+    return str(weight_files(SMOL)[0].parent)
 
 
 def search_rates(work):
@@ -130,10 +136,11 @@ def search_rates(work):
 def compare(tiny, seeds=1, search=False, chart="runs/learn.png"):
     if tiny:
         with tempfile.TemporaryDirectory() as folder:
-            ours = summary([curve("ours", WORK | TINY | {"model": make_tiny_model(folder), "seed": 0, "lr": 1e-3})])
+            work = starting_from(make_tiny_model(folder), WORK | TINY)
+            ours = summary([curve("ours", work | {"seed": 0, "lr": 1e-3})])
             draw({"ours": ours["curves"]}, SCORE, Path(folder, "learn.png"))
         return {"ours": ours["curves"]}
-    work = WORK | warm_up()
+    work = starting_from(warm_up(), WORK)
     if search:
         return search_rates(work)
     curves = {side: [] for side in RATES}
