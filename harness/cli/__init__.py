@@ -15,7 +15,7 @@ from harness.jobs import api
 from harness.jobs.outcome import print_outcome
 from harness.runtime import eventloop
 from harness.runtime.logs import logging_to_stderr
-from harness.runtime.signals import EXIT_STOPPED, Stopped, exiting_at_once
+from harness.runtime.signals import EXIT_STOPPED, Stopped, ending_with_the_reader, exiting_at_once
 
 _RECIPE_COMMANDS = {
     "train": "train a model",
@@ -116,9 +116,11 @@ def _dispatch(words: list[str]) -> None:
 
         serve(options.runs, options.port)
     elif options.command == "export":
-        export.print_rollouts(options)
+        with ending_with_the_reader():
+            export.print_rollouts(options)
     elif options.command == "compare":
-        compare.run(options)
+        with ending_with_the_reader():
+            compare.run(options)
     elif options.command == "init":
         from harness.cli.init import write_package
 

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,9 +37,4 @@ def print_rollouts(options: argparse.Namespace) -> None:
         min_reward=options.min_reward,
         max_reward=options.max_reward,
     )
-    before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # So that `| head` ends it quietly.
-    try:
-        sys.stdout.buffer.writelines(export(options.run, selection))
-        sys.stdout.buffer.flush()
-    finally:
-        signal.signal(signal.SIGPIPE, before)
+    sys.stdout.buffer.writelines(export(options.run, selection))

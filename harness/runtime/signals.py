@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +14,17 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 class Stopped(SystemExit):
     """A signal ended the job in good order. Unless this is caught, the process exits with `EXIT_STOPPED`."""
+
+
+@contextmanager
+def ending_with_the_reader() -> Iterator[None]:
+    """Lets `| head` end a command quietly. It suits only one that has nothing to save, and writes to no socket."""
+    before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        yield
+        sys.stdout.flush()
+    finally:
+        signal.signal(signal.SIGPIPE, before)
 
 
 def _exit_now(*_: object) -> None:

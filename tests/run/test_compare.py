@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from harness.store import layout, parquet
 from harness.store.folder import RunFolder
 from tests.helpers.stored_evals import group, made_eval, made_fork
 from tests.helpers.stored_runs import MadeRun, failed, rollout
-from tests.helpers.support import chat_endpoint, probe, run_command
+from tests.helpers.support import HARNESS, chat_endpoint, probe, run_command
 
 HERE = Path(__file__).parent
 
@@ -132,6 +133,15 @@ def test_a_servers_flag_is_listed(tmp_path, compare):
 
     text = compare(served("a"), served("b", quantization="fp8"))
     assert "engine.args.quantization: not set in A, 'fp8' in B" in text
+
+
+def test_it_ends_quietly_when_its_reader_does(tmp_path):
+    made_eval(tmp_path / "a", [group("0", [0, 1])])
+    command = [*HARNESS, "compare", tmp_path / "a", tmp_path / "a"]
+    assert b"1 tasks paired" in subprocess.check_output(command)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
 
 
 def test_environments_are_apart_and_only_settings_that_bear_on_an_eval_are_listed(tmp_path, compare):
