@@ -19,12 +19,9 @@ class Stopped(SystemExit):
 @contextmanager
 def ending_with_the_reader() -> Iterator[None]:
     """Lets `| head` end a command quietly. It suits only one that has nothing to save, and writes to no socket."""
-    before = signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    try:
+    with _handling([signal.SIGPIPE], signal.SIG_DFL):
         yield
         sys.stdout.flush()
-    finally:
-        signal.signal(signal.SIGPIPE, before)
 
 
 def _exit_now(*_: object) -> None:
@@ -50,7 +47,7 @@ def exiting_at_once() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+def _handling(numbers: Iterable[int], handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in (numbers if main else ())}
     try:
