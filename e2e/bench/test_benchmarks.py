@@ -23,7 +23,7 @@ def run_tiny(name):
 
 NEEDS = dict.fromkeys(("sandbox", "tree-agent"), (pytest.mark.needs("bwrap"),)) | {"image": needs_images}
 NEEDS["layers"] = needs_builds
-NEEDS["learn"] = NEEDS["prefill"] = NEEDS["context"] = NEEDS["long-run"] = NEEDS["sft"] = [pytest.mark.long]
+NEEDS |= dict.fromkeys(("learn", "calls", "start", "prefill", "context", "long-run", "sft"), (pytest.mark.long,))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in BENCHMARKS])

@@ -16,6 +16,8 @@ from tests.helpers.support import ADMIN_KEY, ANY_GAP, wait_until, write_recipe
 from tests.helpers.training import assert_resumes_as_unbroken, saved
 from tests.helpers.unruly import Culprits, served, unruly
 
+pytestmark = pytest.mark.long
+
 CPUS = {"gpus_per_server": 0, "gpus_per_rank": 0}
 
 
@@ -33,8 +35,8 @@ def start(command, folder, settings, **variables):
     return start_harness(command, write_recipe(folder, settings), "--output-dir", folder / "run", **variables)
 
 
-@pytest.mark.long  # It goes by the whole machine's memory, so no other test may run beside it.
 def test_a_worker_that_rays_memory_monitor_kills_is_replaced(plain, tmp_path):
+    """It goes by the whole machine's memory, so no other test may run beside it."""
     memory = psutil.virtual_memory()
     threshold = (memory.total - memory.available + 2**31) / memory.total
     settings = {"cluster": CPUS, "rollout_function_path": "plain_rollouts.eats_memory_once", "eval": {"n_tasks": 1}}
@@ -43,7 +45,6 @@ def test_a_worker_that_rays_memory_monitor_kills_is_replaced(plain, tmp_path):
     assert [sample.fate for sample in read_rollouts(tmp_path / "run")] == ["evaluated"] * 8
 
 
-@pytest.mark.long
 def test_on_ray_too_only_the_guilty_fail_and_a_lost_actor_costs_nothing(tiny_model, tmp_path):
     script = Culprits("segfault", "power")
     lost = []
@@ -64,7 +65,6 @@ def test_on_ray_too_only_the_guilty_fail_and_a_lost_actor_costs_nothing(tiny_mod
     assert sum(sample.reward >= 1 for sample in samples if sample.fate == "evaluated") == 62
 
 
-@pytest.mark.long
 def test_sigterm_while_the_cluster_starts_exits_75(plain, tmp_path):
     class Silent(ScriptedServer):
         asked = False

@@ -36,6 +36,7 @@ def test_scancel_ends_the_job(cluster, tmp_path, options):
     assert job.outcome()[:2] == ("FAILED" if options else "CANCELLED", 0) and "saved" in job.log
 
 
+@pytest.mark.long
 def test_the_time_limit_requeues_it(cluster, tmp_path):
     job = running(cluster, tmp_path)
     cluster.run("scontrol", "update", f"JobId={job.number}", "TimeLimit=10")

@@ -390,7 +390,7 @@ def test_a_notebook_defines_and_redefines_its_environment_and_survives_an_interr
         assert notebook.run("import psutil; print(psutil.Process().children())") == "[]\n"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.needs("bwrap")
 def test_a_call_leaves_its_caller_as_it_found_it(settings):
     Path("sums.csv").write_text("question,answer\n1+1,2\n")

@@ -60,9 +60,10 @@ HANGS = {
 }
 APPETITES = {"eat": ("memory", "# eat"), "tool:eat": ("memory", "# eat"), "nibble": ("memory", "# nibble")}
 KINDS = {"raised": RAISED, "crash": CRASHES, "unseen": UNSEEN, "freeze": FREEZES, "hang": HANGS, "memory": APPETITES}
+MARKS = {"raised": (), "hang": pytest.mark.long}
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "raised")) for kind in KINDS])
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=MARKS.get(kind, pytest.mark.slow)) for kind in KINDS])
 def test_only_the_guilty_fail_and_their_errors_show_the_line(tiny_model, tmp_path, clean, caplog, kind):
     deeds = KINDS[kind]
     # Where no deed needs a deadline, none may pass for one.
