@@ -68,7 +68,8 @@ class FusedSizes(TorchDispatchMode):
 
 def test_rows_that_go_alone_reach_the_causal_kernel_in_few_sizes(tmp_path):
     trainer = make_trainer(make_gpu_family(tmp_path, "Qwen3"), "cuda", "bfloat16")
-    with FusedSizes() as seen:
+    # torch compiles nothing under a dispatch mode, and the fused softmax refuses to fall back unasked.
+    with torch.compiler.set_stance("force_eager"), FusedSizes() as seen:
         for own in (30, 100, 400, 600, 700):
             trainer.backward(share(trainer, group(10, own, size=1)), 0)
     assert seen.sizes == {512, 1024}
