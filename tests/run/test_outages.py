@@ -63,6 +63,8 @@ async def test_a_judge_or_a_seat_waits(who):
 @pytest.mark.parametrize("policy", [None, "score"])
 async def test_a_service_that_stays_down_is_waited_for_once_and_is_never_the_models_fault(monkeypatch, policy):
     monkeypatch.setattr("harness.runtime.outages.OUTAGE_S", 2.0)
+    # After a pause as long as the whole wait, the next failure would begin another outage.
+    monkeypatch.setattr("harness.runtime.outages._LONGEST_PAUSE_S", 0.25)
     with chat_endpoint(lambda body: 503) as (url, seen):
         args = config(env=served(url) | {"on_grader_error": policy})
         async with LocalhostLoop(args, engine=ScriptedPolicy(args, ["1", "1"])) as loop:
