@@ -6,8 +6,8 @@ PACKAGE := $(if $(shell command -v nvidia-smi),-e '.[cuda]',-e . torch==2.13.0)
 # Simulated cards need torch's build for CUDA, which only Linux has.
 IS_LINUX := $(filter Linux,$(shell uname))
 DEV_PACKAGE := -e '.[dev]' $(if $(IS_LINUX),-e '.[cuda]' torch==2.14.1)
-# One test process per core, each with one thread.
-PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# One test process per core, each with one thread. Without bytecode, each process that a test starts compiles the harness.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 # On the machine's GPUs, or else on simulated ones. Only those can be shared by two test processes.
 ON_CARDS := $(VENV)/bin/python -m e2e.simulated
 SIDE_BY_SIDE := $(if $(shell command -v nvidia-smi),,-n 2 --dist loadgroup)

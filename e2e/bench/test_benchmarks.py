@@ -23,7 +23,8 @@ def run_tiny(name):
 
 NEEDS = dict.fromkeys(("sandbox", "tree-agent"), (pytest.mark.needs("bwrap"),)) | {"image": needs_images}
 NEEDS["layers"] = needs_builds
-NEEDS |= dict.fromkeys(("learn", "calls", "start", "prefill", "context", "long-run", "sft"), (pytest.mark.long,))
+LONG = ("learn", "calls", "own-agent", "workers", "start", "prefill", "context", "long-run", "sft")
+NEEDS |= dict.fromkeys(LONG, (pytest.mark.long,))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in BENCHMARKS])

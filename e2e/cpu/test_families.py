@@ -68,7 +68,14 @@ async def test_the_proof_finds_one_tensor_left_out(
 
 
 @pytest.mark.usefixtures("no_warnings")
-@pytest.mark.parametrize(("family", "targets"), [*ADAPTER_TARGETS.items(), ("Qwen3", FEWEST_OF_EACH_FUSION)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        *(pytest.param(*case, marks=pytest.mark.long) for case in ADAPTER_TARGETS.items()),
+        ("Qwen3", FEWEST_OF_EACH_FUSION),
+    ],
+    ids=str,
+)
 async def test_only_the_adapter_is_sent(bench, tmp_path, family, targets):
     model = make_family(tmp_path / "model", family)
     settings = bench.settings(model, lora=LORA | {"target_modules": targets})

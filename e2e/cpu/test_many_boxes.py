@@ -23,7 +23,7 @@ def reply(prompt, seed):
     )
 
 
-@pytest.mark.parametrize("root", ["host", pytest.param("image", marks=needs_images)])
+@pytest.mark.parametrize("root", ["host", pytest.param("image", marks=(*needs_images, pytest.mark.long))])
 async def test_256_boxes_run_at_once_and_share_their_files(root, tmp_path):
     everyone, shells = asyncio.Barrier(256), []
 

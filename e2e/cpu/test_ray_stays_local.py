@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import read_rollouts
 from harness.testing import ScriptedServer, stub_model
 from tests.helpers.offline import needs_namespace, run_offline
@@ -58,6 +60,7 @@ def test_a_jobs_own_cluster_stays_on_loopback(tmp_path, tmp_path_factory):
     assert found.bound - LOOPBACK == {LISTENER[0]}
 
 
+@pytest.mark.long
 def test_a_running_cluster_reaches_only_its_nodes_and_its_workers_see_the_shells_variables(tmp_path, tmp_path_factory):
     assert record(tmp_path, tmp_path_factory, f"{HEAD}:6379").reached - LOOPBACK == {HEAD}
 

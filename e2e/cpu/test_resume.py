@@ -75,7 +75,8 @@ def test_a_run_killed_at_several_moments_ends_as_an_unbroken_one(scripted, admin
     assert not list(run.rglob(".partial-*"))
 
 
-@pytest.mark.parametrize("servers", [pytest.param(1, marks=pytest.mark.long), 2])
+@pytest.mark.long
+@pytest.mark.parametrize("servers", [1, 2])
 def test_kills_during_an_eval_or_a_checkpoint_in_the_background_lose_nothing(tiny_model, admin_key, tmp_path, servers):
     check_kills_lose_nothing({"model": tiny_model, "device": "cpu"}, tmp_path, servers)
 

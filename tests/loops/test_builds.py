@@ -145,7 +145,7 @@ def test_processes_share_one_build_and_a_killed_one_leaves_nothing_running(sandb
     assert first == second and not list(sandbox["image_cache"].glob("*/work/*"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.needs("slirp4netns")
 @pytest.mark.skipif(os.geteuid() != 0, reason="in a user namespace of its own, a user has other ids and another cache")
 def test_images_pull_builds_with_a_way_out_for_a_node_that_has_none(sandbox, context, tmp_path, monkeypatch):

@@ -42,6 +42,7 @@ def listed(path="harbor.exclude.txt"):
     return dict(line.split("  # ", 1) for line in Path(path).read_text().splitlines())
 
 
+@pytest.mark.long
 @needs_ids
 def test_a_set_goes_from_a_bare_folder_through_the_audit_to_a_training_step(tmp_path, settings, admin_key, capsys):
     del settings["env"]["sandbox"]["image"]

@@ -15,8 +15,8 @@ SLACK_S = 0.15
 """A busy machine adds to every wait."""
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("workers", "servers"), [pytest.param(0, 1, marks=pytest.mark.long), (2, 2)])
+@pytest.mark.long
+@pytest.mark.parametrize(("workers", "servers"), [(0, 1), (2, 2)])
 def test_the_shares_are_those_of_the_known_waits(scripted, tmp_path, monkeypatch, capsys, workers, servers):
     backward, trained_s = Trainer.backward, []
 

@@ -114,7 +114,7 @@ def in_front_of(address, outage):
         server.shutdown()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.needs("docker-registry")
 @pytest.mark.needs("bwrap")
 def test_a_run_waits_for_a_registry_that_answers_503_for_five_seconds(scripted, tmp_path):

@@ -315,10 +315,8 @@ async def test_cancelling_saves_and_a_second_job_at_once_is_refused(settings, tm
     assert saved(tmp_path) == [f"step-{len(metrics('run'))}"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("number", "code"), [pytest.param(signal.SIGINT, 0, marks=pytest.mark.long), (signal.SIGTERM, 75)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGTERM, 75)])
 def test_a_signal_saves_a_scripts_run(settings, tmp_path, number, code):
     """The script may catch Ctrl-C and go on."""
     script = f"""
@@ -358,7 +356,7 @@ assert {{sample.reward for sample in samples}} == {{77}}, samples[0]
 """)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_script_defines_its_environment_and_agent_for_workers(settings):
     run_script(f"""{OWN_ENVIRONMENT}
 settings = {without_env(settings)!r}

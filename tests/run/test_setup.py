@@ -25,10 +25,10 @@ def split_by_its_own_key(how):
 
 SPLITS = {f"{how}, by select": split(how) for how in ("python", "numpy", "import", "in place", "endless")}
 SPLITS |= {f"{how}, by a key": split_by_its_own_key(how) for how in ("sliced", "generated", "endless")}
+MARKS = dict.fromkeys(("python, by select", "generated, by a key"), pytest.mark.slow)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", SPLITS)
+@pytest.mark.parametrize("how", [pytest.param(how, marks=MARKS.get(how, pytest.mark.long)) for how in SPLITS])
 def test_every_command_sees_one_split_of_a_taskset_that_draws_at_random(scripted, tmp_path, capsys, how):
     settings = scripted | SPLITS[how] | {"steps": 2, "rollout_batch_size": 6}
 

@@ -250,7 +250,7 @@ def test_a_server_that_makes_other_tokens_of_an_image_is_not_trusted(tmp_path):
     assert sample.cause == "engine" and "other tokens of the prompt's images" in sample.error
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_text_needs_none_of_the_extra(tmp_path):
     """Not even with a model that could see. An image then says what to install."""
     recipe = write_recipe(tmp_path, {"env": gallery([part(ONE)])})
