@@ -23,10 +23,9 @@ def run_tiny(name):
 
 NEEDS = dict.fromkeys(("sandbox", "tree-agent"), (pytest.mark.needs("bwrap"),)) | {"image": needs_images}
 NEEDS["layers"] = needs_builds
-LONG = ("learn", "calls", "own-agent", "workers", "start", "prefill", "context", "long-run", "sft")
-NEEDS |= dict.fromkeys(LONG, (pytest.mark.long,))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in BENCHMARKS])
 def test_it_runs(name):
     result = json.loads(finished(Forked(run_tiny, name)).stdout.splitlines()[-1])

@@ -16,6 +16,7 @@ from tests.helpers.trainer import ROWS
 pytestmark = pytest.mark.slow
 
 FEWEST_OF_EACH_FUSION = ["q_proj", "v_proj", "gate_proj"]
+MARKS = dict.fromkeys((*ONLY_LOADED_ON_A_CPU, "GLM-4", "Gemma 3 with vision", "Qwen3-VL"), pytest.mark.long)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def bench():
         yield Bench("cpu", "float32", 1e-4, python)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[pytest.param(family, marks=MARKS.get(family, ())) for family in FAMILIES])
 def served(request, bench, tmp_path_factory):
     family = request.param
     model = make_family(tmp_path_factory.mktemp("model"), family)

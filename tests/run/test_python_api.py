@@ -128,8 +128,8 @@ class Notebook:
         self.kernel.shutdown_kernel(now=True)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("place", [pytest.param("script", marks=pytest.mark.long), "notebook"])
+@pytest.mark.long
+@pytest.mark.parametrize("place", ["script", "notebook"])
 def test_the_readmes_lines_train(tmp_path, monkeypatch, place):
     monkeypatch.chdir(tmp_path)
     if place == "script":

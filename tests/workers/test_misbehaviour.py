@@ -60,7 +60,7 @@ HANGS = {
 }
 APPETITES = {"eat": ("memory", "# eat"), "tool:eat": ("memory", "# eat"), "nibble": ("memory", "# nibble")}
 KINDS = {"raised": RAISED, "crash": CRASHES, "unseen": UNSEEN, "freeze": FREEZES, "hang": HANGS, "memory": APPETITES}
-MARKS = {"raised": (), "hang": pytest.mark.long}
+MARKS = {"raised": (), "hang": pytest.mark.long, "freeze": pytest.mark.long}
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=MARKS.get(kind, pytest.mark.slow)) for kind in KINDS])
