@@ -10,6 +10,7 @@ def test_the_localhost_loop_on_a_running_server(tiny_model, sglang_url, admin_ke
     run_main_job({"model": tiny_model, "device": "cpu", "engine": {"urls": [sglang_url]}}, "localhost", tmp_path, 1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.needs("bwrap")
 def test_a_mixture_in_the_sandbox_loop_on_ray_with_two_workers_two_ranks_and_gloo_broadcast(tmp_path):
     model = make_family(tmp_path / "model", "Qwen3-MoE")

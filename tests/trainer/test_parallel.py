@@ -75,6 +75,7 @@ def test_each_layout_that_a_family_allows_trains_as_one_rank(model_of, family, r
     record_property("error", worst_error([(case, degrees) for degrees in allowed or [Degrees(ranks)]]))
 
 
+@pytest.mark.long
 def test_four_ranks_train_as_one(model_of):
     """With windows and sinks, an adapter on the experts, experts that no token reaches, and uneven shards."""
     mixture = model_of("Qwen3-MoE")
