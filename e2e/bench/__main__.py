@@ -50,6 +50,7 @@ if __name__ == "__main__":
     options = vars(parser.parse_args())
     name = options.pop("name")
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Our command sets it, so both sides get it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process of a side would be timed compiling its code.
     module, function = BENCHMARKS[name].split(":")
     result = getattr(importlib.import_module(f"e2e.bench.{module}"), function)(**options)
     print(json.dumps({"name": name, **result}))
